@@ -358,7 +358,8 @@ class ALFWorld(Benchmark):
         self.train_split = "train" if (self.folder / "train").is_dir() else "valid_train"
         wording = read_game(sample, lambda file: read_wording(file["pddl_domain"], file["grammar"]))
         place = wording.place_command.format(o="X", r="Y")
-        self.instructions = f"Do the household task. Commands: go to Y, open Y, take X from Y, {place}, clean/heat/cool X with Y, use X."
+        commands = f"go to Y, open Y, take X from Y, {place}, clean/heat/cool X with Y, use X"
+        self.instructions = f"Do the household task. Commands: {commands}."
         self.problem = lru_cache(maxsize=256)(self.load_problem)  # a group plays the same game several times
 
     def tasks(self, split: str) -> list[Task]:
