@@ -191,6 +191,8 @@ def test_receptacles_that_share_a_location(tmp_path):
     assert step.observation == "You are facing the shelf 2, and shelf 1. Next to it, you see a book 1."
     step = run(env, "take book 1 from shelf 1, look")
     assert step.observation.endswith("you see nothing.")
+    step = run(env, "move book 1 to shelf 2, look")
+    assert step.observation.endswith("you see a book 1.")  # once: it is out of shelf 1, and back in shelf 2
 
 
 def test_two_things_must_end_in_the_same_receptacle(tmp_path):
