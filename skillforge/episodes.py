@@ -74,7 +74,7 @@ class Benchmark:
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         """A scripted player for the warm-up to imitate."""
-        raise UserError(f"{self.name} has no expert to imitate: use --episodes, or give the benchmark an `expert`")
+        raise UserError(f"{self.name} has no expert to imitate: use --from, or give the benchmark an `expert`")
 
     def practice(self, rng: random.Random) -> tuple[Task, list[Skill]] | None:
         """A warm-up task with skills of its own. None means: a training task, with skills from the library."""

@@ -1,0 +1,177 @@
+#!/usr/bin/env bash
+# ./run.sh                   set up, then the whole pipeline on the smithy, into runs/smithy
+# ./run.sh RECIPE [flags]    smithy, alfworld-cpu, alfworld-lora (one 24 GB card) or alfworld (8 GPUs)
+# ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
+# ./run.sh test              set up, then linter, type checker and tests
+#
+# Shared flags go to every stage, a stage's own to that stage, and the rest to train_grpo.py.
+# Written for the bash 3.2 of macOS, where `set -u` would refuse an empty array.
+set -eo pipefail
+root=$(cd "$(dirname "$0")" && pwd)
+bin=$root/.venv/bin
+small=HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Each recipe says how it departs from the scripts' defaults, which are the paper's settings.
+recipe() {
+  case $1 in
+    smithy)
+      model=$small
+      all=(--env smithy --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 8)
+      warm=(--expert-episodes 600 --epochs 1 --episodes-per-step 8 --lr 2e-4)
+      pre=(--episodes 240)
+      grpo=(--steps 40 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --teacher "$small" --teacher-tokens 40)
+      ;;
+    alfworld-cpu)
+      model=$small
+      all=(--env alfworld --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 16 --batch-size 48)
+      warm=(--expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 3e-4)
+      pre=(--episodes 100 --max-turns 25 --temperature 0.7)
+      sft=(--epochs 1 --lr 2e-5 --episodes-per-step 8)
+      grpo=(--steps 20 --tasks-per-step 4 --group-size 4 --lr 5e-6 --max-turns 20 --valid-every 10 --valid-limit 48)
+      grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 3)
+      evaluate=(--temperature 0.4 --max-turns 50)
+      ;;
+    alfworld-lora)
+      model=Qwen/Qwen2.5-3B-Instruct
+      all=(--env alfworld)
+      learn=(--lora-rank 32)
+      ;;
+    alfworld)
+      model=Qwen/Qwen2.5-7B-Instruct gpus=8
+      all=(--env alfworld)
+      learn=(--micro-batch-tokens 16384)
+      ;;
+    *) fail "there is no recipe '$1': use smithy, alfworld-cpu, alfworld-lora or alfworld" ;;
+  esac
+}
+
+fail() { echo "error: $*" >&2; exit 1; }
+
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
+install() {
+  local wanted python=${PYTHON:-python3}
+  wanted=$(cksum <"$root/requirements.txt")
+  if [ "$(cat "$root/.venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+      fail "SkillForge needs Python 3.11 or later: install it, or name it with PYTHON=..."
+    echo "Setting up $root/.venv. This happens once."
+    "$python" -m venv "$root/.venv"
+    "$bin/pip" install --quiet "$(grep ^torch== "$root/requirements.txt")"
+    "$bin/pip" install --quiet -r "$root/requirements.txt"
+    echo "$wanted" >"$root/.venv/installed"
+  fi
+  if has_gpu && [ ! -e "$bin/vllm" ]; then
+    "$bin/pip" install --quiet -r "$root/requirements.txt" vllm==0.32.0 ||
+      echo "warning: vLLM did not install, so sampling uses transformers" >&2
+  fi
+}
+
+# Sort the user's flags by stage. They come after the recipe's, so they win.
+route() {
+  local flag
+  while [ $# -gt 0 ]; do
+    case $1 in
+      --*=*) flag=("${1%%=*}" "${1#*=}"); shift ;;
+      --*) flag=("$1"); shift; while [ $# -gt 0 ] && [ "${1#--}" = "$1" ]; do flag+=("$1"); shift; done ;;
+      *) fail "'$1' is not a flag: write ./run.sh RECIPE --flag value" ;;
+    esac
+    case ${flag[0]//_/-} in
+      --out) out=${flag[1]:?--out needs a folder} ;;
+      --model) model=${flag[1]:?--model needs a name} ;;
+      --gpus) gpus=${flag[1]:?--gpus needs a number} ;;
+      --skills) skills=("${flag[@]}") ;;
+      --data) data=("${flag[@]}") ;;
+      --resume) resume=(--resume) ;;
+      --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
+        --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
+        --max-prompt-tokens | --max-reply-tokens) shared+=("${flag[@]}") ;;
+      --lora-rank | --adam-8bit | --micro-batch-tokens | --recompute | --no-pack) learn+=("${flag[@]}") ;;
+      --expert-episodes) warm+=("${flag[@]}") ;;
+      --episodes | --max-pre-retired | --significance | --pre-retire-*) pre+=("${flag[@]}") ;;
+      --epochs | --episodes-per-step) sft+=("${flag[@]}") ;;
+      --split | --limit) evaluate+=("${flag[@]}") ;;
+      *) grpo+=("${flag[@]}") ;;
+    esac
+  done
+}
+
+# stage FOLDER SCRIPT [flags]: echo the command and run it. A signal is passed on, and the stage is given time to save.
+stage() {
+  local folder=$1 script=("$2") launcher=(python) child status=0 stopped=
+  shift 2
+  [ "${script[0]}" != forge.py ] || script+=(pre-retire)
+  [ "$gpus" -le 1 ] || launcher=(torchrun --nproc-per-node "$gpus" --shutdown-timeout 1800)
+  set -- "${script[@]:1}" "${all[@]}" "$@" "${data[@]}" "${shared[@]}" "${resume[@]}" --out "$out/$folder"
+  printf '\n$ %s %s%s\n' "${launcher[*]}" "${script[0]}" "$(printf ' %q' "$@")"
+  "$bin/${launcher[0]}" "${launcher[@]:1}" "$root/${script[0]}" "$@" &
+  child=$!
+  trap 'stopped=143; kill -TERM $child 2>/dev/null || true' TERM INT
+  wait $child || status=$?
+  if [ -n "$stopped" ]; then
+    wait $child || true
+    exit $stopped
+  fi
+  trap - TERM INT
+  return $status
+}
+
+# Each script checks its flags, data and teacher now, and not an hour from now.
+check_flags() {
+  if [ ${#resume[@]} = 0 ] && [ -n "$(ls -A "$out" 2>/dev/null)" ]; then
+    fail "--out $out is not empty: name a new folder, or add --resume to go on with it"
+  fi
+  local start=(--model "$model" "${skills[@]}" --dry-run)
+  gpus=1 stage dry-run evaluate.py "${start[@]}" "${evaluate[@]}" >/dev/null
+  gpus=1 stage dry-run forge.py "${start[@]}" "${pre[@]}" >/dev/null
+  gpus=1 stage dry-run train_grpo.py "${start[@]}" "${learn[@]}" "${grpo[@]}" >/dev/null
+}
+
+pipeline() {
+  local rows=(sft grpo)
+  if [ ${#warm[@]} -gt 0 ]; then
+    stage warm-up train_sft.py --model "$model" "${skills[@]}" "${learn[@]}" "${warm[@]}"
+    model=$out/warm-up skills=() rows=(warm-up sft grpo)
+  fi
+  stage pre-retire forge.py --model "$model" "${skills[@]}" "${pre[@]}"
+  stage sft train_sft.py --model "$model" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}"
+  stage grpo train_grpo.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
+  for row in "${rows[@]}"; do
+    stage "test-$row" evaluate.py --model "$out/$row" "${evaluate[@]}"
+  done
+  PYTHONPATH=$root "$bin/python" -m skillforge.summary "$out" "${rows[@]}"
+  echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s. The skills: python forge.py show $out/grpo"
+}
+
+fetch() {
+  [ -d "$model" ] || "$bin/hf" download "$model" --include '*.json' --include '*.safetensors' --include '*.txt' --include '*.jinja'
+  case $name in alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
+}
+
+# glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
+has_gpu || export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000}
+
+action=pipeline name=smithy gpus=1
+all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() data=() resume=()
+case $1 in
+  -h | --help) sed -n '2,7s/^# \{0,1\}//p' "$0"; exit ;;
+  test)
+    install
+    cd "$root"
+    "$bin/ruff" check .
+    "$bin/ruff" format --check .
+    "$bin/mypy"
+    exec "$bin/python" -m pytest "${@:2}"
+    ;;
+  setup) action=setup; shift ;;
+esac
+case $1 in "" | --*) ;; *) name=$1; shift ;; esac
+out=runs/$name
+recipe "$name"
+route "$@"
+install
+SECONDS=0
+case $action in
+  setup) fetch ;;
+  pipeline) check_flags; pipeline ;;
+esac

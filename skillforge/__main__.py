@@ -1,0 +1,22 @@
+"""`skillforge train_grpo ...` runs that script: from inside an installed package, or from the checkout."""
+
+import runpy
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    package = Path(__file__).parent
+    folder = package / "scripts" if (package / "scripts").is_dir() else package.parent
+    scripts = {path.stem: path for path in sorted(folder.glob("*.py"))}
+    name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else "--help"
+    if name not in scripts:
+        print(f"usage: skillforge {{{','.join(scripts)}}} [flags]")
+        sys.exit(0 if name in ("-h", "--help") else 2)
+    sys.path.insert(0, str(folder))  # the scripts import one another by name
+    del sys.argv[0]
+    runpy.run_path(str(scripts[name]), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

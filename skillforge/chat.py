@@ -1,0 +1,102 @@
+"""Teachers, judges and frozen agents behind one function: an OpenAI-compatible URL, a local model, or the policy."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from skillforge.errors import UserError
+from skillforge.flags import Compute
+from skillforge.rollout import Reply
+from skillforge.tokens import Tokens
+
+if TYPE_CHECKING:
+    from skillforge.sampler import Sampler
+
+Messages = list[dict[str, str]]
+# (conversations, a seed for each, reply limit, temperature) -> for each, its reply or why there is none
+Chat = Callable[[Sequence[Messages], Sequence[int], int, float], Sequence[Reply | Exception]]
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+TIMEOUT_SECONDS, RETRIES, CONCURRENT_CALLS = 300, 2, 8
+
+
+def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
+    """Makes one small call at once, so that a wrong URL, key or model name shows before any long work."""
+    import openai
+
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018 - reading it checks it
+    except ValueError:
+        raise UserError(f"the {role}'s URL is malformed: write it as in http://localhost:8000/v1") from None
+    if "@" in parts.netloc or parts.query:
+        raise UserError(f"the {role}'s URL would be logged with its credentials or query: put the key in {KEY_VARIABLE}")
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    base = url.rstrip("/").removesuffix("/chat/completions")
+    client = openai.OpenAI(base_url=base, api_key=key or "none", timeout=TIMEOUT_SECONDS, max_retries=RETRIES)
+
+    def cause(error: Exception) -> str:
+        return (str(error).replace(key, "[key]") if key else str(error))[:300]  # servers quote the key that they refuse
+
+    def ask(messages: Any, seed: int, max_tokens: int, temperature: float, client: Any = client) -> Reply | Exception:
+        try:
+            settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
+            choice = client.chat.completions.create(model=model, messages=messages, **settings).choices[0]
+            return Reply(choice.message.content or "", finished=choice.finish_reason != "length")
+        except Exception as error:  # also a reply of the wrong shape, which the client does not check
+            return ConnectionError(cause(error))
+
+    remedy = f"check that the server is up, that the URL ends in /v1, {name_flag} and {KEY_VARIABLE}"
+    impatient = client.with_options(timeout=60, max_retries=1)
+    if model is None:
+        try:
+            served = [entry.id for entry in impatient.models.list()]
+        except Exception as error:
+            raise UserError(f"cannot reach the {role} at {url} ({cause(error)}): {remedy}") from None
+        if len(served) != 1:
+            raise UserError(f"{url} serves {len(served)} models ({', '.join(served[:5])}): name one with {name_flag}")
+        model = served[0]
+    if isinstance(answer := ask([{"role": "user", "content": "Say OK."}], 0, 16, 1.0, impatient), Exception):
+        raise UserError(f"cannot reach the {role} at {url} ({answer}): {remedy}")
+
+    def chat(conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float) -> list[Reply | Exception]:
+        with ThreadPoolExecutor(CONCURRENT_CALLS) as pool:
+            return list(pool.map(functools.partial(ask, max_tokens=max_tokens, temperature=temperature), conversations, seeds))
+
+    return chat
+
+
+def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
+    """Conversations have no system message. A last message of the assistant's is the start of its reply."""
+
+    def chat(conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float) -> list[Reply]:
+        prompts = []
+        for first, *rest in conversations:
+            ids = tokens.opening(first["content"])
+            for message in rest:
+                text = message["content"]
+                ids = tokens.continued(ids, text) if message["role"] == "user" else ids + tokens.encode(text)
+            prompts.append(ids)
+        samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
+        return [Reply(tokens.decode(sample.ids), finished=sample.ids[-1] in tokens.stop) for sample in samples]
+
+    return chat
+
+
+def local_chat(model: str, compute: Compute) -> Chat:
+    """Checks the name now, and loads the weights when they are first needed."""
+
+    @functools.cache
+    def get_sampler() -> Sampler:
+        from skillforge import models
+        from skillforge.sampler import TransformersSampler
+
+        device = models.pick_device(compute.device)
+        return TransformersSampler(models.load_model(model, models.pick_dtype(compute.precision, device), device))
+
+    return sampler_chat(get_sampler, Tokens(model))

@@ -1,0 +1,75 @@
+"""Several processes under torchrun. With one process, every function here does nothing and torch is not loaded."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from skillforge.errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join() -> None:
+    """Meet the other ranks. The time limit is long because they wait here for a slow teacher."""
+    if count() == 1:
+        return
+    import torch
+
+    if not torch.distributed.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(local_rank())
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        torch.distributed.init_process_group(backend, timeout=timedelta(hours=2))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if count() == 1:
+        return [value]
+    import torch
+
+    join()
+    values: list[Any] = [None] * count()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Rank 0 does the work while the others wait. All get its result, or its refusal."""
+    result: Any = None
+    if rank() == 0:
+        try:
+            result = work()
+        except UserError as error:
+            result = error
+    result = gather(result)[0]
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+def spread(work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
+    """Each rank works on a run of neighbouring items, which keeps groups together. All get all results, in order."""
+    start, stop = (len(items) * edge // count() for edge in (rank(), rank() + 1))
+    return [result for share in gather(work(items[start:stop])) for result in share]
+
+
+def say(message: str) -> None:
+    """Print once, above any progress bar."""
+    if rank() == 0:
+        from tqdm import tqdm
+
+        tqdm.write(message)

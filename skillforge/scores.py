@@ -1,0 +1,72 @@
+"""Play held-out tasks once each, and turn episodes into figures. Nothing here changes a library."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from skillforge import ranks
+from skillforge.episodes import Benchmark, Episode, Task
+from skillforge.errors import UserError
+from skillforge.flags import Common
+from skillforge.rollout import Job, Player, derive_seed, play
+from skillforge.skills import Library
+
+
+def choose_tasks(benchmark: Benchmark, split: str, limit: int | None) -> list[Task]:
+    """All tasks, or `limit` of them spread evenly: splits are often sorted by type."""
+    if not (tasks := benchmark.tasks(split)):
+        raise UserError(f"the split {split!r} has no tasks: check --data, or name another")
+    count = min(limit or len(tasks), len(tasks))
+    return [tasks[place * len(tasks) // count] for place in range(count)]
+
+
+def play_on_all_ranks(benchmark: Benchmark, jobs: list[Job], player: Player, flags: Common, label: str | None = None) -> list[Episode]:
+    shown = label if ranks.rank() == 0 else None
+    episodes = ranks.spread(lambda share: play(benchmark, share, player, flags, flags.batch_size, shown), jobs)
+    if errors := [episode.error for episode in episodes if episode.error]:
+        if len(errors) == len(episodes):
+            raise UserError(f"all {len(errors)} episodes ended in an error; mend it and use --resume. The first: {errors[0]}")
+        ranks.say(f"warning: {len(errors)} of {len(episodes)} episodes ended in an error and do not count. The first: {errors[0]}")
+    return episodes
+
+
+def play_each_once(benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Common) -> list[Episode]:
+    jobs = [Job(task, library.retrieve(task, flags.top_k), derive_seed(flags.seed, "evaluate", task.id)) for task in tasks]
+    return play_on_all_ranks(benchmark, jobs, player, flags, "evaluating")
+
+
+def by_type(episodes: Sequence[Episode]) -> dict[str | None, list[Episode]]:
+    """Without the errors, which are neither wins nor losses."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        if episode.error is None:
+            groups[episode.task.type].append(episode)
+    return dict(groups)
+
+
+def success_rate(episodes: Sequence[Episode]) -> float:
+    return fmean(episode.success for episode in episodes if episode.error is None)
+
+
+def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    scored = [episode for episode in episodes if episode.error is None]
+    turns = [turn for episode in scored for turn in episode.turns]
+    return {
+        "n": len(scored),
+        "success": success_rate(scored),
+        "score": fmean(episode.score for episode in scored),
+        "turns": len(turns) / len(scored),
+        "malformed": sum(turn.action is None for turn in turns) / max(len(turns), 1),
+        "cut_prompts": sum(episode.cuts for episode in scored),
+        "errors": len(episodes) - len(scored),
+    }
+
+
+def with_interval(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """The figures, and Wilson's 95% interval of the success rate."""
+    from scipy.stats import binomtest
+
+    result = figures(episodes)
+    interval = binomtest(round(result["success"] * result["n"]), result["n"]).proportion_ci(method="wilson")
+    return result | {"interval": [float(interval.low), float(interval.high)]}

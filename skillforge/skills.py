@@ -1,0 +1,157 @@
+"""The skill store: one JSON file, and BM25 retrieval."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rank_bm25 import BM25Plus
+
+from skillforge import files
+from skillforge.episodes import Episode, Task
+from skillforge.errors import UserError
+from skillforge.skill_files import FORMAT, read_library
+
+STOP_WORDS = frozenset({"a", "an", "and", "for", "in", "is", "it", "of", "on", "or", "some", "the", "to", "with"})
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def terms(text: str) -> list[str]:
+    return [word for word in words(text) if word not in STOP_WORDS]
+
+
+@dataclass
+class Skill:
+    id: str
+    title: str
+    principle: str
+    when_to_apply: str = ""
+    task_type: str | None = None  # None: a general skill
+    state: str = "active"  # trial, active, stable or retired
+    uses: int = 0  # U: episodes that retrieved it
+    successes: int = 0  # C: those of them that succeeded
+    generation: int = 0
+    parent: str | None = None
+    average: float = 0.5  # moving average of success, for --fitness average
+    extra: dict[str, Any] = field(default_factory=dict)  # keys of the user's own, kept as they are
+
+    def fitness(self, min_uses: int = 5) -> float:
+        """C/U, and 0.5 until there is some evidence."""
+        return self.successes / self.uses if self.uses >= max(min_uses, 1) else 0.5
+
+    @property
+    def text(self) -> str:
+        return f"{self.title} {self.principle} {self.when_to_apply}"
+
+
+@dataclass
+class Library:
+    skills: list[Skill] = field(default_factory=list)  # the retired too
+    events: list[dict[str, Any]] = field(default_factory=list)  # every birth and change of state, oldest first
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._indexed: list[tuple[str, str, str]] = []
+        self._bm25: Any = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Library:
+        """Read our format, a plain list of skills, or a SkillRL bank."""
+        records, events, extra = read_library(Path(path))
+        return cls([Skill(**record) for record in records], events, extra)
+
+    def save(self, path: str | Path) -> None:
+        records = [asdict(skill) for skill in self.skills]
+        for record in records:
+            record.update(record.pop("extra"))
+        files.write_json(Path(path), {"format": FORMAT, **self.extra, "skills": records, "events": self.events})
+
+    def live(self) -> list[Skill]:
+        return [skill for skill in self.skills if skill.state != "retired"]
+
+    def in_state(self, state: str) -> list[Skill]:
+        return [skill for skill in self.skills if skill.state == state]
+
+    def add(self, step: int, reason: str, **fields: Any) -> Skill:
+        """A new skill, on trial, under an id that this library has never used."""
+        numbers = [int(skill.id[1:]) for skill in self.skills if re.fullmatch(r"s\d{1,18}", skill.id)]
+        skill = Skill(id=f"s{max(numbers, default=0) + 1}", state="trial", **fields)
+        self.skills.append(skill)
+        self._log(skill, None, step, reason)
+        return skill
+
+    def move(self, skill: Skill, state: str, step: int, reason: str) -> None:
+        before, skill.state = skill.state, state
+        self._log(skill, before, step, reason)
+
+    def _log(self, skill: Skill, before: str | None, step: int, reason: str) -> None:
+        change = {"step": step, "skill": skill.id, "from": before, "to": skill.state, "reason": reason}
+        self.events.append(change | {"uses": skill.uses, "successes": skill.successes})
+
+    def credit(self, episodes: Iterable[Episode], decay: float = 0.95) -> None:
+        """Count each episode's outcome for every skill that it retrieved. Errors are not outcomes."""
+        by_id = {skill.id: skill for skill in self.skills}
+        for episode in episodes:
+            for skill_id in episode.skill_ids if episode.error is None else []:
+                skill = by_id[skill_id]
+                skill.uses += 1
+                skill.successes += episode.success
+                skill.average = decay * skill.average + (1 - decay) * episode.success
+
+    def relevance(self, query: str) -> dict[str, float]:
+        """BM25 of each live skill, by id. BM25Plus keeps the IDF positive, which BM25Okapi does not in a small library."""
+        live = self.live()
+        texts = [(skill.title, skill.principle, skill.when_to_apply) for skill in live]
+        if texts != self._indexed:
+            documents = [terms(skill.text) or [""] for skill in live]
+            self._indexed, self._bm25 = texts, BM25Plus(documents, delta=0) if live else None
+        scores = self._bm25.get_scores([word for word in terms(query) if word in self._bm25.idf]).tolist() if live else []
+        return {skill.id: score for skill, score in zip(live, scores, strict=True)}
+
+    def candidates(self, task: Task) -> list[Skill]:
+        """General skills and those of the task's type; all live skills if the library never knew that type."""
+        if task.type is None or all(skill.task_type != task.type for skill in self.skills):
+            return self.live()
+        return [skill for skill in self.live() if skill.task_type in (None, task.type)]
+
+    def retrieve(self, task: Task, k: int = 6, planned: Counter[str] | None = None) -> list[Skill]:
+        """The k best by relevance (scaled to 0..1) plus fitness. Deterministic, and changes nothing.
+
+        Training passes `planned`, the uses that its batch has already handed out. One place then goes to the
+        least-used candidate, trial skills first: without it some skills would never be judged.
+        """
+        if k < 0:
+            raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
+        candidates, relevance = self.candidates(task), self.relevance(task.goal)
+        top = max((relevance[skill.id] for skill in candidates), default=0) or 1
+        ranked = sorted(candidates, key=lambda skill: -(relevance[skill.id] / top + skill.fitness()))
+        chosen: dict[str, Skill] = {}
+
+        def fill(skills: Iterable[Skill], places: int) -> None:
+            for skill in skills:
+                if len(chosen) >= min(places, k):
+                    return
+                if not any(skill.parent == other.id or other.parent == skill.id for other in chosen.values()):
+                    chosen[skill.id] = skill
+
+        if planned is not None:
+            fill(sorted(ranked, key=lambda skill: (skill.state != "trial", skill.uses + planned[skill.id])), 1)
+        others = sum(skill.task_type is None or skill.task_type != task.type for skill in chosen.values())
+        fill((skill for skill in ranked if skill.task_type is not None and skill.task_type == task.type), others + k // 2)
+        fill(ranked, k)
+        return [skill for skill in ranked if skill.id in chosen]
+
+    def retrieve_for_training(self, tasks: Iterable[Task], k: int, group_size: int = 1) -> list[list[Skill]]:
+        planned: Counter[str] = Counter()
+        retrieved = []
+        for task in tasks:
+            retrieved.append(self.retrieve(task, k, planned))
+            planned.update({skill.id: group_size for skill in retrieved[-1]})
+        return retrieved

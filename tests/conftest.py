@@ -1,0 +1,68 @@
+"""Tiny real models with random weights, and a scripted OpenAI-compatible server. Nothing here needs the network."""
+
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+if not os.path.exists("/sys/class/net/lo"):
+    del os.environ["GLOO_SOCKET_IFNAME"]
+
+import pytest
+from helpers import SMALL, make_model
+
+import train_sft
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def warm(tiny, tmp_path_factory):
+    """Knows the smithy's three actions, and guesses its rules."""
+    out = tmp_path_factory.mktemp("warm")
+    settings = SMALL | {"top_k": 0}
+    train_sft.main(train_sft.TrainSft(model=tiny, out=out, expert_episodes=3000, epochs=5, lr=5e-3, **settings))
+    return str(out)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def send(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_GET(self):
+        self.send(200, {"object": "list", "data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        answer = self.server.answer(request["messages"])
+        if isinstance(answer, int):
+            self.send(answer, {"error": {"message": f"refused {self.headers['Authorization']}"}})
+        else:
+            choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
+            self.send(200, {"choices": [choice]})
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def api():
+    """Set `answer` to a function from messages to a reply, or to an HTTP status."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.models, server.url = [], ["only"], f"http://127.0.0.1:{server.server_port}/v1"
+    server.answer = lambda messages: f"Rule: Try the bath of number {sum(map(ord, messages[0]['content']))}."
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,0 +1,279 @@
+"""GRPO that forges its skill library as it trains (SkillForge, arXiv 2610.09832).
+
+    python train_grpo.py --env alfworld --model runs/sft --out runs/grpo
+    torchrun --nproc-per-node 8 train_grpo.py --env alfworld --model runs/sft --out runs/grpo
+
+Defaults are the paper's. Two things are ours: rows whose advantages are all zero are skipped, KL term included
+(--exact-kl keeps them), and a capped importance weight corrects for rounding between sampler and learner.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any, Literal
+
+from tqdm import tqdm
+
+import envs
+import forge
+from skillforge import files, ranks, saved, scores, teacher
+from skillforge.chat import Chat, sampler_chat
+from skillforge.episodes import Benchmark, Episode, Row
+from skillforge.errors import UserError
+from skillforge.flags import Training, launch
+from skillforge.meter import Meter
+from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
+from skillforge.runs import Run, load_library
+from skillforge.skills import Library
+from skillforge.tokens import Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from skillforge.learner import Learner
+
+FULL_LR, LORA_LR = 1e-6, 2e-5
+
+
+@dataclass(kw_only=True)
+class TrainGrpo(Training, forge.Rules):
+    steps: int = 200
+    """Each plays one batch and learns from it."""
+    tasks_per_step: int = 16
+    """Groups in a batch."""
+    group_size: int = 8
+    """Episodes of one task."""
+    clip: float = 0.2
+    """How far a token's probability ratio may move from 1 within a step."""
+    kl: float = 0.001
+    """Weight of the KL penalty. The reference is --model."""
+    exact_kl: bool = False
+    """Also train on rows with no advantage, for their KL term."""
+    divide_by_std: bool = True
+    """Divide advantages by the group's standard deviation."""
+    loss_mean: Literal["episode", "token"] = "episode"
+    """episode: average within each episode, then over episodes. token: over all sampled tokens."""
+    updates_per_batch: int = 1
+    """Optimiser steps, each over the whole batch."""
+    malformed_penalty: float = 0.0
+    """Taken from an episode's reward, times the share of its replies that were malformed."""
+    turn_advantage: bool = False
+    """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
+    gamma: float = 0.95
+    """Its discount."""
+    importance_cap: float = 2.0
+    """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
+    gap_warning: float = 0.1
+    """Warn when sampler and learner differ by more than this, in mean log-probability."""
+    library: Literal["forge", "fixed", "append"] = "forge"
+    """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
+    forge_every: int = 10
+    """Steps between cycles."""
+    average_decay: float = 0.95
+    """Of the moving average, per episode."""
+    valid_every: int = 5
+    """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
+    valid_limit: int | None = None
+    """Validate on only this many tasks."""
+
+
+def reward(episode: Episode, flags: TrainGrpo) -> float:
+    malformed = sum(turn.action is None for turn in episode.turns) / max(len(episode.turns), 1)
+    return episode.success - flags.malformed_penalty * malformed
+
+
+def centred(values: list[float]) -> list[float]:
+    """Equal values give exactly zero: rounding in their mean would otherwise be divided up into a signal."""
+    mean = values[0] if min(values) == max(values) else fmean(values)
+    return [value - mean for value in values]
+
+
+def episode_advantages(rewards: list[float], divide_by_std: bool = True) -> list[float]:
+    """Over the episodes of one group, not their turns: a long episode counts once in the baseline."""
+    advantages = centred(rewards)
+    scale = stdev(rewards) + 1e-6 if divide_by_std and any(advantages) else 1.0
+    return [advantage / scale for advantage in advantages]
+
+
+def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) -> dict[tuple[int, int], float]:
+    """GiGPO. For (episode, turn): its discounted return, less the mean over the group's turns that saw the same."""
+    returns: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+    for e, episode in enumerate(group):
+        for t, turn in enumerate(episode.turns):
+            returns[turn.observation][e, t] = rewards[e] * gamma ** (len(episode.turns) - 1 - t)
+    return {key: value for same in returns.values() for key, value in zip(same, centred(list(same.values())), strict=True)}
+
+
+def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
+    """Give each sampled token its advantage and its weight in the loss. The weights of a batch sum to 1."""
+    episodes = [episode for group in groups for episode in group]
+    all_tokens = sum(len(row.sampled) for episode in episodes for row in episode.rows)
+    rows = []
+    for group in groups:
+        rewards = [reward(episode, flags) for episode in group]
+        of_turn = turn_advantages(group, rewards, flags.gamma) if flags.turn_advantage else {}
+        for e, advantage in enumerate(episode_advantages(rewards, flags.divide_by_std)):
+            own_tokens = sum(len(row.sampled) for row in group[e].rows)
+            for row in group[e].rows:
+                weight = 1 / (own_tokens * len(episodes)) if flags.loss_mean == "episode" else 1 / all_tokens
+                advantages = [advantage + of_turn.get((e, turn), 0.0) for turn in row.turns]
+                rows.append(replace(row, advantages=advantages, weights=[weight] * len(row.sampled)))
+    return rows
+
+
+def grpo_loss(new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: TrainGrpo) -> tuple[Tensor, Tensor]:
+    """Each token's loss and KL, from its log-probabilities now, before this step, as sampled, and under the reference."""
+    ratio = (new - old).exp()
+    surrogate = (ratio * advantages).minimum(ratio.clamp(1 - flags.clip, 1 + flags.clip) * advantages)
+    importance = (old - sampler).exp().clamp(max=flags.importance_cap) if flags.importance_cap else 1.0
+    d = (reference - new).clamp(max=20)  # keeps exp(d) finite
+    kl = d.exp() - d - 1
+    return -importance * surrogate + flags.kl * kl, kl
+
+
+def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, float]:
+    """Learn from rows. This knows nothing of episodes or skills."""
+    useful = [row for row in rows if flags.exact_kl or any(row.advantages)]
+    batches = learner.micro_batches(useful or rows[:1])  # with nothing to learn, one row still measures the gap
+    reference = learner.reference_logprobs(batches) if flags.kl else None
+    old: list[Tensor] = []
+    sums, grad_norm = defaultdict[str, float](float), 0.0
+    for repeat in range(flags.updates_per_batch if useful else 1):
+        for b, batch in enumerate(batches):
+            sampled, advantages, weights = (learner.column(batch, name) for name in ("logprobs", "advantages", "weights"))
+            new = learner.logprobs(batch, grad=bool(useful))
+            if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
+                old.append(new.detach())
+            losses, kl = grpo_loss(new, old[b], sampled, reference[b] if reference else new, advantages, flags)
+            if useful:
+                learner.backward((losses * weights).sum())
+            if repeat == 0:
+                for name, values in {"kl": kl, "gap": (new - sampled).abs(), "tokens": weights > 0}.items():
+                    sums[name] += values[weights > 0].sum().item()
+                sums["loss"] += (losses * weights).sum().item()
+        if useful:
+            grad_norm = learner.step()
+    total = {name: sum(part.get(name, 0) for part in ranks.gather(dict(sums))) for name in ("loss", "kl", "gap", "tokens")}
+    means = {name: total[name] / max(total["tokens"], 1) for name in ("kl", "gap")}
+    return means | {"loss": total["loss"], "grad_norm": grad_norm, "trained_rows": len(useful)}
+
+
+def forge_library(run: Run, flags: TrainGrpo, step: int, library: Library, chat: Chat | None, benchmark: Benchmark, evidence: forge.Evidence) -> tuple[Library, dict[str, int]]:
+    """One cycle. Rank 0 runs it, and all ranks take its library."""
+    known = len(library.events)
+    if flags.library == "append" and chat:
+        exchanges = forge.append_only(library, flags, step, chat, benchmark.name, evidence)
+    else:
+        exchanges = forge.cycle(library, flags, step, chat, benchmark.name, evidence)
+    run.log("teacher.jsonl", step, *exchanges)
+    run.log("events.jsonl", step, *library.events[known:])
+    library.save(run.folder / "libraries" / f"step-{step:06d}.json")
+    for line in forge.describe_events(library, library.events[known:]):
+        ranks.say(line)
+    outcomes = Counter(exchange["outcome"] for exchange in exchanges)
+    if exchanges:
+        ranks.say(f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}")
+    rate = fmean(success for results in evidence.outcomes.values() for success in results)
+    if flags.library == "forge" and flags.retire and rate < flags.retire_below:
+        ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; lower it, or use --no-retire")
+    return library, {f"teacher_{name}": outcomes[name] for name in ("usable", "unusable", "copy", "failed")}
+
+
+def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
+    line = "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}  {seconds:.1f}s"
+    valid = f"  valid {metrics['valid_success']:.1%}" if "valid_success" in metrics else ""
+    ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}{valid}")
+    if metrics["gap"] > flags.gap_warning:
+        ranks.say(f"WARNING: sampler and learner disagree by {metrics['gap']:.2f} a token. Training is off-policy; try --precision fp32")
+
+
+def main(flags: TrainGrpo) -> None:
+    if flags.temperature == 0 or flags.group_size < 2:
+        raise UserError("GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more")
+    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    train = scores.choose_tasks(benchmark, benchmark.train_split, None)
+    valid = scores.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
+    checkpoint, done = run.last_checkpoint()
+    if done >= flags.steps and saved.note_in(run.folder / "final").get("step") == done and run.finished("final"):
+        return
+    library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else load_library(flags, benchmark)
+    evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
+    forging = flags.library != "fixed" and flags.top_k > 0
+    chat = None
+    if forging and flags.max_mutations:
+        chat = teacher.connect(flags, policy=lambda: sampler_chat(lambda: sampler, Tokens(flags.model)))
+    tokens = Tokens(flags.model, flags.think)
+
+    from skillforge.learner import Learner, uses_lora
+    from skillforge.sampler import load_sampler, wants_vllm
+
+    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
+    engine_first = wants_vllm(flags)  # vLLM needs its share of the card to be free when it starts
+    if flags.dry_run:
+        return
+    run.start()
+    if engine_first:
+        sampler = load_sampler(flags, asleep=True)
+    learner = Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
+    if not engine_first:
+        sampler = load_sampler(flags, learner.model)
+    sampler.sync(learner.weights())
+    player = ModelPlayer(sampler, tokens, flags.temperature)
+    if not done:
+        ranks.on_first(lambda: library.save(run.folder / "libraries" / "step-000000.json"))
+
+    with run.catching_signals():
+        for step in tqdm(range(done + 1, flags.steps + 1), "GRPO", flags.steps, initial=done, disable=ranks.rank() > 0 or None):
+            meter = Meter(learner.device)
+            benchmark.begin_step(step)
+
+            # Draw tasks, retrieve, play, and credit the skills.
+            tasks = draw_tasks(train, (step - 1) * flags.tasks_per_step, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
+            retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size)
+            jobs = [
+                Job(task, retrieved[t], derive_seed(flags.seed, "grpo", step, t, member))
+                for t, task in enumerate(tasks)
+                for member in range(flags.group_size)
+            ]
+            with meter.phase("play"):
+                episodes = scores.play_on_all_ranks(benchmark, jobs, player, flags)
+            library.credit(episodes, flags.average_decay)
+            evidence.add(episodes, flags.max_failures)
+
+            # Compute advantages, update, and send the new weights to the sampler.
+            groups = [episodes[start : start + flags.group_size] for start in range(0, len(episodes), flags.group_size)]
+            groups = [scored for group in groups if (scored := [episode for episode in group if episode.error is None])]
+            metrics = scores.figures(episodes) | {"reward": fmean(reward(x, flags) for group in groups for x in group)}
+            metrics["flat_groups"] = fmean(len({reward(episode, flags) for episode in group}) == 1 for group in groups)
+            with meter.phase("update"):
+                sampler.sleep()
+                metrics |= update(learner, training_rows(groups, flags), flags)
+            with meter.phase("sync"):
+                sampler.sync(learner.weights())
+
+            if forging and step % flags.forge_every == 0:
+                with meter.phase("forge"):
+                    library, counts = ranks.on_first(partial(forge_library, run, flags, step, library, chat, benchmark, evidence))
+                metrics |= counts
+                evidence.outcomes.clear()
+
+            if valid and (step % flags.valid_every == 0 or step == flags.steps):
+                with meter.phase("validate"):
+                    success = scores.success_rate(scores.play_each_once(benchmark, valid, library, player, flags))
+                    if success >= saved.note_in(run.folder / "best").get("valid_success", 0):
+                        run.save_model("best", learner, library, step=step, valid_success=success)
+                metrics["valid_success"] = success
+
+            metrics |= meter.figures(episodes) | {"skills": len(library.live())}
+            run.log("metrics.jsonl", step, metrics)
+            run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
+            report(step, metrics, flags)
+            run.end_step(step, learner, library, asdict(evidence), force=step == flags.steps)
+        run.save_model("final", learner, library, step=max(done, flags.steps))
+
+
+if __name__ == "__main__":
+    launch({TrainGrpo: main}, __doc__)

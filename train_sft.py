@@ -1,0 +1,134 @@
+"""Supervised training on winning episodes: cross-entropy on the replies, and on nothing else.
+
+The cold start of the paper uses the pre-retirement episodes that succeeded and saw no retired skill:
+    python train_sft.py --env alfworld --from runs/pre-retire --out runs/sft
+A model that is too small ever to win first imitates the benchmark's expert, which is our addition:
+    python train_sft.py --env alfworld --expert-episodes 600 --epochs 1 --out runs/warm-up
+"""
+
+import math
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+from tqdm import tqdm
+
+import envs
+from skillforge import files, ranks, saved
+from skillforge.episodes import Benchmark, Episode
+from skillforge.errors import UserError
+from skillforge.flags import Training, launch
+from skillforge.rollout import ExpertPlayer, Job, derive_seed, draw_tasks, play
+from skillforge.runs import Run, load_library, pre_retirement_episodes
+from skillforge.skills import Library
+from skillforge.tokens import Tokens
+
+FULL_LR, LORA_LR = 1e-4, 3e-4
+
+
+@dataclass(kw_only=True)
+class TrainSft(Training):
+    source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
+    """The --out of `forge.py pre-retire`. Its library becomes the default of --skills."""
+    expert_episodes: int | None = None
+    """Let the benchmark's expert play this many episodes, in place of --from."""
+    epochs: int = 3
+    """Passes over the kept episodes."""
+    episodes_per_step: int = 16
+    """The batch of one optimiser step."""
+    save_every: int = 100
+    """Steps between checkpoints."""
+
+
+def expert_episodes(flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int) -> list[Episode]:
+    rng = random.Random(derive_seed(flags.seed, "practice"))
+    tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
+    jobs = []
+    for task, retrieved in zip(tasks, library.retrieve_for_training(tasks, flags.top_k), strict=True):
+        task, skills = benchmark.practice(rng) or (task, retrieved)
+        jobs.append(Job(task, skills[: flags.top_k], rng.getrandbits(62)))
+    return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), flags)
+
+
+def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
+    episodes = pre_retirement_episodes(folder)
+    if files.read_json(folder / "summary.json").get("vocabulary") != tokens.fingerprint():
+        raise UserError(f"the episodes in {folder} are in another model's tokens: pre-retire with this --model")
+    if not {episode.task for episode in episodes} <= set(benchmark.tasks(benchmark.train_split)):
+        raise UserError(f"{folder} has tasks that are not training tasks of {benchmark.name}: check --env and --data")
+    return episodes
+
+
+def retirement_filter(episodes: list[Episode], library: Library) -> list[Episode]:
+    """The wins that owe nothing to a retired skill."""
+    retired = {skill.id for skill in library.in_state("retired")}
+    return [episode for episode in episodes if episode.success and episode.rows and retired.isdisjoint(episode.skill_ids)]
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the learning rate: up over the first twentieth of the steps, then down in a line."""
+    rise = math.ceil(steps / 20)
+    return min(step / rise, (steps + 1 - step) / (steps + 1 - rise))
+
+
+def main(flags: TrainSft) -> None:
+    if (flags.source is None) == (flags.expert_episodes is None):
+        raise UserError("give either --from, a pre-retirement folder, or --expert-episodes N")
+    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    if run.finished("final"):
+        return
+    if flags.source and not flags.skills:
+        library = Library.load(flags.source / saved.LIBRARY)
+    else:
+        library = load_library(flags, benchmark)
+    tokens = Tokens(flags.model, flags.think)
+    if flags.source:
+        played = recorded_episodes(flags.source, benchmark, tokens)
+    else:
+        played = expert_episodes(flags, benchmark, library, tokens, flags.expert_episodes or 0)
+    kept = retirement_filter(played, library)
+    if not kept:
+        raise UserError(f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first")
+    per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
+    ranks.say(f"kept {len(kept)} of {len(played)} episodes: {', '.join(f'{n} {name}' for name, n in per_type.items())}")
+
+    from skillforge.learner import Learner, uses_lora
+
+    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
+    if flags.dry_run:
+        return
+    run.start()
+    ranks.on_first(lambda: files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, kept)))
+    ranks.on_first(lambda: files.write_json(run.folder / "summary.json", {"played": len(played), "kept": per_type}))
+    checkpoint, done = run.last_checkpoint()
+    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
+    order = draw_tasks(kept, 0, flags.epochs * len(kept), derive_seed(flags.seed, "sft"))
+    steps = math.ceil(len(order) / flags.episodes_per_step)
+
+    with run.catching_signals():
+        for step in (bar := tqdm(range(done + 1, steps + 1), "SFT", disable=ranks.rank() > 0 or None)):
+            began = time.perf_counter()
+            batch = order[(step - 1) * flags.episodes_per_step : step * flags.episodes_per_step]
+            rows = [row for episode in batch for row in episode.rows]
+            weight = 1 / sum(len(row.sampled) for row in rows)
+            loss = 0.0
+            for micro_batch in learner.micro_batches([replace(row, weights=[weight] * len(row.sampled)) for row in rows]):
+                share = -(learner.logprobs(micro_batch) * learner.column(micro_batch, "weights")).sum()
+                learner.backward(share)
+                loss += share.item()
+            learner.optimizer.param_groups[0]["lr"] = lr * schedule(step, steps)
+            metrics = {"loss": sum(ranks.gather(loss)), "grad_norm": learner.step(), "seconds": time.perf_counter() - began}
+            run.log("metrics.jsonl", step, metrics)
+            bar.set_postfix(loss=f"{metrics['loss']:.3f}")
+            run.end_step(step, learner, library, state={})
+        run.save_model("final", learner, library, step=steps)
+    run.drop_checkpoints()
+    ranks.say(f"trained for {steps} steps: {run.folder / 'final'}")
+
+
+if __name__ == "__main__":
+    launch({TrainSft: main}, __doc__)
