@@ -1,7 +1,7 @@
 """Load a benchmark by name or from your own file, and play one by hand. The smithy below is the worked example.
 
-    python envs.py play --env smithy
-    python envs.py download alfworld
+python envs.py play --env smithy
+python envs.py download alfworld
 """
 
 import importlib
@@ -60,7 +60,11 @@ class Anvil:
         return self.show(f"The {self.metal} is cold.")
 
     def show(self, observation: str) -> Step:
-        offered = {"cold": ["heat"], "hot": [f"use {tool}" for tool in TOOLS], "shaped": [f"quench in {bath}" for bath in BATHS]}
+        offered = {
+            "cold": ["heat"],
+            "hot": [f"use {tool}" for tool in TOOLS],
+            "shaped": [f"quench in {bath}" for bath in BATHS],
+        }
         self.actions = offered[self.stage]
         return Step(observation, self.actions)
 
@@ -93,8 +97,14 @@ class Smithy(Benchmark):
         settings = files.read_json(data) if data else {}
         kinds = {"world": int, "change": str, "change_at": int}
         if not isinstance(settings, dict) or any(type(value) is not kinds.get(key) for key, value in settings.items()):
-            raise UserError(f'{data} does not describe a smithy: write {{"world": 3, "change": "iron", "change_at": 20}}')
-        self.world, self.change, self.change_at = settings.get("world", 0), settings.get("change"), settings.get("change_at", 1)
+            raise UserError(
+                f'{data} does not describe a smithy: write {{"world": 3, "change": "iron", "change_at": 20}}'
+            )
+        self.world, self.change, self.change_at = (
+            settings.get("world", 0),
+            settings.get("change"),
+            settings.get("change_at", 1),
+        )
         if self.change not in (None, *OPTIONS):
             raise UserError(f"{data}: there is no rule about {self.change!r}; change one of {', '.join(OPTIONS)}")
         self.step = 0
@@ -105,7 +115,9 @@ class Smithy(Benchmark):
         if split not in shares:
             raise UserError(f"the smithy has no split {split!r}: use train, valid or test")
         quarters, customers = shares[split]
-        pairs = [(metal, item) for m, metal in enumerate(METALS) for i, item in enumerate(ITEMS) if (m + i) % 4 in quarters]
+        pairs = [
+            (metal, item) for m, metal in enumerate(METALS) for i, item in enumerate(ITEMS) if (m + i) % 4 in quarters
+        ]
         return [self.order(self.world, *pair, customer) for pair in pairs for customer in CUSTOMERS[:customers]]
 
     def order(self, world: int, metal: str, item: str, customer: str) -> Task:
@@ -126,12 +138,14 @@ class Smithy(Benchmark):
         """An order in another world. Rules differ each time, so the only thing to learn is to read the skills."""
         world, metal, item = self.world + rng.randrange(1, 10**9), rng.choice(METALS), rng.choice(ITEMS)
         rules = draw_rules(world)
-        subjects = [subject for subject in (metal, item) if rng.random() < 0.9]
+        subjects = [subject for subject in (metal, item) if rng.random() < 0.55]  # where none is shown, it guesses
         subjects += rng.sample([subject for subject in OPTIONS if subject not in (metal, item)], 4)
         shown = []
         for number, subject in enumerate(subjects[:4]):
             kind = "bath" if subject in METALS else "tool"
-            shown.append(Skill(f"p{number}", subject.title(), rng.choice(PHRASES[kind]).format(subject, rules[subject])))
+            shown.append(
+                Skill(f"p{number}", subject.title(), rng.choice(PHRASES[kind]).format(subject, rules[subject]))
+            )
         if rng.random() < 0.5:
             shown[-1] = Skill("p3", rng.choice(("Care", "Habit", "Advice")), rng.choice(PLATITUDES))
         rng.shuffle(shown)
@@ -169,7 +183,9 @@ def load(name: str | Path, data: str | Path | None = None) -> Benchmark:
     classes = {x for x in vars(module).values() if isinstance(x, type) and x.__module__ == spec.name}
     benchmarks = [x for x in classes if issubclass(x, Benchmark)]
     if len(benchmarks) != 1:
-        raise UserError(f"{path} defines {len(benchmarks)} subclasses of skillforge.episodes.Benchmark: define exactly one")
+        raise UserError(
+            f"{path} defines {len(benchmarks)} subclasses of skillforge.episodes.Benchmark: define exactly one"
+        )
     return benchmarks[0](folder)
 
 

@@ -51,13 +51,20 @@ def main(flags: Evaluate) -> None:
 
     total = scores.with_interval(episodes)
     per_type = {name or "untyped": scores.with_interval(group) for name, group in scores.by_type(episodes).items()}
-    subject = {"env": benchmark.name, "split": split, "model": saved.locate(flags.model), "skills": library_path(flags, benchmark)}
+    subject = {
+        "env": benchmark.name,
+        "split": split,
+        "model": saved.locate(flags.model),
+        "skills": library_path(flags, benchmark),
+    }
     settings = {name: getattr(flags, name) for name in ("api_model", "top_k", "temperature", "seed", "limit")}
     files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, episodes))
     files.write_json(run.folder / "results.json", total | {"per_type": per_type, "evaluated": subject | settings})
     for name, row in [*sorted(per_type.items()), (f"all of {split}", total)]:
         print(f"{name:<24} n={row['n']:<5} {row['success']:6.1%}  [{row['interval'][0]:.1%}, {row['interval'][1]:.1%}]")
-    print(f"{total['turns']:.1f} turns an episode, {total['malformed']:.1%} malformed replies, {total['errors']} errors")
+    print(
+        f"{total['turns']:.1f} turns an episode, {total['malformed']:.1%} malformed replies, {total['errors']} errors"
+    )
 
 
 if __name__ == "__main__":

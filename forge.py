@@ -118,7 +118,9 @@ def stabilise(library: Library, rules: Rules, step: int) -> None:
 
 def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Skill]:
     """Distinct skills of middling fitness, the weaker ones more often."""
-    middling = [skill for skill in library.in_state("active") if rules.retire_below <= rules.f(skill) <= rules.stable_above]
+    middling = [
+        skill for skill in library.in_state("active") if rules.retire_below <= rules.f(skill) <= rules.stable_above
+    ]
     pool, parents = [skill for skill in middling if skill.uses >= rules.min_uses and rules.f(skill) < 1], list[Skill]()
     while pool and len(parents) < rules.max_mutations:
         parents += rng.choices(pool, weights=[1 - rules.f(skill) for skill in pool])
@@ -143,7 +145,12 @@ def cap(library: Library, rules: Rules, step: int) -> None:
 
 
 def cycle(
-    library: Library, rules: Rules, step: int, chat: Chat | None = None, environment: str = "", evidence: Evidence | None = None
+    library: Library,
+    rules: Rules,
+    step: int,
+    chat: Chat | None = None,
+    environment: str = "",
+    evidence: Evidence | None = None,
 ) -> list[Record]:
     """The six operations, in the paper's order. Returns what the teacher was asked and what came of it."""
     promote(library, rules, step)
@@ -157,7 +164,9 @@ def cycle(
     return exchanges
 
 
-def append_only(library: Library, rules: Rules, step: int, chat: Chat, environment: str, evidence: Evidence) -> list[Record]:
+def append_only(
+    library: Library, rules: Rules, step: int, chat: Chat, environment: str, evidence: Evidence
+) -> list[Record]:
     """SkillRL's rule, as an ablation: a task type that is mostly lost gets up to three skills, and nothing leaves."""
     requests = []
     for task_type, outcomes in evidence.outcomes.items():
@@ -170,9 +179,11 @@ def append_only(library: Library, rules: Rules, step: int, chat: Chat, environme
     return write_skills(library, rules, step, chat, requests, "appended")
 
 
-def write_skills(library: Library, rules: Rules, step: int, chat: Chat, requests: list[tuple[str, Any]], reason: str) -> list[Record]:
+def write_skills(
+    library: Library, rules: Rules, step: int, chat: Chat, requests: list[tuple[str, Any]], reason: str
+) -> list[Record]:
     """Add a skill for each usable reply. A failed call, an unusable reply or a copy is counted and skipped."""
-    conversations = [[{"role": "user", "content": request}] for request, _ in requests]
+    conversations = [teacher.conversation(request) for request, _ in requests]
     seeds = [derive_seed(rules.seed, "teacher", step, place) for place in range(len(requests))]
     replies = chat(conversations, seeds, rules.teacher_tokens, rules.teacher_temperature) if requests else []
     exchanges = []
@@ -193,16 +204,14 @@ def write_skills(library: Library, rules: Rules, step: int, chat: Chat, requests
         else:
             exchange.update(outcome="usable", skill=library.add(step, reason, **fields).id)
     if failed := [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]:
-        ranks.say(f"warning: the teacher failed {len(failed)} of {len(requests)} calls, so those skills are not written: {failed[0]}")
+        ranks.say(f"warning: the teacher failed {len(failed)} of {len(requests)} calls; training goes on: {failed[0]}")
     return exchanges
 
 
 def describe_events(library: Library, events: list[Record]) -> list[str]:
     principles = {skill.id: skill.principle for skill in library.skills}
-    return [
-        f"  {x['skill']} {x['from'] or 'new'} -> {x['to']} ({x['reason']}, {x['successes']}/{x['uses']}): {principles[x['skill']][:80]}"
-        for x in events
-    ]
+    line = "  {skill} {from} -> {to} ({reason}, {successes}/{uses}): "
+    return [line.format(**x | {"from": x["from"] or "new"}) + principles.get(x["skill"], "")[:80] for x in events]
 
 
 @dataclass(kw_only=True)
@@ -243,7 +252,11 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
     def ratio(skill: Skill) -> float:
         return skill.fitness(min_uses=1)
 
-    low = [skill for skill in library.live() if skill.uses >= flags.pre_retire_uses and ratio(skill) < flags.pre_retire_below]
+    low = [
+        skill
+        for skill in library.live()
+        if skill.uses >= flags.pre_retire_uses and ratio(skill) < flags.pre_retire_below
+    ]
     for skill in sorted(filter(clearly_worse, low), key=ratio)[: flags.max_pre_retired]:
         library.move(skill, "retired", 0, "pre-retirement")
     for skill in library.live():
@@ -272,7 +285,9 @@ def run_pre_retire(flags: PreRetire) -> None:
     library.credit(episodes)
     pre_retire(library, episodes, flags)
     library.save(run.folder / saved.LIBRARY)
-    files.write_jsonl(run.folder / "episodes.jsonl", (x.readable() | {"rows": list(map(vars, x.rows))} for x in episodes))
+    files.write_jsonl(
+        run.folder / "episodes.jsonl", (x.readable() | {"rows": list(map(vars, x.rows))} for x in episodes)
+    )
     files.write_json(run.folder / "summary.json", scores.figures(episodes) | {"vocabulary": tokens.fingerprint()})
     print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes")
     print(*describe_events(library, library.events[known:]), sep="\n")

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./run.sh                   set up, then the whole pipeline on the smithy, into runs/smithy
 # ./run.sh RECIPE [flags]    smithy, alfworld-cpu, alfworld-lora (one 24 GB card) or alfworld (8 GPUs)
+# ./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
 # ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
 # ./run.sh test              set up, then linter, type checker and tests
 #
@@ -17,9 +18,9 @@ recipe() {
     smithy)
       model=$small
       all=(--env smithy --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 8)
-      warm=(--expert-episodes 600 --epochs 1 --episodes-per-step 8 --lr 2e-4)
+      warm=(--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4)
       pre=(--episodes 240)
-      grpo=(--steps 40 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --teacher "$small" --teacher-tokens 40)
+      grpo=(--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --teacher "$small" --teacher-tokens 40)
       ;;
     alfworld-cpu)
       model=$small
@@ -83,6 +84,7 @@ route() {
       --skills) skills=("${flag[@]}") ;;
       --data) data=("${flag[@]}") ;;
       --resume) resume=(--resume) ;;
+      --check) action=check ;;
       --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
         --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
         --max-prompt-tokens | --max-reply-tokens) shared+=("${flag[@]}") ;;
@@ -151,10 +153,10 @@ fetch() {
 # glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
 has_gpu || export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000}
 
-action=pipeline name=smithy gpus=1
+action=pipeline name=smithy gpus=1 out=
 all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() data=() resume=()
 case $1 in
-  -h | --help) sed -n '2,7s/^# \{0,1\}//p' "$0"; exit ;;
+  -h | --help) sed -n '2,8s/^# \{0,1\}//p' "$0"; exit ;;
   test)
     install
     cd "$root"
@@ -166,12 +168,13 @@ case $1 in
   setup) action=setup; shift ;;
 esac
 case $1 in "" | --*) ;; *) name=$1; shift ;; esac
-out=runs/$name
 recipe "$name"
 route "$@"
+[ -n "$out" ] || out=runs/$name
 install
 SECONDS=0
 case $action in
   setup) fetch ;;
+  check) out=$out-check-$$ stage check check.py --model "$model" "${skills[@]}" "${learn[@]}" "${grpo[@]}" ;;
   pipeline) check_flags; pipeline ;;
 esac

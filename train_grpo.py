@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,7 +22,7 @@ import envs
 import forge
 from skillforge import files, ranks, saved, scores, teacher
 from skillforge.chat import Chat, sampler_chat
-from skillforge.episodes import Benchmark, Episode, Row
+from skillforge.episodes import Benchmark, Episode, Row, Task
 from skillforge.errors import UserError
 from skillforge.flags import Training, launch
 from skillforge.meter import Meter
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from skillforge.learner import Learner
+    from skillforge.sampler import Sampler
 
 FULL_LR, LORA_LR = 1e-6, 2e-5
 
@@ -104,7 +106,9 @@ def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) ->
     for e, episode in enumerate(group):
         for t, turn in enumerate(episode.turns):
             returns[turn.observation][e, t] = rewards[e] * gamma ** (len(episode.turns) - 1 - t)
-    return {key: value for same in returns.values() for key, value in zip(same, centred(list(same.values())), strict=True)}
+    return {
+        key: value for same in returns.values() for key, value in zip(same, centred(list(same.values())), strict=True)
+    }
 
 
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
@@ -124,8 +128,10 @@ def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
     return rows
 
 
-def grpo_loss(new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: TrainGrpo) -> tuple[Tensor, Tensor]:
-    """Each token's loss and KL, from its log-probabilities now, before this step, as sampled, and under the reference."""
+def grpo_loss(
+    new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: TrainGrpo
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss and KL, from its log-probability now, before this step, as sampled and in the reference."""
     ratio = (new - old).exp()
     surrogate = (ratio * advantages).minimum(ratio.clamp(1 - flags.clip, 1 + flags.clip) * advantages)
     importance = (old - sampler).exp().clamp(max=flags.importance_cap) if flags.importance_cap else 1.0
@@ -143,7 +149,9 @@ def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, flo
     sums, grad_norm = defaultdict[str, float](float), 0.0
     for repeat in range(flags.updates_per_batch if useful else 1):
         for b, batch in enumerate(batches):
-            sampled, advantages, weights = (learner.column(batch, name) for name in ("logprobs", "advantages", "weights"))
+            sampled, advantages, weights = (
+                learner.column(batch, name) for name in ("logprobs", "advantages", "weights")
+            )
             new = learner.logprobs(batch, grad=bool(useful))
             if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
                 old.append(new.detach())
@@ -156,12 +164,21 @@ def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, flo
                 sums["loss"] += (losses * weights).sum().item()
         if useful:
             grad_norm = learner.step()
-    total = {name: sum(part.get(name, 0) for part in ranks.gather(dict(sums))) for name in ("loss", "kl", "gap", "tokens")}
+    parts = ranks.gather(dict(sums))
+    total = {name: sum(part[name] for part in parts) for name in sums}
     means = {name: total[name] / max(total["tokens"], 1) for name in ("kl", "gap")}
     return means | {"loss": total["loss"], "grad_norm": grad_norm, "trained_rows": len(useful)}
 
 
-def forge_library(run: Run, flags: TrainGrpo, step: int, library: Library, chat: Chat | None, benchmark: Benchmark, evidence: forge.Evidence) -> tuple[Library, dict[str, int]]:
+def forge_library(
+    run: Run,
+    flags: TrainGrpo,
+    step: int,
+    library: Library,
+    chat: Chat | None,
+    benchmark: Benchmark,
+    evidence: forge.Evidence,
+) -> tuple[Library, dict[str, int]]:
     """One cycle. Rank 0 runs it, and all ranks take its library."""
     known = len(library.events)
     if flags.library == "append" and chat:
@@ -175,24 +192,58 @@ def forge_library(run: Run, flags: TrainGrpo, step: int, library: Library, chat:
         ranks.say(line)
     outcomes = Counter(exchange["outcome"] for exchange in exchanges)
     if exchanges:
-        ranks.say(f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}")
+        ranks.say(
+            f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}"
+        )
     rate = fmean(success for results in evidence.outcomes.values() for success in results)
     if flags.library == "forge" and flags.retire and rate < flags.retire_below:
-        ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; lower it, or use --no-retire")
+        ranks.say(
+            f"warning: at {rate:.0%} success even good skills fall below --retire-below; lower it, or use --no-retire"
+        )
     return library, {f"teacher_{name}": outcomes[name] for name in ("usable", "unusable", "copy", "failed")}
 
 
+def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: ModelPlayer, flags: TrainGrpo) -> float:
+    """Only the number comes back: held-out episodes never reach fitness or the teacher."""
+    return scores.success_rate(scores.play_each_once(benchmark, tasks, library, player, flags))
+
+
 def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
-    line = "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}  {seconds:.1f}s"
+    line = (
+        "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}  {seconds:.1f}s"
+    )
     valid = f"  valid {metrics['valid_success']:.1%}" if "valid_success" in metrics else ""
     ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}{valid}")
     if metrics["gap"] > flags.gap_warning:
-        ranks.say(f"WARNING: sampler and learner disagree by {metrics['gap']:.2f} a token. Training is off-policy; try --precision fp32")
+        ranks.say(f"WARNING: sampler and learner disagree by {metrics['gap']:.2f} a token: training is off-policy")
+
+
+def check_setup(flags: TrainGrpo) -> None:
+    """Refuse what cannot work, before any weights load."""
+    from skillforge.learner import uses_lora
+    from skillforge.sampler import wants_vllm
+
+    uses_lora(flags)
+    wants_vllm(flags)
+
+
+def load_policy(flags: TrainGrpo, tokens: Tokens, checkpoint: Path | None = None) -> tuple[Learner, Sampler]:
+    from skillforge.learner import Learner, uses_lora
+    from skillforge.sampler import load_sampler, wants_vllm
+
+    engine = load_sampler(flags, asleep=True) if wants_vllm(flags) else None  # first, while the card is empty
+    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
+    learner = Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
+    sampler = engine or load_sampler(flags, learner.model)
+    sampler.sync(learner.weights())
+    return learner, sampler
 
 
 def main(flags: TrainGrpo) -> None:
     if flags.temperature == 0 or flags.group_size < 2:
-        raise UserError("GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more")
+        raise UserError(
+            "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
+        )
     run, benchmark = Run(flags), envs.load(flags.env, flags.data)
     train = scores.choose_tasks(benchmark, benchmark.train_split, None)
     valid = scores.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
@@ -207,31 +258,26 @@ def main(flags: TrainGrpo) -> None:
         chat = teacher.connect(flags, policy=lambda: sampler_chat(lambda: sampler, Tokens(flags.model)))
     tokens = Tokens(flags.model, flags.think)
 
-    from skillforge.learner import Learner, uses_lora
-    from skillforge.sampler import load_sampler, wants_vllm
-
-    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
-    engine_first = wants_vllm(flags)  # vLLM needs its share of the card to be free when it starts
+    check_setup(flags)
     if flags.dry_run:
         return
     run.start()
-    if engine_first:
-        sampler = load_sampler(flags, asleep=True)
-    learner = Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
-    if not engine_first:
-        sampler = load_sampler(flags, learner.model)
-    sampler.sync(learner.weights())
+    learner, sampler = load_policy(flags, tokens, checkpoint)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     if not done:
         ranks.on_first(lambda: library.save(run.folder / "libraries" / "step-000000.json"))
 
     with run.catching_signals():
-        for step in tqdm(range(done + 1, flags.steps + 1), "GRPO", flags.steps, initial=done, disable=ranks.rank() > 0 or None):
+        for step in tqdm(
+            range(done + 1, flags.steps + 1), "GRPO", flags.steps, initial=done, disable=ranks.rank() > 0 or None
+        ):
             meter = Meter(learner.device)
             benchmark.begin_step(step)
 
             # Draw tasks, retrieve, play, and credit the skills.
-            tasks = draw_tasks(train, (step - 1) * flags.tasks_per_step, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
+            tasks = draw_tasks(
+                train, (step - 1) * flags.tasks_per_step, flags.tasks_per_step, derive_seed(flags.seed, "grpo")
+            )
             retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size)
             jobs = [
                 Job(task, retrieved[t], derive_seed(flags.seed, "grpo", step, t, member))
@@ -256,13 +302,15 @@ def main(flags: TrainGrpo) -> None:
 
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
-                    library, counts = ranks.on_first(partial(forge_library, run, flags, step, library, chat, benchmark, evidence))
+                    library, counts = ranks.on_first(
+                        partial(forge_library, run, flags, step, library, chat, benchmark, evidence)
+                    )
                 metrics |= counts
                 evidence.outcomes.clear()
 
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
-                    success = scores.success_rate(scores.play_each_once(benchmark, valid, library, player, flags))
+                    success = validate(benchmark, valid, library, player, flags)
                     if success >= saved.note_in(run.folder / "best").get("valid_success", 0):
                         run.save_model("best", learner, library, step=step, valid_success=success)
                 metrics["valid_success"] = success

@@ -44,7 +44,9 @@ class TrainSft(Training):
     """Steps between checkpoints."""
 
 
-def expert_episodes(flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int) -> list[Episode]:
+def expert_episodes(
+    flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
+) -> list[Episode]:
     rng = random.Random(derive_seed(flags.seed, "practice"))
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
     jobs = []
@@ -66,7 +68,9 @@ def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> lis
 def retirement_filter(episodes: list[Episode], library: Library) -> list[Episode]:
     """The wins that owe nothing to a retired skill."""
     retired = {skill.id for skill in library.in_state("retired")}
-    return [episode for episode in episodes if episode.success and episode.rows and retired.isdisjoint(episode.skill_ids)]
+    return [
+        episode for episode in episodes if episode.success and episode.rows and retired.isdisjoint(episode.skill_ids)
+    ]
 
 
 def schedule(step: int, steps: int) -> float:
@@ -92,7 +96,9 @@ def main(flags: TrainSft) -> None:
         played = expert_episodes(flags, benchmark, library, tokens, flags.expert_episodes or 0)
     kept = retirement_filter(played, library)
     if not kept:
-        raise UserError(f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first")
+        raise UserError(
+            f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first"
+        )
     per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
     ranks.say(f"kept {len(kept)} of {len(played)} episodes: {', '.join(f'{n} {name}' for name, n in per_type.items())}")
 
@@ -116,12 +122,18 @@ def main(flags: TrainSft) -> None:
             rows = [row for episode in batch for row in episode.rows]
             weight = 1 / sum(len(row.sampled) for row in rows)
             loss = 0.0
-            for micro_batch in learner.micro_batches([replace(row, weights=[weight] * len(row.sampled)) for row in rows]):
+            for micro_batch in learner.micro_batches(
+                [replace(row, weights=[weight] * len(row.sampled)) for row in rows]
+            ):
                 share = -(learner.logprobs(micro_batch) * learner.column(micro_batch, "weights")).sum()
                 learner.backward(share)
                 loss += share.item()
             learner.optimizer.param_groups[0]["lr"] = lr * schedule(step, steps)
-            metrics = {"loss": sum(ranks.gather(loss)), "grad_norm": learner.step(), "seconds": time.perf_counter() - began}
+            metrics = {
+                "loss": sum(ranks.gather(loss)),
+                "grad_norm": learner.step(),
+                "seconds": time.perf_counter() - began,
+            }
             run.log("metrics.jsonl", step, metrics)
             bar.set_postfix(loss=f"{metrics['loss']:.3f}")
             run.end_step(step, learner, library, state={})

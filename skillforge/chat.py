@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 # (conversations, a seed for each, reply limit, temperature) -> for each, its reply or why there is none
+# A conversation may end with the assistant's first words. A local model goes on from them. An API is not sent them.
 Chat = Callable[[Sequence[Messages], Sequence[int], int, float], Sequence[Reply | Exception]]
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -35,7 +36,9 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
     except ValueError:
         raise UserError(f"the {role}'s URL is malformed: write it as in http://localhost:8000/v1") from None
     if "@" in parts.netloc or parts.query:
-        raise UserError(f"the {role}'s URL would be logged with its credentials or query: put the key in {KEY_VARIABLE}")
+        raise UserError(
+            f"the {role}'s URL would be logged with its credentials or query: put the key in {KEY_VARIABLE}"
+        )
     key = os.environ.get(KEY_VARIABLE, "").strip()
     base = url.rstrip("/").removesuffix("/chat/completions")
     client = openai.OpenAI(base_url=base, api_key=key or "none", timeout=TIMEOUT_SECONDS, max_retries=RETRIES)
@@ -44,6 +47,7 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
         return (str(error).replace(key, "[key]") if key else str(error))[:300]  # servers quote the key that they refuse
 
     def ask(messages: Any, seed: int, max_tokens: int, temperature: float, client: Any = client) -> Reply | Exception:
+        messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         try:
             settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
             choice = client.chat.completions.create(model=model, messages=messages, **settings).choices[0]
@@ -64,17 +68,21 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
     if isinstance(answer := ask([{"role": "user", "content": "Say OK."}], 0, 16, 1.0, impatient), Exception):
         raise UserError(f"cannot reach the {role} at {url} ({answer}): {remedy}")
 
-    def chat(conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float) -> list[Reply | Exception]:
+    def chat(
+        conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float
+    ) -> list[Reply | Exception]:
         with ThreadPoolExecutor(CONCURRENT_CALLS) as pool:
-            return list(pool.map(functools.partial(ask, max_tokens=max_tokens, temperature=temperature), conversations, seeds))
+            return list(
+                pool.map(functools.partial(ask, max_tokens=max_tokens, temperature=temperature), conversations, seeds)
+            )
 
     return chat
 
 
 def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
-    """Conversations have no system message. A last message of the assistant's is the start of its reply."""
-
-    def chat(conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float) -> list[Reply]:
+    def chat(
+        conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float
+    ) -> list[Reply | Exception]:
         prompts = []
         for first, *rest in conversations:
             ids = tokens.opening(first["content"])
@@ -82,8 +90,13 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
                 text = message["content"]
                 ids = tokens.continued(ids, text) if message["role"] == "user" else ids + tokens.encode(text)
             prompts.append(ids)
-        samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
-        return [Reply(tokens.decode(sample.ids), finished=sample.ids[-1] in tokens.stop) for sample in samples]
+        try:
+            samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
+        except (OSError, RuntimeError, ValueError) as error:  # no weights, no memory, or too long a prompt
+            return [error] * len(prompts)
+        begun = [messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in conversations]
+        pairs = zip(begun, samples, strict=True)
+        return [Reply(start + tokens.decode(x.ids), finished=x.ids[-1] in tokens.stop) for start, x in pairs]
 
     return chat
 

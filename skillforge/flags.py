@@ -116,6 +116,8 @@ def launch(commands: dict[Any, Callable[[Any], object]], about: str | None, args
             inherit_form(flags, args)
         commands[type(flags)](flags)
     except UserError as error:
-        sys.exit(f"error: {' '.join(str(error).split())}" if ranks.count() == 1 else f"error on rank {ranks.rank()}: {error}")
+        sys.exit(
+            f"error: {' '.join(str(error).split())}" if ranks.count() == 1 else f"error on rank {ranks.rank()}: {error}"
+        )
     except KeyboardInterrupt:
         sys.exit(130)

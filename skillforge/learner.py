@@ -1,7 +1,7 @@
 """The model that is trained: load, shard, score rows, step, save. It knows nothing of episodes or of any loss."""
 
 import itertools
-import os.path
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from skillforge.errors import UserError
 from skillforge.flags import Training
 from skillforge.packing import Scorer
 from skillforge.tokens import Tokens
+
+warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # saving from one process is intended
 
 
 def uses_lora(flags: Training) -> bool:
@@ -34,11 +36,15 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
 
 
+def common_length(a: list[int], b: list[int]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
     """This rank's micro-batches. Sorting brings rows with a common prefix together, and only new tokens cost."""
     rows = sorted(rows, key=lambda row: row.ids)
-    shared = [0, *(len(os.path.commonprefix([a.ids, b.ids])) if pack else 0 for a, b in itertools.pairwise(rows))]  # type: ignore[list-item]
-    costs = [len(row.ids) - common for row, common in zip(rows, shared, strict=False)]
+    befores = [[], *(row.ids if pack else [] for row in rows)]
+    costs = [len(row.ids) - common_length(row.ids, before) for row, before in zip(rows, befores, strict=False)]
     batches: list[list[Row]] = []
     used, total = budget + 1, sum(costs) + 1
     for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
@@ -54,10 +60,16 @@ def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
 
 
 class Learner:
-    """fp32 weights and optimiser, with the arithmetic in bf16 where the hardware has it: a step of 1e-6 is lost in bf16."""
+    """Computes in bf16 where it can, but keeps trained weights in fp32: bf16 would swallow a step of 1e-6."""
 
     def __init__(
-        self, flags: Training, tokens: Tokens, lr: float, temperature: float = 1.0, checkpoint: Path | None = None, reference: bool = False
+        self,
+        flags: Training,
+        tokens: Tokens,
+        lr: float,
+        temperature: float = 1.0,
+        checkpoint: Path | None = None,
+        reference: bool = False,
     ) -> None:
         ranks.join()
         self.flags, self.tokens, self.temperature, self.lora = flags, tokens, temperature, uses_lora(flags)
@@ -82,7 +94,9 @@ class Learner:
     def load(self, source: str) -> None:
         flags, sharded = self.flags, ranks.count() > 1
         place = torch.device("cpu") if sharded and not flags.load_in_4bit else self.device  # sharding moves it later
-        self.model = models.load_model(source, self.dtype if self.lora else torch.float32, place, flags.pack, flags.load_in_4bit)
+        self.model = models.load_model(
+            source, self.dtype if self.lora else torch.float32, place, flags.pack, flags.load_in_4bit
+        )
         if self.lora and not saved.adapter(source):
             models.add_adapter(self.model, flags.lora_rank, flags.seed)
         for name, weight in self.model.named_parameters():
@@ -119,7 +133,10 @@ class Learner:
         return torch.tensor([value for row in batch for value in getattr(row, name)], device=self.device)
 
     def logprobs(self, batch: Sequence[Row], grad: bool = True) -> Tensor:
-        with torch.set_grad_enabled(grad), torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        with (
+            torch.set_grad_enabled(grad),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16),
+        ):
             logprobs = self.scorer([row.ids for row in batch], [row.sampled for row in batch])
         if ranks.count() > 1 and not grad:
             self.scorer.reshard()  # FSDP2 keeps the outermost weights gathered for a backward pass
@@ -131,9 +148,13 @@ class Learner:
 
     def step(self) -> float:
         """Returns the gradient's norm before clipping."""
-        norm = float(models.whole(torch.nn.utils.clip_grad_norm_(self.trained.values(), self.flags.grad_clip or torch.inf)))
+        norm = float(
+            models.whole(torch.nn.utils.clip_grad_norm_(self.trained.values(), self.flags.grad_clip or torch.inf))
+        )
         if not norm < torch.inf:
-            raise UserError("the gradient is not finite: start again with a lower --lr, or resume with --precision fp32")
+            raise UserError(
+                "the gradient is not finite: start again with a lower --lr, or resume with --precision fp32"
+            )
         self.optimizer.step()
         self.optimizer.zero_grad()
         return norm

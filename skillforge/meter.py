@@ -10,10 +10,6 @@ from typing import Any
 from skillforge.episodes import Episode
 
 
-def peak_process_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
 class Meter:
     def __init__(self, device: Any) -> None:
         import torch
@@ -29,12 +25,17 @@ class Meter:
             self.cuda.synchronize()
         self.seconds[name] = time.perf_counter() - began
 
+    def peak_gb(self) -> float:
+        """This rank's peak so far: on the card if there is one, else the process's."""
+        if self.cuda:
+            return self.cuda.max_memory_allocated() / 1e9
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
     def figures(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Memory is this rank's peak so far: on the card if there is one, else the process's."""
         seconds, rows = time.perf_counter() - self.began, [row for episode in episodes for row in episode.rows]
         return {f"{name}_seconds": value for name, value in self.seconds.items()} | {
             "seconds": seconds,
             "sampled_tokens_per_second": sum(len(row.sampled) for row in rows) / self.seconds["play"],
             "tokens_per_second": sum(len(row.ids) for row in rows) / seconds,  # shared ones counted in every row
-            "peak_memory_gb": self.cuda.max_memory_allocated() / 1e9 if self.cuda else peak_process_gb(),
+            "peak_memory_gb": self.peak_gb(),
         }

@@ -37,12 +37,14 @@ def base_of(source: str) -> str:
 
 
 def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
-    """A frozen model, with its adapter if it has one. With `pack`, if its architecture allows, it takes only `Pack`s."""
+    """A frozen model, with its adapter if it has one. With `pack`, where it can be packed, it takes only `Pack`s."""
     base, options = base_of(source), dict[str, Any]()
     if pack and can_pack(transformers.AutoConfig.from_pretrained(base)):
         options["attn_implementation"] = "packed"
     if in_4bit:
-        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        nf4 = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
         options |= {"quantization_config": nf4, "device_map": {"": device}}
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
     for module in model.modules():

@@ -168,7 +168,10 @@ class Scorer(nn.Module):
         if self.model.config._attn_implementation != "packed":
             inputs = [torch.tensor([ids], device=device) for ids in sequences]
             wanted = [torch.tensor(positions, device=device) - 1 for positions in sampled]
-            rows = [self.model(x, logits_to_keep=at, use_cache=False).logits[0] for x, at in zip(inputs, wanted, strict=True)]
+            rows = [
+                self.model(x, logits_to_keep=at, use_cache=False).logits[0]
+                for x, at in zip(inputs, wanted, strict=True)
+            ]
             return self.pick(torch.cat(rows), torch.tensor(tokens, device=device))
 
         pack, wanted_pairs = Pack(Tree()), []

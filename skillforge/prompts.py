@@ -79,10 +79,20 @@ class Dialogue:
     """One episode as the agent sees it: `messages` for an API, `ids` for a sampler. It fills the episode's rows."""
 
     def __init__(
-        self, episode: Episode, skills: Sequence[Skill], instructions: str, form: Form, wording: Template, tokens: Tokens | None
+        self,
+        episode: Episode,
+        skills: Sequence[Skill],
+        instructions: str,
+        form: Form,
+        wording: Template,
+        tokens: Tokens | None,
     ) -> None:
         self.episode, self.form, self.wording, self.tokens = episode, form, wording, tokens
-        self.fixed = {"instructions": instructions, "goal": episode.task.goal, "format": THINK_FORMAT if form.think else BARE_FORMAT}
+        self.fixed = {
+            "instructions": instructions,
+            "goal": episode.task.goal,
+            "format": THINK_FORMAT if form.think else BARE_FORMAT,
+        }
         self.skills = "\n".join(["Skills:", *map(describe, skills)]) if skills else ""
         self.messages: list[dict[str, str]] = []
         self.ids: list[int] = []

@@ -120,7 +120,9 @@ class ExpertPlayer:
     def reply(self, batch: Sequence[Live], max_tokens: int) -> Sequence[Reply]:
         replies = []
         for live in batch:
-            live.expert = live.expert or self.benchmark.expert(live.job.task, live.job.skills, random.Random(live.job.seed))
+            live.expert = live.expert or self.benchmark.expert(
+                live.job.task, live.job.skills, random.Random(live.job.seed)
+            )
             action = live.expert(live.dialogue.step)
             text = f"<action>{action}</action>" if live.dialogue.form.think else action
             replies.append(Reply(text, [*self.tokens.encode(text), self.tokens.end]))
@@ -128,7 +130,12 @@ class ExpertPlayer:
 
 
 def play(
-    benchmark: Benchmark, jobs: Sequence[Job], player: Player, form: Form, batch_size: int = 128, label: str | None = None
+    benchmark: Benchmark,
+    jobs: Sequence[Job],
+    player: Player,
+    form: Form,
+    batch_size: int = 128,
+    label: str | None = None,
 ) -> list[Episode]:
     """One episode a job, in order. Up to `batch_size` advance together, and a new one starts when one ends."""
     wording, max_turns = form.wording(), form.max_turns or benchmark.max_turns
@@ -161,7 +168,9 @@ def play(
     return episodes
 
 
-def act(benchmark: Benchmark, batch: list[Live], replies: Sequence[Reply | Exception]) -> Iterator[tuple[Live, Step | Exception]]:
+def act(
+    benchmark: Benchmark, batch: list[Live], replies: Sequence[Reply | Exception]
+) -> Iterator[tuple[Live, Step | Exception]]:
     """Record each reply and carry out its action. A malformed reply costs the turn, and the world does not move."""
     acting, envs, actions = [], list[Any](), []
     for live, reply in zip(batch, replies, strict=True):

@@ -83,7 +83,9 @@ class Run:
         for name, before in config["flags"].items():
             if name not in MAY_CHANGE and self.settings.get(name, before) != before:
                 flag = f"--{name.replace('_', '-')}"
-                raise UserError(f"{self.folder} was run with {flag} {before}: resume it with the same, or name a new --out")
+                raise UserError(
+                    f"{self.folder} was run with {flag} {before}: resume it with the same, or name a new --out"
+                )
         if config["model_step"] != self.model_step:
             raise UserError(f"{self.flags.model} has been trained on since {self.folder} was made: name a new --out")
 
@@ -118,7 +120,7 @@ class Run:
             files.append_jsonl(self.folder / name, ({"step": step} | row for row in rows))
 
     def save_model(self, name: str, learner: Learner, library: Library, state: Any = None, **facts: Any) -> None:
-        """A folder that plain transformers or peft loads. With `state` it is a checkpoint, and holds the optimiser too."""
+        """A folder that plain transformers or peft loads. With `state`, a checkpoint: the optimiser is in it too."""
         with files.whole_folder(self.folder / name) as folder:
             learner.save_model(folder)
             if state is not None:

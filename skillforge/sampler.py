@@ -27,7 +27,12 @@ class Sample:
 
 class Sampler(Protocol):
     def sample(
-        self, prompts: Sequence[list[int]], seeds: Sequence[int], max_tokens: int, temperature: float, stop: Collection[int]
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        max_tokens: int,
+        temperature: float,
+        stop: Collection[int],
     ) -> list[Sample]: ...
 
     def sleep(self) -> None:
@@ -70,7 +75,12 @@ class TransformersSampler:
 
     @torch.no_grad()
     def sample(
-        self, prompts: Sequence[list[int]], seeds: Sequence[int], max_tokens: int, temperature: float, stop: Collection[int]
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        max_tokens: int,
+        temperature: float,
+        stop: Collection[int],
     ) -> list[Sample]:
         advance = self.advance_packed if self.model.config._attn_implementation == "packed" else self.advance_plain
         self.tree.keep_only(prompts)
@@ -104,7 +114,9 @@ class TransformersSampler:
         logits = []
         for cache, ids in zip(caches, tokens, strict=True):
             inputs = torch.tensor([ids], device=self.model.device)
-            output = self.model(inputs, past_key_values=cache.pop() if cache else None, use_cache=True, logits_to_keep=1)
+            output = self.model(
+                inputs, past_key_values=cache.pop() if cache else None, use_cache=True, logits_to_keep=1
+            )
             cache.append(output.past_key_values)
             logits.append(output.logits[0, -1])
             self.tokens_computed += len(ids)
@@ -113,7 +125,9 @@ class TransformersSampler:
 
 def wants_vllm(flags: Common) -> bool:
     if flags.sampler == "vllm" and not find_spec("vllm"):
-        raise UserError("--sampler vllm: vLLM is not installed; run ./run.sh setup on a GPU, or use --sampler transformers")
+        raise UserError(
+            "--sampler vllm: vLLM is not installed; run ./run.sh setup on a GPU, or use --sampler transformers"
+        )
     device = models.pick_device(flags.device)
     suits = device.type == "cuda" and models.pick_dtype(flags.precision, device) == torch.bfloat16
     return flags.sampler == "vllm" or (flags.sampler == "auto" and suits and find_spec("vllm") is not None)
@@ -124,12 +138,12 @@ def load_sampler(flags: Common, policy: Any = None, asleep: bool = False) -> Sam
     device = models.pick_device(flags.device)
     dtype, base = models.pick_dtype(flags.precision, device), models.base_of(flags.model)
     if wants_vllm(flags):
-        from skillforge.vllm_sampler import VllmSampler
+        from skillforge.vllm_sampler import VllmSampler, start_engine
 
-        sampler = VllmSampler(base, dtype, device, flags)
+        sampler = VllmSampler(start_engine(base, dtype, device, flags))
         if asleep:
             sampler.sleep()
-        elif (saved.adapter(flags.model) or flags.load_in_4bit):
+        elif saved.adapter(flags.model) or flags.load_in_4bit:
             model = models.load_model(flags.model, dtype, torch.device("cpu"), in_4bit=flags.load_in_4bit)
             sampler.sync(models.merged_weights(model))
         return sampler

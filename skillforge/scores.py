@@ -21,18 +21,26 @@ def choose_tasks(benchmark: Benchmark, split: str, limit: int | None) -> list[Ta
     return [tasks[place * len(tasks) // count] for place in range(count)]
 
 
-def play_on_all_ranks(benchmark: Benchmark, jobs: list[Job], player: Player, flags: Common, label: str | None = None) -> list[Episode]:
+def play_on_all_ranks(
+    benchmark: Benchmark, jobs: list[Job], player: Player, flags: Common, label: str | None = None
+) -> list[Episode]:
     shown = label if ranks.rank() == 0 else None
     episodes = ranks.spread(lambda share: play(benchmark, share, player, flags, flags.batch_size, shown), jobs)
     if errors := [episode.error for episode in episodes if episode.error]:
         if len(errors) == len(episodes):
-            raise UserError(f"all {len(errors)} episodes ended in an error; mend it and use --resume. The first: {errors[0]}")
-        ranks.say(f"warning: {len(errors)} of {len(episodes)} episodes ended in an error and do not count. The first: {errors[0]}")
+            raise UserError(
+                f"all {len(errors)} episodes ended in an error; mend it and use --resume. The first: {errors[0]}"
+            )
+        ranks.say(f"warning: {len(errors)} of {len(episodes)} episodes ended in an error, not counted: {errors[0]}")
     return episodes
 
 
-def play_each_once(benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Common) -> list[Episode]:
-    jobs = [Job(task, library.retrieve(task, flags.top_k), derive_seed(flags.seed, "evaluate", task.id)) for task in tasks]
+def play_each_once(
+    benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Common
+) -> list[Episode]:
+    jobs = [
+        Job(task, library.retrieve(task, flags.top_k), derive_seed(flags.seed, "evaluate", task.id)) for task in tasks
+    ]
     return play_on_all_ranks(benchmark, jobs, player, flags, "evaluating")
 
 

@@ -106,13 +106,15 @@ class Library:
                 skill.average = decay * skill.average + (1 - decay) * episode.success
 
     def relevance(self, query: str) -> dict[str, float]:
-        """BM25 of each live skill, by id. BM25Plus keeps the IDF positive, which BM25Okapi does not in a small library."""
+        """BM25 of each live skill, by id. Unlike BM25Okapi, BM25Plus keeps the IDF positive in a small library."""
         live = self.live()
         texts = [(skill.title, skill.principle, skill.when_to_apply) for skill in live]
         if texts != self._indexed:
             documents = [terms(skill.text) or [""] for skill in live]
             self._indexed, self._bm25 = texts, BM25Plus(documents, delta=0) if live else None
-        scores = self._bm25.get_scores([word for word in terms(query) if word in self._bm25.idf]).tolist() if live else []
+        scores = (
+            self._bm25.get_scores([word for word in terms(query) if word in self._bm25.idf]).tolist() if live else []
+        )
         return {skill.id: score for skill, score in zip(live, scores, strict=True)}
 
     def candidates(self, task: Task) -> list[Skill]:
@@ -144,7 +146,9 @@ class Library:
         if planned is not None:
             fill(sorted(ranked, key=lambda skill: (skill.state != "trial", skill.uses + planned[skill.id])), 1)
         others = sum(skill.task_type is None or skill.task_type != task.type for skill in chosen.values())
-        fill((skill for skill in ranked if skill.task_type is not None and skill.task_type == task.type), others + k // 2)
+        fill(
+            (skill for skill in ranked if skill.task_type is not None and skill.task_type == task.type), others + k // 2
+        )
         fill(ranked, k)
         return [skill for skill in ranked if skill.id in chosen]
 

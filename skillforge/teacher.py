@@ -11,18 +11,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from skillforge import saved
-from skillforge.chat import Chat, api_chat, local_chat
+from skillforge.chat import Chat, Messages, api_chat, local_chat
 from skillforge.episodes import Episode
 from skillforge.flags import Compute
 from skillforge.prompts import shorten
 from skillforge.rollout import Reply
 from skillforge.skills import Skill, words
 
-LABELS = {"title": "title", "rule": "principle", "principle": "principle", "when": "when_to_apply", "when to apply": "when_to_apply"}
+LABELS = {
+    "title": "title",
+    "rule": "principle",
+    "principle": "principle",
+    "when": "when_to_apply",
+    "when to apply": "when_to_apply",
+}
 LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*:[*_ ]*(.+)$", re.IGNORECASE)
 MIN_WORDS, MAX_CHARACTERS = 3, 800  # of a usable principle
 ASK = "Write one better rule for the agent, as one short sentence that says what to do."
 FORM = "Answer as `Rule: ...`. You may add lines `Title: ...` and `When: ...`."
+FIRST_WORDS = "Rule: The agent should"  # without them a small model just continues the list of failures
 
 
 @dataclass(kw_only=True)
@@ -56,12 +63,23 @@ def mutation_request(environment: str, parent: Skill, fitness: float, failures: 
     record = f"It won {parent.successes} of the {parent.uses} episodes that showed it (fitness {fitness:.2f})."
     skill = f'"{parent.title}": {parent.principle}' + (f" When: {parent.when_to_apply}" if parent.when_to_apply else "")
     lost = ["Some episodes that it lost:", *failures] if failures else []
-    return "\n\n".join([f"An agent plays {environment}.", *lost, f"Its rule is {skill}\n{record}", f"{ASK} {FORM}"])
+    return "\n\n".join(
+        [
+            f"An agent plays {environment}.",
+            *lost,
+            f"Its rule is {skill}\n{record}",
+            f"{ASK} {FORM} The rule to improve: {parent.principle}",
+        ]
+    )
 
 
 def growth_request(environment: str, task_type: str | None, failures: Sequence[str]) -> str:
     opening = f"An agent plays {environment}, and often loses tasks of the type {task_type or 'general'}:"
     return "\n\n".join([opening, *failures, f"{ASK} {FORM}"])
+
+
+def conversation(request: str) -> Messages:
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": FIRST_WORDS}]
 
 
 def read_skill(reply: Reply) -> dict[str, str]:
@@ -72,7 +90,11 @@ def read_skill(reply: Reply) -> dict[str, str]:
     lines = text.splitlines()
     with suppress(ValueError, RecursionError):
         record: dict[str, Any] = json.loads(text[text.index("{") : text.rindex("}") + 1])
-        lines = [f"{key.replace('_', ' ')}: {' '.join(value.split())}" for key, value in record.items() if isinstance(value, str)]
+        lines = [
+            f"{key.replace('_', ' ')}: {' '.join(value.split())}"
+            for key, value in record.items()
+            if isinstance(value, str)
+        ]
         lines = [line for line in lines if LABELLED.match(line)]
     matches = [match for line in reversed(lines) if (match := LABELLED.match(line))]
     fields = {LABELS[match[1].lower()]: match[2] for match in matches}
@@ -86,6 +108,8 @@ def read_skill(reply: Reply) -> dict[str, str]:
         raise ValueError("it holds no rule")
     if max(map(len, fields.values())) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS} characters")
-    if " ".join(words(principle)) in " ".join(words(f"{ASK} {FORM}")) or principle.startswith(("Task:", "Actions:", "Failed with:")):
+    if " ".join(words(principle)) in " ".join(words(f"{ASK} {FORM} {FIRST_WORDS}")) or principle.startswith(
+        ("Task:", "Actions:", "Failed with:")
+    ):
         raise ValueError("it repeats the request")
     return {name: value for name, value in fields.items() if words(value)}

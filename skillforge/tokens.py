@@ -24,7 +24,9 @@ class Tokens:
         # Render a conversation of markers and keep what the template puts around them.
         roles = {"@first@": "user", "@reply@": "assistant", "@second@": "user"}
         chat = [{"role": role, "content": marker} for marker, role in roles.items()]
-        text = self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=think)
+        text = self.tokenizer.apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True, enable_thinking=think
+        )
         pieces = text.split("@first@")[0], text.split("@reply@")[1].split("@second@")[0], text.split("@second@")[1]
         self.before, self.between, self.after = (self.tokenizer.encode(x, add_special_tokens=False) for x in pieces)
         self.end = self.tokenizer.eos_token_id  # the token that closes a reply

@@ -19,7 +19,14 @@ from skillforge.tokens import Tokens
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
-SMALL = {"history": "all", "think": False, "show_actions": False, "top_k": 2, "max_reply_tokens": 6, "precision": "fp32"}
+SMALL = {
+    "history": "all",
+    "think": False,
+    "show_actions": False,
+    "top_k": 2,
+    "max_reply_tokens": 6,
+    "precision": "fp32",
+}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -71,7 +78,7 @@ def random_rows(seed, count=6):
         tail = [rng.randrange(2, 200) for _ in range(rng.choice([3, 9, 150]))]
         sequences.append(stem[: rng.randint(1, len(stem))] + tail)
     rows = []
-    for ids in [*sequences[1:], sequences[1], sequences[2][:-1]][:count + 2]:
+    for ids in [*sequences[1:], sequences[1], sequences[2][:-1]][: count + 2]:
         sampled = sorted(rng.sample(range(1, len(ids)), min(len(ids) - 1, 5)))
         advantages = [rng.uniform(-1, 1) for _ in sampled]
         rows.append(Row(ids, sampled, [-6.3] * len(sampled), [], advantages, [0.03] * len(sampled)))

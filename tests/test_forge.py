@@ -126,7 +126,17 @@ def test_the_teacher_sees_goal_actions_and_outcome():  # pitfall 6
     (exchange,) = forge.cycle(library, RULES, 10, writer, "the smithy", evidence)
     request = exchange["request"]
     assert request.count("Task: the goal") == 8 and "act 39" not in request
-    for part in ("the smithy", "old rule 0", "6 of the 12", "0.50", "act 0; act 1", "act 9", "result 8", "[...]", "x end"):
+    for part in (
+        "the smithy",
+        "old rule 0",
+        "6 of the 12",
+        "0.50",
+        "act 0; act 1",
+        "act 9",
+        "result 8",
+        "[...]",
+        "x end",
+    ):
         assert part in request
 
 
@@ -153,7 +163,7 @@ def test_a_bad_reply_leaves_the_library_whole(reply, outcome):  # pitfall 6
     "text",
     [
         "Title: Oil\nRule: Quench iron in oil.\nWhen: Iron is hot.",
-        "<think>Rule: no</think>Sure:\n1. **Title:** Oil\n2. **Rule**: Quench iron in oil.\n- when to apply: Iron is hot.",
+        "<think>Rule: no</think>Sure:\n1. **Title:** Oil\n**Rule**: Quench iron in oil.\nwhen to apply: Iron is hot.",
         '```json\n{"title": "Oil", "principle": "Quench iron in oil.", "when_to_apply": "Iron is hot."}\n```',
         'Here it is:\n\n"Quench iron in oil."\nTitle: Oil\nWhen: Iron is hot.',
     ],

@@ -39,7 +39,10 @@ def test_a_typed_list_needs_only_title_and_principle(tmp_path):
     [
         b"\xef\xbb\xbf" + json.dumps(TYPED, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode(),
         {"Skills": TYPED},
-        [{"Title": " Café ", "PRINCIPLE": "Look first.", "When to apply": None, "task_type": "", "uses": "0"}, TYPED[1]],
+        [
+            {"Title": " Café ", "PRINCIPLE": "Look first.", "When to apply": None, "task_type": "", "uses": "0"},
+            TYPED[1],
+        ],
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
@@ -129,7 +132,13 @@ def test_a_match_outranks_a_non_match_in_small_libraries(size):  # pitfall 9
 
 
 def test_candidates_follow_the_task_type():
-    library = Library([Skill("g", "t", "p"), Skill("h", "t", "p", task_type="heat"), Skill("c", "t", "p", task_type="cool", state="retired")])
+    library = Library(
+        [
+            Skill("g", "t", "p"),
+            Skill("h", "t", "p", task_type="heat"),
+            Skill("c", "t", "p", task_type="cool", state="retired"),
+        ]
+    )
     found = {kind: ids(library.retrieve(Task("t", "goal", kind))) for kind in ("heat", "cool", "unknown")}
     assert found == {"heat": ["g", "h"], "cool": ["g"], "unknown": ["g", "h"]}
 
@@ -160,8 +169,13 @@ def test_retrieval_invariants(seed):
     rng, library = random.Random(seed), Library()
     for n in range(rng.randrange(15)):
         parent = rng.choice([None, *ids(library.skills)])
-        text, state = " ".join(rng.choices("egg mug heat pan".split(), k=3)), rng.choice(["trial", "active", "retired"])
-        library.skills.append(Skill(f"s{n}", "t", text, "", rng.choice([None, "a", "b"]), state, 9, rng.randrange(9), 0, parent))
+        text, state = (
+            " ".join(rng.choices(["egg", "mug", "heat", "pan"], k=3)),
+            rng.choice(["trial", "active", "retired"]),
+        )
+        library.skills.append(
+            Skill(f"s{n}", "t", text, "", rng.choice([None, "a", "b"]), state, 9, rng.randrange(9), 0, parent)
+        )
     before, task, k = copy.deepcopy(library), Task("t", "heat egg", "a"), rng.randrange(7)
     for planned in (None, Counter()):
         found = library.retrieve(task, k, planned)

@@ -1,0 +1,122 @@
+"""Programs that the tests start under torchrun, or in the environment that has vLLM."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+from helpers import grpo_flags, make_learner, random_rows
+
+import check
+import train_grpo
+from skillforge import files, models, ranks
+from skillforge.episodes import Row
+from skillforge.tokens import Tokens
+
+CASES = {
+    "full": {},
+    "small micro-batches": {"micro_batch_tokens": 1, "recompute": "on"},
+    "row by row": {"pack": False},
+    "lora": {"lora_rank": 4},
+    "4-bit": {"lora_rank": 4, "load_in_4bit": True},
+}
+
+
+def uneven_rows():
+    """Even work; five short rows against one long one; and one row against none."""
+    short = [Row([n, 3, 4], [2], [-6.3], [], [1.0], [0.1]) for n in range(5)]
+    return [random_rows(0, 12), [*short, Row([9] * 15, [14], [-6.3], [], [-1.0], [0.1])], short[:1]]
+
+
+def gradients(model):
+    """The whole gradient of each update, in each mode."""
+    found = {}
+    for name, settings in CASES.items():
+        learner = make_learner(model, device="cpu", kl=0.5, grad_clip=0, **settings)
+        found[name] = seen = []
+
+        def record(*_, learner=learner, seen=seen):
+            seen.append(torch.cat([models.whole(weight.grad).flatten() for weight in learner.trained.values()]))
+
+        learner.optimizer = torch.optim.SGD(learner.trained.values(), lr=0.1)  # Adam would magnify rounding
+        learner.optimizer.register_step_pre_hook(record)
+        for rows in uneven_rows():
+            train_grpo.update(learner, rows, learner.flags)
+    return found
+
+
+def save_gradients(model, out):
+    found = gradients(model)
+    if ranks.rank() == 0:
+        torch.save(found, out)
+
+
+def fail_on_one_rank(model, out):
+    if ranks.rank() == 1:
+        train_grpo.training_rows = lambda *_: 1 / 0
+    train_grpo.main(grpo_flags(model, out, device="cpu"))
+
+
+def train_whole_and_broken(model, out, teacher):
+    """Also records the library that each rank holds at the end."""
+    settings = {
+        "forge_every": 1,
+        "teacher": teacher,
+        "retire_below": 0.0,
+        "device": "cpu",
+        "max_mutations": 1,
+        "top_k": 1,
+    }
+    report, real = {}, train_grpo.Run.end_step
+
+    def end_step(run, step, learner, library, *args, **options):
+        report[run.folder.name] = ranks.gather([(skill.id, skill.principle, skill.uses) for skill in library.skills])
+        real(run, step, learner, library, *args, **options)
+
+    train_grpo.Run.end_step = end_step
+    train_grpo.main(grpo_flags(model, Path(out, "whole"), steps=4, save_every=2, keep_checkpoints=2, **settings))
+    train_grpo.main(grpo_flags(model, Path(out, "broken"), steps=2, **settings))
+    ranks.on_first(lambda: files.write_json(Path(out, "libraries.json"), report))
+
+
+def resume_broken(model, out, teacher):
+    settings = {
+        "forge_every": 1,
+        "teacher": teacher,
+        "retire_below": 0.0,
+        "device": "cpu",
+        "max_mutations": 1,
+        "top_k": 1,
+    }
+    train_grpo.main(grpo_flags(model, out, steps=4, resume=True, **settings))
+
+
+def stale_vllm(model, out):
+    """The gap after a large change: with no sync, with no reset of the prefix cache, and with both."""
+    learner, sampler = train_grpo.load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
+    prompt = list(range(2, 402))  # long enough to fill some blocks of the cache
+
+    def gap():
+        samples = sampler.sample([prompt] * 4, range(4), 6, 0.6, [])
+        rows = [Row(prompt + x.ids, list(range(len(prompt), len(prompt) + 6)), x.logprobs) for x in samples]
+        return check.gap(learner, rows)
+
+    gaps = {"start": gap()}
+    with torch.no_grad():
+        for weight in learner.trained.values():
+            weight.add_(torch.randn_like(weight) * 0.1)
+    gaps["no sync"] = gap()
+    reset, sampler.engine.reset_prefix_cache = sampler.engine.reset_prefix_cache, lambda: None
+    sampler.sync(learner.weights())
+    gaps["no reset"] = gap()
+    sampler.engine.reset_prefix_cache = reset
+    sampler.sync(learner.weights())
+    gaps["synced"] = gap()
+    a, b = ([x.ids for x in sampler.sample([prompt] * 4, range(4), 6, 2.0, [])] for _ in range(2))
+    stopped = sampler.sample([prompt], [0], 6, 2.0, [a[0][0]])[0].ids
+    files.write_json(Path(out), {"gaps": gaps, "first": a, "again": b, "stopped": stopped})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

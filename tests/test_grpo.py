@@ -1,0 +1,205 @@
+import math
+import signal
+import subprocess
+import time
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
+
+import envs
+import train_grpo
+from skillforge import files, saved
+from skillforge.errors import UserError
+from skillforge.skills import Library
+
+FLAGS = grpo_flags("unused")
+
+
+def train(model, out, **changes):
+    train_grpo.main(grpo_flags(model, out, **changes))
+    return rows_of(out / "metrics.jsonl")
+
+
+@pytest.mark.parametrize("value", [0.0, 0.35, 9.9, 0.1])
+@pytest.mark.parametrize("size", [1, 3, 7, 8])
+def test_equal_rewards_give_exactly_zero(value, size):  # pitfall 21
+    assert train_grpo.episode_advantages([value] * size) == [0.0] * size
+
+
+def test_advantages_with_and_without_the_deviation():
+    assert train_grpo.episode_advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+    assert train_grpo.episode_advantages([1, 0, 0, 0], divide_by_std=False) == [0.75, -0.25, -0.25, -0.25]
+
+
+def test_a_short_win_and_a_long_loss_weigh_the_same():  # pitfall 22
+    group = [episode(True, turns=3), episode(False, turns=50)]
+    win, loss = train_grpo.training_rows([group], FLAGS)
+    assert set(win.advantages) == {-value for value in loss.advantages} and win.advantages[0] > 0
+    assert [sum(win.weights), sum(loss.weights)] == pytest.approx([0.5, 0.5])
+    win, loss = train_grpo.training_rows([group], grpo_flags("unused", loss_mean="token"))
+    assert [sum(win.weights), sum(loss.weights)] == pytest.approx([3 / 53, 50 / 53])
+
+
+def test_the_penalty_for_malformed_replies():
+    sloppy = episode(True, turns=4)
+    sloppy.turns[0].action = None
+    assert [train_grpo.reward(sloppy, grpo_flags("unused", malformed_penalty=x)) for x in (0, 0.4)] == [1, 0.9]
+
+
+def test_gigpo_compares_turns_that_saw_the_same():
+    group = [episode(True, turns=3, tokens_a_turn=1), episode(False, turns=2, tokens_a_turn=1)]
+    flags = grpo_flags("unused", turn_advantage=True, divide_by_std=False, gamma=0.5)
+    win, loss = train_grpo.training_rows([group], flags)
+    assert (win.advantages, loss.advantages) == ([0.5 + 0.125, 0.5 + 0.25, 0.5], [-0.5 - 0.125, -0.5 - 0.25])
+
+
+def test_the_loss_clips_caps_and_penalises():
+    new, zero = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0, 1.0]).log(), torch.zeros(6)
+    sampled, advantages = -torch.tensor([1, 1, 1, 1, 1.5, 9]).log(), torch.tensor([1.0, -1, 1, -1, 1, 1])
+    loss, kl = train_grpo.grpo_loss(new, zero, sampled, new + 1, advantages, grpo_flags("unused", kl=0.1))
+    assert kl.tolist() == pytest.approx([math.e - 2] * 6)
+    assert (loss - 0.1 * kl).tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8, -1.5, -2.0])
+
+
+@pytest.mark.parametrize("updates", [1, 3])
+def test_no_pass_is_spent_on_old_log_probabilities(tiny, updates):
+    learner, passes = make_learner(tiny, kl=0, updates_per_batch=updates), []
+    learner.scorer.register_forward_hook(lambda *_: passes.append(1))
+    train_grpo.update(learner, random_rows(0), learner.flags)
+    assert len(passes) == updates == next(iter(learner.optimizer.state.values()))["step"]
+
+
+def test_skipping_flat_rows_drops_only_their_kl(tiny):
+    rows, norms = random_rows(0), {}
+    for row in rows[:4]:
+        row.advantages = [0.0] * len(row.sampled)
+    for kl in (0, 1):
+        for exact in (False, True):
+            learner = make_learner(tiny, kl=kl, exact_kl=exact)
+            learner.frozen[0].mul_(3)
+            metrics = train_grpo.update(learner, rows, learner.flags)
+            assert metrics["trained_rows"] == len(rows) - 4 * (not exact)
+            norms[kl, exact] = metrics["grad_norm"]
+    assert norms[0, False] == pytest.approx(norms[0, True], rel=1e-5) and abs(norms[1, False] - norms[1, True]) > 1e-3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, monkeypatch, sign):
+    real, two_orders = train_grpo.episode_advantages, envs.Smithy().tasks("train")[:16]
+    monkeypatch.setattr(envs.Smithy, "tasks", lambda self, split: two_orders)
+    monkeypatch.setattr(train_grpo, "episode_advantages", lambda *args: [sign * x for x in real(*args)])
+    success = [
+        row["success"] for row in train(warm, tmp_path, steps=25, tasks_per_step=8, top_k=0, lr=5e-4, save_every=99)
+    ]
+    assert (fmean(success[-5:]) > fmean(success[:3]) + 0.15) == (sign == 1), success
+
+
+def test_sampler_and_learner_agree_at_another_temperature_at_every_step(warm, tmp_path):  # pitfalls 11 and 21
+    metrics = train(warm, tmp_path, steps=6, tasks_per_step=1, temperature=0.6)
+    assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5, 6] and all(0 < row["gap"] < 1e-4 for row in metrics)
+    assert {(row["flat_groups"], row["trained_rows"]) for row in metrics} == {(1, 0), (0, 8)}
+
+
+def test_a_stale_sampler_gets_a_warning(warm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("skillforge.sampler.TransformersSampler.sync", lambda *_: None)
+    train(warm, tmp_path, steps=3, top_k=0, precision="bf16", lr=0.05)
+    assert "WARNING: sampler and learner disagree" in capsys.readouterr().out
+
+
+def test_seeds_repeat_and_differ(warm, tmp_path):  # pitfall 15
+    for name, seed in ("a", 0), ("b", 0), ("c", 1):
+        train(warm, tmp_path / name, seed=seed)
+    a, b, c = (rows_of(tmp_path / name / "samples.jsonl") for name in "abc")
+    assert a == b != c
+
+
+def outcome(out):
+    metrics = [{key: row[key] for key in ("step", "success", "kl", "loss")} for row in rows_of(out / "metrics.jsonl")]
+    weights = {name: weight.tolist() for name, weight in weights_of(out / "final").items()}
+    return metrics, rows_of(out / "teacher.jsonl"), Library.load(out / "final" / "skills.json"), weights
+
+
+@pytest.mark.parametrize("mode", [{}, {"lora_rank": 4}, {"adam_8bit": True}])
+def test_four_steps_equal_two_a_kill_and_two_more(warm, tmp_path, api, monkeypatch, mode):  # pitfall 24
+    settings = {
+        "steps": 4,
+        "save_every": 2,
+        "forge_every": 3,
+        "teacher": api.url,
+        "retire_below": 0.0,
+        "top_k": 1,
+    } | mode
+    settings |= {"tasks_per_step": 8}
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert train(warm, whole, **settings)[-1]["kl"] > 0
+    with monkeypatch.context() as patch:  # dies in step 4, halfway through its checkpoint
+        real = saved.write_note
+        patch.setattr(saved, "write_note", lambda *args, step: real(*args, step=step) if step == 2 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(warm, broken, resume=True, **settings)
+    assert (broken / "checkpoints" / ".step-000004.partial").exists()
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "succ')
+    train(warm, broken, resume=True, **settings)
+    assert outcome(broken) == outcome(whole) and outcome(whole)[2].in_state("trial")
+    assert [path.name for path in (broken / "checkpoints").iterdir()] == ["step-000004"]
+
+
+def test_resume_refuses_other_settings_and_extends_a_finished_run(warm, tmp_path, capsys):
+    train(warm, tmp_path)
+    with pytest.raises(UserError, match="--group-size 8"):
+        train(warm, tmp_path, resume=True, group_size=4)
+    assert len(train(warm, tmp_path, resume=True)) == 2 and "already finished" in capsys.readouterr().out
+    assert len(train(warm, tmp_path, resume=True, steps=3)) == 3 == saved.note(str(tmp_path))["step"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_at_the_next_step(warm, tmp_path, number):
+    args = as_args(model=warm, out=tmp_path, steps=10**6, save_every=10**6, tasks_per_step=1, library="fixed", **SMALL)
+    with subprocess.Popen(command("train_grpo.py", *args), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert process.wait(120) == 128 + number
+    assert saved.note_in(saved.checkpoints(tmp_path)[0])["step"] == len(rows_of(tmp_path / "metrics.jsonl"))
+
+
+def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, monkeypatch):
+    scores = iter([0.2, 0.6, 0.4])
+    monkeypatch.setattr(train_grpo, "validate", lambda *_: next(scores))
+    train(warm, tmp_path, steps=3, valid_every=1, forge_every=1)
+    assert Path(saved.locate(str(tmp_path))).name == "best" and saved.note(str(tmp_path))["step"] == 2
+    assert files.read_json(tmp_path / "best" / "skills.json") == files.read_json(
+        tmp_path / "libraries" / "step-000002.json"
+    )
+
+
+def test_a_teacher_that_dies_costs_one_cycle_and_leaks_no_key(warm, tmp_path, api, capsys, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "very-secret")
+    working, log = api.answer, tmp_path / "metrics.jsonl"
+    api.answer = lambda messages: 500 if log.exists() and len(rows_of(log)) == 1 else working(messages)
+    metrics = train(warm, tmp_path, steps=3, forge_every=1, teacher=api.url, retire_below=0.0, max_mutations=1)
+    assert [(row["teacher_usable"], row["teacher_failed"]) for row in metrics] == [(1, 0), (0, 1), (1, 0)]
+    printed = capsys.readouterr().out
+    assert "warning: the teacher failed" in printed and "[key]" in printed and "very-secret" not in printed
+    assert not any(b"very-secret" in path.read_bytes() for path in tmp_path.rglob("*.json*"))
+
+
+def test_the_policy_or_a_local_model_can_teach(warm, tiny, tmp_path):
+    for name, teacher in ("policy", "policy"), ("local", tiny):
+        train(warm, tmp_path / name, forge_every=2, teacher=teacher, retire_below=0.0)
+    policy, local = (
+        [row["reply"] for row in rows_of(tmp_path / name / "teacher.jsonl")] for name in ("policy", "local")
+    )
+    assert len(policy) == len(local) == 5 and policy != local
+
+
+def test_a_fixed_library_and_no_skills(warm, tmp_path):
+    train(warm, tmp_path / "fixed", library="fixed", forge_every=1, retire_seed_uses=1)
+    library = Library.load(tmp_path / "fixed" / "final" / "skills.json")
+    assert not library.events and sum(skill.uses for skill in library.skills) == 2 * 4 * 8 * 2
+    train(warm, tmp_path / "none", top_k=0, forge_every=1)
+    assert not any(row["skill_ids"] for row in rows_of(tmp_path / "none" / "samples.jsonl"))

@@ -1,0 +1,135 @@
+"""These run on a GPU where there is one."""
+
+import peft
+import pytest
+import torch
+import transformers
+from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_rows
+
+from skillforge import packing
+from skillforge.errors import UserError
+from skillforge.learner import split_rows, uses_lora
+
+
+def gradient(learner, rows):
+    for batch in learner.micro_batches(rows):
+        learner.backward((learner.logprobs(batch) * learner.column(batch, "advantages")).sum())
+    return torch.cat([weight.grad.flatten() for weight in learner.trained.values()])
+
+
+def difference(a, b):
+    return ((a - b).norm() / b.norm()).item()
+
+
+def train(learner, steps=1):
+    for seed in range(steps):
+        gradient(learner, random_rows(seed))
+        learner.step()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("recompute", ["on", "off"])
+def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind, recompute):
+    monkeypatch.setattr(packing, "LOGIT_CHUNK", 7)
+    model = make_model(tmp_path, kind, initializer_range=0.1, attention_dropout=0.5)
+    for seed in range(3):
+        rows = random_rows(seed, 12)
+        packed = gradient(make_learner(model, recompute=recompute, temperature=0.6), rows)
+        assert difference(packed, gradient(make_learner(model, pack=False, temperature=0.6), rows)) < 1e-5
+
+
+def test_bf16_stays_near_fp32(tiny):
+    rows = random_rows(0, 12)
+    assert (
+        0 < difference(gradient(make_learner(tiny, precision="bf16"), rows), gradient(make_learner(tiny), rows)) < 0.05
+    )
+
+
+@pytest.mark.parametrize(("recompute", "passes"), [("off", 1), ("on", 2)])
+def test_shared_tokens_go_through_the_model_once(tiny, recompute, passes):
+    learner, rows, seen = make_learner(tiny, recompute=recompute), random_rows(1, 12), []
+    learner.model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    gradient(learner, rows)
+    assert seen == [len({tuple(row.ids[: n + 1]) for row in rows for n in range(row.sampled[-1])})] * passes
+
+
+def test_gradients_do_not_depend_on_the_micro_batch(tiny):  # pitfall 19
+    rows = random_rows(2, 12)
+    assert len({len(split_rows(rows, budget, True)) for budget in (1, 400, 10**6)}) == 3
+    whole = gradient(make_learner(tiny, micro_batch_tokens=10**6), rows)
+    for budget in (1, 400):
+        assert difference(gradient(make_learner(tiny, micro_batch_tokens=budget), rows), whole) < 1e-5
+
+
+def test_ranks_get_each_row_once_and_about_equal_work(monkeypatch):
+    rows, shares = [row for seed in range(20) for row in random_rows(seed)], []
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        shares.append([row for batch in split_rows(rows, 500, True) for row in batch])
+    assert sorted(id(row) for share in shares for row in share) == sorted(map(id, rows))
+    work = [len({tuple(row.ids[: n + 1]) for row in share for n in range(len(row.ids))}) for share in shares]
+    assert max(work) < 1.2 * min(work)
+
+
+def test_a_small_step_moves_the_weights_of_a_bf16_checkpoint(tmp_path):  # pitfall 23
+    learner = make_learner(make_model(tmp_path, dtype=torch.bfloat16), lr=1e-6, precision="bf16")
+    before = [weight.clone() for weight in learner.trained.values()]
+    train(learner)
+    moved = [(old != new).flatten() for old, new in zip(before, learner.trained.values(), strict=True)]
+    assert torch.cat(moved).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("mode", [{}, {"lora_rank": 4}, {"lora_rank": 4, "load_in_4bit": True}, {"adam_8bit": True}])
+def test_the_reference_stays_the_starting_model(tiny, tmp_path, mode):
+    rows, first = random_rows(0), make_learner(tiny, lr=1e-2, **mode)
+    train(first)
+    first.save_model(tmp_path)
+    start, learner = first.logprobs(rows, grad=False), make_learner(tmp_path, lr=1e-2, **mode)
+    train(learner, 2)
+    now = learner.logprobs(rows, grad=False)
+    assert torch.allclose(learner.reference_logprobs([rows])[0], start, atol=1e-5)
+    assert torch.equal(learner.logprobs(rows, grad=False), now) and difference(now, start) > 1e-3
+    frozen, base = (sum(x.numel() for x in weights) for weights in (learner.frozen, learner.model.parameters()))
+    assert frozen < base / 4 or "lora_rank" not in mode  # an adapter's reference holds no second base
+
+
+def test_a_pass_without_gradients_does_not_spoil_4bit_weights(tiny):
+    rows, (fresh, used) = random_rows(0), (make_learner(tiny, lora_rank=4, load_in_4bit=True) for _ in range(2))
+    used.logprobs(rows, grad=False)
+    assert difference(gradient(used, rows), gradient(fresh, rows)) < 1e-5
+
+
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_merged_weights_compute_the_same_and_never_wear_the_base(tiny, in_4bit):  # pitfall 14
+    learner, (row, *_) = make_learner(tiny, lora_rank=4, lr=1e-2, load_in_4bit=in_4bit), random_rows(0)
+    base = {name: weight.clone() for name, weight in learner.model.named_parameters() if "lora_" not in name}
+    train(learner, 2)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    for _ in range(100):
+        plain.load_state_dict(dict(learner.weights()))
+    assert torch.allclose(logprobs_of(plain, row.ids, row.sampled), learner.logprobs([row]).cpu(), atol=1e-3)
+    assert all(torch.equal(learner.model.get_parameter(name), weight) for name, weight in base.items())
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_saved_model_loads_plainly_and_differs_from_the_base(tiny, tmp_path, rank):  # pitfall 25
+    learner, (row, *_) = make_learner(tiny, lora_rank=rank, lr=1e-2), random_rows(0)
+    train(learner, 2)
+    learner.save_model(tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained
+    reloaded = peft.PeftModel.from_pretrained(base(tiny), tmp_path) if rank else base(tmp_path)
+    logprobs = logprobs_of(reloaded, row.ids, row.sampled)
+    assert torch.allclose(logprobs, learner.logprobs([row]).cpu(), atol=1e-4)
+    assert (logprobs - logprobs_of(base(tiny), row.ids, row.sampled)).abs().max() > 0.01
+
+
+def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"--load-in-4bit .* --lora-rank"):
+        uses_lora(grpo_flags(tiny, load_in_4bit=True))
+    make_learner(tiny, lora_rank=4).save_model(tmp_path)
+    with pytest.raises(UserError, match="use --lora-rank 4"):
+        uses_lora(grpo_flags(tmp_path, lora_rank=8))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="--adam-8bit"):
+        uses_lora(grpo_flags(tiny, adam_8bit=True))

@@ -1,0 +1,99 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows
+
+from skillforge import models
+from skillforge.sampler import TransformersSampler, draw, load_sampler
+from skillforge.vllm_sampler import VllmSampler
+
+
+def sampler_of(model):
+    return TransformersSampler(models.load_model(model, torch.float32, CPU))
+
+
+def gap(model, prompts, samples, temperature):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model)
+    gaps = []
+    for prompt, sample in zip(prompts, samples, strict=True):
+        ids = prompt + sample.ids
+        gaps.append(logprobs_of(plain, ids, range(len(prompt), len(ids)), temperature) - torch.tensor(sample.logprobs))
+    return torch.cat(gaps).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8}), ("gpt2", {})],
+)
+def test_log_probabilities_are_those_of_plain_transformers_across_turns(tmp_path, monkeypatch, kind, settings):
+    monkeypatch.setattr("skillforge.sampler.PREFILL_TOKENS", 100)
+    settings = settings | ({"head_dim": 16} if kind == "gpt2" else {})
+    model = make_model(tmp_path, kind, initializer_range=0.2, **settings)
+    sampler, prompts = sampler_of(model), [row.ids for row in random_rows(0, 12)]
+    assert (sampler.model.config._attn_implementation == "packed") == (not settings)
+    for turn in range(3):  # some rows go on, some start again, and the cache reuses the room of the rest
+        samples = sampler.sample(prompts, range(len(prompts)), 4, 0.6, stop=range(100))
+        assert gap(model, prompts, samples, 0.6) < 1e-3
+        longer = [prompt + sample.ids + [5, 6] for prompt, sample in zip(prompts, samples, strict=True)]
+        prompts = longer[::2] + prompts[1:4] + [row.ids for row in random_rows(turn + 1)]
+
+
+def test_a_token_is_computed_once_within_a_group_and_across_turns(tiny):
+    sampler, prefix = sampler_of(tiny), list(range(2, 102))
+    sampler.sample([[*prefix, n] for n in range(8)], range(8), 1, 1.0, [])
+    assert sampler.tokens_computed == 100 + 8
+    sampler.sample([[*prefix, n, 9, 9] for n in range(4)], range(4), 1, 1.0, [])
+    assert sampler.tokens_computed == 108 + 4 * 2
+    assert len(sampler.tree.nodes) == 100 + 4 * 3  # the four that ended are forgotten
+
+
+def test_a_seed_repeats_in_any_batch_and_seeds_differ(tiny):  # pitfall 15
+    together = sampler_of(tiny).sample([[3, 4]] * 4, range(4), 8, 1.0, [])
+    alone = sampler_of(tiny).sample([[3, 4]], [2], 8, 1.0, [])
+    assert alone[0].ids == together[2].ids and len({tuple(sample.ids) for sample in together}) == 4
+
+
+def test_draws_follow_the_distribution():
+    logits = torch.tensor([[0.0, 0.1, 0.0, 0.2, 0.7, 0.0]]).log().expand(1000, -1)
+    tokens, _ = draw(logits, [0.0, 1 - 1e-16, *((n + 0.5) / 1000 for n in range(1, 999))], 1.0)
+    assert Counter(tokens) == {1: 100, 3: 200, 4: 700}
+    assert draw(logits[:1], [0.99], 0.0)[0] == [4]
+
+
+def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):  # pitfall 12
+    biased = make_model(tmp_path)
+    config = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "temperature": 0.1}
+    Path(biased, "generation_config.json").write_text(json.dumps(config))
+    clean, other = (load_sampler(grpo_flags(x)).sample([[3, 4]] * 8, range(8), 5, 1.0, []) for x in (tiny, biased))
+    assert clean == other and len({sample.ids[0] for sample in other}) > 4
+
+
+def test_after_a_sync_the_sampler_has_the_new_weights_and_no_old_cache(tiny, tmp_path):  # pitfall 13
+    sampler, learner, prompts = sampler_of(tiny), make_learner(tiny), [list(range(2, 30))]
+    sampler.sample(prompts, [0], 4, 1.0, [])
+    with torch.no_grad():
+        for weight in learner.trained.values():
+            weight.add_(torch.randn_like(weight) * 0.1)
+    learner.save_model(tmp_path)
+    assert gap(tmp_path, prompts, sampler.sample(prompts, [0], 4, 1.0, []), 1.0) > 0.1
+    sampler.sync(learner.weights())
+    assert gap(tmp_path, prompts, sampler.sample(prompts, [0], 4, 1.0, []), 1.0) < 1e-4
+
+
+def test_vllm_sleeps_and_wakes_in_the_order_that_a_gpu_needs():
+    calls = []
+
+    class Engine:
+        def __getattr__(self, name):
+            return lambda *args, **kwargs: calls.append((name, *args, *kwargs.values()))
+
+    sampler = VllmSampler(Engine())
+    sampler.sleep()
+    sampler.sleep()
+    sampler.sync("all")
+    reload = ("collective_rpc", "reload_weights", {"weights_iterator": "all"})
+    assert calls == [("sleep", 2), ("wake_up", ["weights"]), reload, ("reset_prefix_cache",), ("wake_up", ["kv_cache"])]
