@@ -34,7 +34,7 @@ recipe() {
       ;;
     alfworld-lora)
       model=Qwen/Qwen2.5-3B-Instruct
-      all=(--env alfworld)
+      all=(--env alfworld --gpu-memory 0.55)
       learn=(--lora-rank 32)
       ;;
     alfworld)
@@ -88,7 +88,7 @@ route() {
       --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
         --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
         --max-prompt-tokens | --max-reply-tokens) shared+=("${flag[@]}") ;;
-      --lora-rank | --adam-8bit | --micro-batch-tokens | --recompute | --no-pack) learn+=("${flag[@]}") ;;
+      --lora-rank | --adam-8bit | --micro-batch-tokens | --recompute | --no-pack | --tensorboard) learn+=("${flag[@]}") ;;
       --expert-episodes) warm+=("${flag[@]}") ;;
       --episodes | --max-pre-retired | --significance | --pre-retire-*) pre+=("${flag[@]}") ;;
       --epochs | --episodes-per-step) sft+=("${flag[@]}") ;;

@@ -125,4 +125,4 @@ class Episode:
     def from_json(cls, record: dict[str, Any]) -> Episode:
         turns = [Turn(**turn) for turn in record["turns"]]
         rows = [Row(**row) for row in record.get("rows", [])]
-        return cls(**record | {"task": Task(**record["task"]), "turns": turns, "rows": rows})
+        return cls(**dict(record, task=Task(**record["task"]), turns=turns, rows=rows))

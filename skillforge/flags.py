@@ -80,6 +80,8 @@ class Training(Common):
     """Steps between checkpoints."""
     keep_checkpoints: int = 1
     """Older ones are deleted."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, which you install yourself."""
 
 
 def check_ranges(flags: Any) -> None:

@@ -19,7 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 ROOT = -1
-BLOCK_SPANS, BLOCK_TOKENS = 8, 128  # larger blocks mean fewer calls, and more work on masked pairs
+# Rough costs of attention, in pairs of query and key: of one call, and of fetching one key. They affect only speed.
+CALL_COST, KEY_COST = {"cpu": 4_000, "cuda": 400_000}, 8
+MAX_MASK = 1024**2  # pairs
 LOGIT_CHUNK = 1024  # positions whose logits exist at once: 0.6 GB in fp32 with Qwen's vocabulary
 
 
@@ -65,7 +67,7 @@ class Pack:
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.places: dict[int, int] = {}  # node -> index in `ids`
-        self.blocks: list[list[Span]] = []  # neighbouring short spans share one call of attention
+        self.spans: list[Span] = []
 
     def add(self, path: list[int], tokens: Sequence[int]) -> int:
         """Extend `path`, in place, by `tokens`. Returns the last token's index in this pack."""
@@ -81,19 +83,16 @@ class Pack:
                 self.ids.append(token)
                 self.positions.append(len(path) - 1)
         if length := len(self.ids) - start:
-            block = self.blocks[-1] if self.blocks else []
-            if 0 < len(block) < BLOCK_SPANS and sum(span.length for span in block) + length <= BLOCK_TOKENS:
-                block.append(Span(length, path.copy()))
-            else:
-                self.blocks.append([Span(length, path.copy())])
+            self.spans.append(Span(length, path.copy()))
         return self.places[path[-1]]
 
     def run(self, model: Any) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
         device = model.device
-        keys, masks = zip(*(visible(block, device) for block in self.blocks), strict=True)
+        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]))
+        keys, masks = zip(*(visible(block, device) for block in blocks), strict=True)
         self.key_nodes, self.key_counts = torch.cat(keys), [len(nodes) for nodes in keys]
-        self.masks, self.query_counts = masks, [sum(span.length for span in block) for block in self.blocks]
+        self.masks, self.query_counts = masks, [sum(span.length for span in block) for block in blocks]
         self.nodes, self.highest = torch.tensor(list(self.places), device=device), max(self.places)
         ids, positions = torch.tensor([self.ids], device=device), torch.tensor([self.positions], device=device)
         return model.model(input_ids=ids, position_ids=positions, use_cache=False, pack=self).last_hidden_state[0]
@@ -110,11 +109,31 @@ class Pack:
         return (stored.index_select(0, nodes) for nodes in self.key_nodes.split(self.key_counts))
 
 
+def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
+    """Neighbouring spans share a call of attention, for as long as that lowers the cost of a query."""
+
+    def cost_per_query() -> float:
+        return ((queries + KEY_COST) * len(keys) + call_cost) / max(queries, 1)
+
+    blocks: list[list[Span]] = []
+    queries, keys = 0, set[int]()
+    for span in spans:
+        before = cost_per_query()
+        keys.update(span.path)
+        queries += span.length
+        if blocks and cost_per_query() < before and queries * len(keys) <= MAX_MASK:
+            blocks[-1].append(span)
+        else:
+            blocks.append([span])
+            queries, keys = span.length, set(span.path)
+    return blocks
+
+
 def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The nodes that a block attends to, and the mask [queries, nodes] that keeps each token to its own past."""
     nodes = torch.from_numpy(np.concatenate([span.path for span in block]))
-    if len(block) == 1 and device.type == "cuda":  # the fused kernels need no mask for a single path
-        return nodes.to(device), None
+    if len(block) == 1 and (device.type == "cuda" or block[0].length * len(nodes) > MAX_MASK):
+        return nodes.to(device), None  # a single path is plain causal attention, which fused kernels do without one
     nodes, columns = nodes.unique(return_inverse=True)
     masks = []
     for span, own in zip(block, columns.split([len(span.path) for span in block]), strict=True):
@@ -127,14 +146,18 @@ def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | N
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Query [heads, queries, size] against key and value [kv heads, keys, size]."""
     (heads, queries, size), (kv_heads, keys, _) = query.shape, key.shape
-    if mask is not None and query.is_cpu and query.dtype == torch.bfloat16 and mask.numel() <= 1024**2:
-        # The CPU's fused kernel gains nothing from bf16, and two matrix products do. They keep the scores in memory.
-        scores = (query.reshape(kv_heads, -1, size) * scale) @ key.transpose(1, 2)
-        weights = (scores.view(heads, queries, keys) + mask).softmax(dim=-1)
-        return (weights.view(kv_heads, -1, keys) @ value).view(query.shape)
-    key, value = (x.repeat_interleave(heads // kv_heads, dim=0) for x in (key, value))  # not all kernels group heads
-    bias = causal_lower_right(queries, keys) if mask is None else mask.to(query.dtype)
-    return F.scaled_dot_product_attention(query[None], key[None], value[None], bias, scale=scale)[0]
+    if mask is None:
+        key, value = (x.repeat_interleave(heads // kv_heads, dim=0)[None] for x in (key, value))
+        return F.scaled_dot_product_attention(query[None], key, value, causal_lower_right(queries, keys), scale=scale)[
+            0
+        ]
+    grouped = query.reshape(kv_heads, -1, size)  # the heads that share a key read it together
+    if query.is_cpu and query.dtype == torch.bfloat16 and queries >= 24:
+        # The CPU's fused kernel gains nothing from bf16. Two matrix products do, once there are enough queries.
+        scores = ((grouped * scale) @ key.transpose(1, 2)).view(heads, queries, keys) + mask
+        return (scores.softmax(dim=-1).view(kv_heads, -1, keys) @ value).view(query.shape)
+    mask = mask.to(query.dtype).repeat(heads // kv_heads, 1)
+    return F.scaled_dot_product_attention(grouped[None], key[None], value[None], mask, scale=scale).reshape(query.shape)
 
 
 def packed_attention(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +68,9 @@ class Run:
         self.settings = json.loads(json.dumps(asdict(flags), default=str))
         self.model_step = saved.note(flags.model).get("step")
         self.signal: int | None = None
+        self.board: Any = None
+        if self.settings.get("tensorboard") and not find_spec("tensorboard"):
+            raise UserError("--tensorboard needs a package that is missing: pip install tensorboard")
         flags.wording()
         ranks.on_first(self.check_folder)
 
@@ -112,12 +116,20 @@ class Run:
             for path in (self.folder / name for name in LOGS if (self.folder / name).exists()):
                 lines = path.read_bytes().split(b"\n")[:-1]  # what follows the last line break was cut short
                 files.write_jsonl(path, [row for row in map(json.loads, lines) if checkpoint and row["step"] <= step])
+            if self.settings.get("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1)
 
         ranks.on_first(write)
 
     def log(self, name: str, step: int, *rows: dict[str, Any]) -> None:
         if ranks.rank() == 0 and rows:
             files.append_jsonl(self.folder / name, ({"step": step} | row for row in rows))
+        if self.board and name == "metrics.jsonl":
+            for key, value in rows[0].items():
+                self.board.add_scalar(key, value, step)
+            self.board.flush()
 
     def save_model(self, name: str, learner: Learner, library: Library, state: Any = None, **facts: Any) -> None:
         """A folder that plain transformers or peft loads. With `state`, a checkpoint: the optimiser is in it too."""

@@ -51,7 +51,7 @@ def tidy_keys(entry: Any, known: tuple[str, ...]) -> Record:
     if not isinstance(entry, dict):
         raise ValueError(f'found {str(entry)[:40]!r}: write an object such as {{"title": "...", "principle": "..."}}')
     spellings = {name.replace("_", ""): name for name in known}
-    tidy = {spellings.get(re.sub(r"[\s_-]", "", key.lower()), key): value for key, value in entry.items()}
+    tidy: Record = {spellings.get(re.sub(r"[\s_-]", "", key.lower()), str(key)): value for key, value in entry.items()}
     if len(tidy) < len(entry):
         raise ValueError(f"a key is there twice in different spellings, among {list(entry)}: remove one")
     return tidy

@@ -61,7 +61,7 @@ def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, **set
 
 
 def grpo_flags(model, out="unused", **changes):
-    small = {"steps": 2, "tasks_per_step": 4, "group_size": 8, "lr": 1e-3, "valid_every": 0, "teacher_tokens": 8}
+    small = {"steps": 2, "tasks_per_step": 4, "group_size": 8, "lr": 1e-4, "valid_every": 0, "teacher_tokens": 8}
     return train_grpo.TrainGrpo(model=str(model), out=Path(out), **SMALL | small | changes)
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import torch
 from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import envs
 import train_grpo
@@ -92,7 +93,7 @@ def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, mo
     monkeypatch.setattr(envs.Smithy, "tasks", lambda self, split: two_orders)
     monkeypatch.setattr(train_grpo, "episode_advantages", lambda *args: [sign * x for x in real(*args)])
     success = [
-        row["success"] for row in train(warm, tmp_path, steps=25, tasks_per_step=8, top_k=0, lr=5e-4, save_every=99)
+        row["success"] for row in train(warm, tmp_path, steps=25, tasks_per_step=8, top_k=0, lr=1e-4, save_every=99)
     ]
     assert (fmean(success[-5:]) > fmean(success[:3]) + 0.15) == (sign == 1), success
 
@@ -203,3 +204,9 @@ def test_a_fixed_library_and_no_skills(warm, tmp_path):
     assert not library.events and sum(skill.uses for skill in library.skills) == 2 * 4 * 8 * 2
     train(warm, tmp_path / "none", top_k=0, forge_every=1)
     assert not any(row["skill_ids"] for row in rows_of(tmp_path / "none" / "samples.jsonl"))
+
+
+def test_tensorboard_gets_the_same_metrics(warm, tmp_path):
+    metrics = train(warm, tmp_path, tensorboard=True)
+    logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("success")
+    assert [(point.step, point.value) for point in logged] == [(row["step"], row["success"]) for row in metrics]

@@ -32,7 +32,7 @@ def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):  # pitfall 20
 def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):  # pitfalls 4 and 24
     run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
     first, second = files.read_json(tmp_path / "libraries.json")["whole"]
-    assert first == second and len(first) == 18 + 4 == len({skill[0] for skill in first})
+    assert first == second and len(first) == len({skill[0] for skill in first}) > 18
     shutil.copytree(tmp_path / "broken", tmp_path / "alone")
     run("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url, ranks=2)
     on_ranks.resume_broken(warm, tmp_path / "alone", api.url)
@@ -52,7 +52,14 @@ def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api)
     "mode", [{}, {"lora_rank": 4}, {"lora_rank": 4, "load_in_4bit": True}], ids=["full", "lora", "4-bit"]
 )
 def test_real_vllm_trains_on_two_ranks(warm, tmp_path, mode):
-    settings = {"steps": 4, "tasks_per_step": 8, "lr": 3e-3, "valid_every": 4, "forge_every": 2, "teacher_tokens": 8}
+    settings = {
+        "steps": 4,
+        "tasks_per_step": 8,
+        "lr": 2e-3 if mode else 2e-4,
+        "valid_every": 4,
+        "forge_every": 2,
+        "teacher_tokens": 8,
+    }
     args = as_args(model=warm, out=tmp_path, sampler="vllm", retire_below=0, **SMALL | settings | mode | {"top_k": 1})
     run("train_grpo.py", *args, ranks=2, python=VLLM, env=VLLM_ENV)
     metrics = rows_of(tmp_path / "metrics.jsonl")

@@ -1,0 +1,245 @@
+"""The speed targets, each as a ratio of two things timed in one run. Needs the environment of .ci/vllm-env.
+
+    .venv-vllm/bin/python -m benchmarks.speed --model runs/alfworld-cpu/sft --data FOLDER
+
+Each side runs in a fresh process, so that its peak memory is its own. Loading is not timed.
+"""
+
+import multiprocessing
+import random
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+import tyro
+
+import envs
+import train_grpo
+from skillforge import saved, scores
+from skillforge.episodes import Episode, Row, Task
+from skillforge.learner import Learner
+from skillforge.meter import Meter
+from skillforge.rollout import Job, Live, ModelPlayer, Reply, draw_tasks, play
+from skillforge.sampler import load_sampler
+from skillforge.skills import Library, Skill
+from skillforge.tokens import Tokens
+
+CPU = torch.device("cpu")
+PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS = 8, 8, 400, 16
+Part = Literal["trl", "update", "sampler", "scale"]
+
+
+@dataclass
+class Speed:
+    model: str
+    """A model that plays ALFWorld, such as the `sft` folder of ./run.sh alfworld-cpu."""
+    data: Path | None = None
+    """The ALFWorld games."""
+    parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
+    trl_rows: tuple[int, ...] = (4, 8)
+    """The micro-batch sizes to try TRL with. Its fastest counts."""
+    groups: int = 1
+    """Of 8 episodes, for the update."""
+
+    def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
+        settings: Any = saved.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes
+        return train_grpo.TrainGrpo(model=self.model, env="alfworld", data=self.data, out=Path("unused"), **settings)
+
+
+def apart(work: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *args).result()
+
+
+def timed(work: Callable[[], object]) -> tuple[float, float]:
+    """Seconds, and the process's peak memory in GB."""
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began, Meter(CPU).peak_gb()
+
+
+def prompts(tokens: Tokens) -> list[str]:
+    """Of common words that are one token each. They share no prefix."""
+    rng, words = random.Random(0), [tokens.decode([token]) for token in range(300, 3000)]
+    words = [word for word in words if word[0] == " " and word[1:].isalpha() and len(tokens.encode(word * 2)) == 2]
+    return ["".join(rng.choices(words, k=PROMPT_TOKENS)) for _ in range(PROMPTS)]
+
+
+def our_step(speed: Speed) -> tuple[float, float]:
+    flags, tokens = speed.flags(), Tokens(speed.model)
+    learner, sampler = train_grpo.load_policy(replace(flags, sampler="transformers"), tokens)
+    batch = [tokens.encode(text) for text in prompts(tokens) for _ in range(GROUP)]
+    positions = list(range(PROMPT_TOKENS, PROMPT_TOKENS + REPLY_TOKENS))
+
+    def step() -> None:
+        samples = sampler.sample(batch, range(len(batch)), REPLY_TOKENS, 1.0, stop=[])
+        rows = [
+            Row(ids + x.ids, positions, x.logprobs, [0] * REPLY_TOKENS) for ids, x in zip(batch, samples, strict=True)
+        ]
+        episodes = [Episode(Task("", ""), rows=[row], success=n % 2 == 0) for n, row in enumerate(rows)]
+        sampler.sleep()
+        groups = [episodes[n : n + GROUP] for n in range(0, len(episodes), GROUP)]
+        train_grpo.update(learner, train_grpo.training_rows(groups, flags), flags)
+        sampler.sync(learner.weights())
+
+    return timed(step)
+
+
+def trl_step(speed: Speed, rows: int) -> tuple[float, float]:
+    import datasets
+    import trl
+
+    config = trl.GRPOConfig(
+        tempfile.gettempdir(),
+        use_cpu=True,
+        bf16=torch.cpu._is_avx512_bf16_supported(),
+        model_init_kwargs={"dtype": torch.float32},
+        gradient_checkpointing=False,
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=PROMPTS * GROUP // rows,
+        num_generations=GROUP,
+        max_completion_length=REPLY_TOKENS,
+        generation_kwargs={"min_new_tokens": REPLY_TOKENS},
+        beta=speed.flags().kl,
+        max_steps=1,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+    )
+
+    def alternating(completions: list[str], **_: Any) -> list[float]:
+        return [n % 2 for n in range(len(completions))]
+
+    data = datasets.Dataset.from_dict({"prompt": prompts(Tokens(speed.model))})
+    return timed(trl.GRPOTrainer(saved.locate(speed.model), alternating, config, data).train)
+
+
+def against_trl(speed: Speed) -> None:
+    (seconds, memory), theirs = apart(our_step, speed), {n: apart(trl_step, speed, n) for n in speed.trl_rows}
+    print(f"GRPO step: ours {seconds:.1f} s, {memory:.1f} GB")
+    for rows, (their_seconds, their_memory) in theirs.items():
+        print(f"  TRL, {rows} rows a micro-batch: {their_seconds:.1f} s, {their_memory:.1f} GB")
+    print(f"  {min(theirs.values())[0] / seconds:.1f} times as fast (target: 4 or more, in no more memory)")
+
+
+def alfworld_jobs(speed: Speed, tasks: int, group: int, top_k: int) -> tuple[Any, list[Job]]:
+    benchmark = envs.load("alfworld", speed.data)
+    library = Library.load(benchmark.seed_skills or "")
+    drawn = draw_tasks(benchmark.tasks(benchmark.train_split), 0, tasks, seed=0)
+    return benchmark, [
+        Job(task, library.retrieve(task, top_k), t * group + n) for t, task in enumerate(drawn) for n in range(group)
+    ]
+
+
+@dataclass
+class Replay:
+    """Repeats the replies of played episodes, so that one group can be put in each prompt form."""
+
+    episodes: list[Episode]
+    tokens: Tokens
+
+    def reply(self, batch: Sequence[Live], max_tokens: int) -> Sequence[Reply]:
+        texts = [self.episodes[live.job.seed].turns[len(live.episode.turns)].reply for live in batch]
+        replies = [[*self.tokens.encode(text), self.tokens.end] for text in texts]
+        return [Reply(text, ids, [0.0] * len(ids)) for text, ids in zip(texts, replies, strict=True)]
+
+
+def row_per_turn(row: Row) -> list[Row]:
+    parts = [[n for n, own in enumerate(row.turns) if own == turn] for turn in sorted(set(row.turns))]
+    columns = (row.sampled, row.logprobs, row.turns, row.advantages, row.weights)
+    return [Row(row.ids[: row.sampled[part[-1]] + 1], *([x[n] for n in part] for x in columns)) for part in parts]  # type: ignore[arg-type]
+
+
+def real_rows(speed: Speed, form: dict[str, Any]) -> list[Row]:
+    """Groups that the model played at temperature 1, with every row given an advantage so that none is skipped."""
+    own, tokens = speed.flags(sampler="transformers", max_turns=20), Tokens(speed.model)
+    benchmark, jobs = alfworld_jobs(speed, speed.groups, GROUP, own.top_k)
+    played = play(benchmark, jobs, ModelPlayer(load_sampler(own), tokens, 1.0), own)
+    flags = replace(own, **form)
+    episodes = play(benchmark, alfworld_jobs(speed, speed.groups, GROUP, flags.top_k)[1], Replay(played, tokens), flags)
+    for n, episode in enumerate(episodes):
+        episode.success = n % 2 == 0
+    return train_grpo.training_rows([episodes[n : n + GROUP] for n in range(0, len(episodes), GROUP)], flags)
+
+
+def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
+    flags = speed.flags(pack=pack, micro_batch_tokens=2048)
+    learner = Learner(flags, Tokens(speed.model), 1e-6, reference=True)
+    return timed(lambda: train_grpo.update(learner, rows, flags))[0]
+
+
+def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
+    """Forward and backward: ours on the rows, and plain transformers on as many tokens in rows of the same length."""
+    learner = Learner(speed.flags(micro_batch_tokens=4096), Tokens(speed.model), 1e-6)
+    bare: Any = transformers.AutoModelForCausalLM.from_pretrained(saved.locate(speed.model), dtype=torch.float32)
+    distinct = len({hash(tuple(row.ids[: n + 1])) for row in rows for n in range(len(row.ids))})
+    count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
+    ids = torch.randint(100, 3000, (count, distinct // count))
+
+    def ours() -> None:
+        for batch in learner.micro_batches(rows):
+            learner.backward(learner.logprobs(batch).sum())
+
+    def plain() -> None:
+        with torch.autocast("cpu", torch.bfloat16, enabled=learner.dtype == torch.bfloat16):
+            bare.model(ids, use_cache=False).last_hidden_state.sum().backward()  # not even the logits
+
+    return distinct, *(min(timed(work)[0] for _ in range(2)) for work in (ours, plain))  # type: ignore[return-value]
+
+
+def update_speed(speed: Speed) -> None:
+    paper = {"history": 5, "show_actions": True, "top_k": 6}
+    for name, form, target in ("the paper's prompts", paper, 1.5), ("transcripts", {}, 5):
+        rows = apart(real_rows, speed, form)
+        turns = [part for row in rows for part in row_per_turn(row)]
+        packed, plain = apart(update_time, speed, rows, True), apart(update_time, speed, turns, False)
+        print(f"Update with {name}: {len(turns)} turns, {sum(len(row.ids) for row in turns)} tokens as a row a turn")
+        print(
+            f"  ours {packed:.1f} s, a row a turn {plain:.1f} s: {plain / packed:.1f} times as fast (target: {target})"
+        )
+    distinct, ours, bare = apart(passes, speed, rows)
+    print(f"Forward and backward on {distinct} distinct tokens: ours {ours:.1f} s, the bare model {bare:.1f} s")
+    print(f"  {ours / bare:.2f} times as long (target: 1.3 or less)")
+
+
+def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, batch: int) -> tuple[float, float, int]:
+    flags = speed.flags(sampler=sampler, max_turns=turns, batch_size=batch)
+    benchmark, jobs = alfworld_jobs(speed, tasks, group, flags.top_k)
+    player, episodes = ModelPlayer(load_sampler(flags), Tokens(speed.model), 1.0), list[Episode]()
+    seconds, memory = timed(lambda: episodes.extend(scores.play_on_all_ranks(benchmark, jobs, player, flags)))
+    return seconds, memory, sum(len(episode.turns) for episode in episodes)
+
+
+def against_vllm(speed: Speed) -> None:
+    ours, vllm = (apart(play_time, speed, name, 4, GROUP, 15, 32) for name in ("transformers", "vllm"))
+    print(f"Playing 4 groups of ALFWorld: ours {ours[0]:.1f} s for {ours[2]} turns, vLLM {vllm[0]:.1f} s for {vllm[2]}")
+    print(f"  {ours[0] / ours[2] / (vllm[0] / vllm[2]):.2f} times as long a turn (target: 1.5 or less)")
+
+
+def scale(speed: Speed) -> None:
+    few, many = (apart(play_time, speed, "transformers", tasks, 1, 4, 8) for tasks in (16, 160))
+    print(f"Playing 16 episodes: {few[0]:.1f} s, {few[1]:.2f} GB. 160 episodes: {many[0]:.1f} s, {many[1]:.2f} GB")
+    print(f"  {many[0] / few[0]:.1f} times as long (target: 11 or less, at the same memory)")
+
+    benchmark, rng = envs.load("alfworld", speed.data), random.Random(0)
+    words = " ".join(skill.text for skill in Library.load(benchmark.seed_skills or "").skills).split()
+    library = Library([Skill(f"s{n}", "Title", " ".join(rng.choices(words, k=40))) for n in range(1000)])
+    tasks = benchmark.tasks(benchmark.train_split)[:200]
+    first = timed(lambda: library.retrieve(tasks[0]))[0]
+    each = timed(lambda: library.retrieve_for_training(tasks, 6))[0] / len(tasks)
+    print(
+        f"Retrieval from 1,000 skills: {each * 1e3:.1f} ms (target: under 5), after {first * 1e3:.0f} ms to index them"
+    )
+
+
+if __name__ == "__main__":
+    settings = tyro.cli(Speed, description=__doc__)
+    for part in settings.parts:
+        {"trl": against_trl, "update": update_speed, "sampler": against_vllm, "scale": scale}[part](settings)
