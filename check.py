@@ -9,6 +9,7 @@ It trains the model away from its own replies on purpose: only weights that have
 from __future__ import annotations
 
 import gc
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -101,11 +102,12 @@ def main(flags: Check) -> None:
 
     # With the optimiser's state in place, the largest micro-batch that these flags allow, every token of it trained.
     learner.optimizer.param_groups[0]["lr"] = 0.0
-    length = flags.max_prompt_tokens + flags.max_reply_tokens
-    count = max(1, flags.micro_batch_tokens // length) * ranks.count()
     if learner.device.type == "cuda":
-        longest = [Row([n] * length, list(range(1, length)), [0.0] * (length - 1)) for n in range(count)]
-        train_grpo.update(learner, rewarded(longest, 1), flags)
+        longest = flags.max_prompt_tokens + flags.max_reply_tokens
+        parts = math.ceil(flags.micro_batch_tokens / longest)
+        length = longest if parts == 1 else flags.micro_batch_tokens // parts
+        full = [Row([n] * length, list(range(1, length)), [0.0] * (length - 1)) for n in range(parts * ranks.count())]
+        train_grpo.update(learner, rewarded(full, 1), flags)
     ranks.say(f"memory  --  peak so far {Meter(learner.device).peak_gb():.1f} GB")
 
     sampler.sync(learner.weights())
@@ -121,7 +123,7 @@ def main(flags: Check) -> None:
 
     run.save_checkpoint(1, learner, library, state={})
     straight, learner_class = one_more_update(learner), type(learner)
-    del learner.model, learner.scorer, learner.trained, learner.optimizer
+    del learner.model, learner.layers, learner.scorer, learner.trained, learner.optimizer
     gc.collect()
     resumed = one_more_update(
         learner_class(flags, tokens, 0, flags.temperature, saved.checkpoints(run.folder)[0], flags.kl > 0)

@@ -6,6 +6,7 @@ python envs.py download alfworld
 
 import importlib
 import importlib.util
+import inspect
 import random
 import sys
 from collections.abc import Sequence
@@ -186,6 +187,8 @@ def load(name: str | Path, data: str | Path | None = None) -> Benchmark:
         raise UserError(
             f"{path} defines {len(benchmarks)} subclasses of skillforge.episodes.Benchmark: define exactly one"
         )
+    if not inspect.signature(benchmarks[0]).parameters:
+        raise UserError(f"{path}: {benchmarks[0].__name__} is given --data when it is made; write __init__(self, data)")
     return benchmarks[0](folder)
 
 

@@ -41,7 +41,9 @@ def main(flags: Evaluate) -> None:
     run, benchmark = Run(flags), envs.load(flags.env, flags.data)
     split = flags.split or benchmark.test_split
     tasks, library = scores.choose_tasks(benchmark, split, flags.limit), load_library(flags, benchmark)
-    if flags.dry_run or run.finished("results.json"):
+    results = run.folder / "results.json"
+    outdated = results.exists() and files.read_json(results)["evaluated"]["model_step"] != run.model_step
+    if flags.dry_run or (not outdated and run.finished(results.name)):
         return
     player = load_player(flags)
     run.start()
@@ -55,11 +57,12 @@ def main(flags: Evaluate) -> None:
         "env": benchmark.name,
         "split": split,
         "model": saved.locate(flags.model),
+        "model_step": run.model_step,
         "skills": library_path(flags, benchmark),
     }
     settings = {name: getattr(flags, name) for name in ("api_model", "top_k", "temperature", "seed", "limit")}
     files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, episodes))
-    files.write_json(run.folder / "results.json", total | {"per_type": per_type, "evaluated": subject | settings})
+    files.write_json(results, total | {"per_type": per_type, "evaluated": subject | settings})
     for name, row in [*sorted(per_type.items()), (f"all of {split}", total)]:
         print(f"{name:<24} n={row['n']:<5} {row['success']:6.1%}  [{row['interval'][0]:.1%}, {row['interval'][1]:.1%}]")
     print(

@@ -165,7 +165,7 @@ def cycle(
 
 
 def append_only(
-    library: Library, rules: Rules, step: int, chat: Chat, environment: str, evidence: Evidence
+    library: Library, rules: Rules, step: int, chat: Chat | None, environment: str, evidence: Evidence
 ) -> list[Record]:
     """SkillRL's rule, as an ablation: a task type that is mostly lost gets up to three skills, and nothing leaves."""
     requests = []
@@ -176,7 +176,7 @@ def append_only(
                 request = teacher.growth_request(environment, task_type, failures[part::3])
                 requests.append((request, {"title": "Lesson", "task_type": task_type or None}))
     promote(library, rules, step)
-    return write_skills(library, rules, step, chat, requests, "appended")
+    return write_skills(library, rules, step, chat, requests, "appended") if chat else []
 
 
 def write_skills(
@@ -308,20 +308,17 @@ class Cycle(Rules):
 
 
 def run_cycle(flags: Cycle) -> None:
-    def no_policy() -> Chat:
-        raise UserError("mutation needs a teacher: give --teacher (a URL or a model), or --max-mutations 0")
-
-    library, evidence, log = Library.load(flags.skills), Evidence(), flags.out.with_suffix(".teacher.jsonl")
+    library, evidence = Library.load(flags.skills), Evidence()
     if flags.out.exists():
         raise UserError(f"--out {flags.out} exists: name a new file")
     if flags.failures_from:
         evidence.add(pre_retirement_episodes(flags.failures_from), flags.max_failures)
-    chat = teacher.connect(flags, no_policy) if flags.max_mutations else None
+    chat = teacher.connect(flags) if flags.max_mutations else None
     known, step = len(library.events), max((event["step"] for event in library.events), default=0) + 1
     exchanges = cycle(library, flags, step, chat, flags.env, evidence)
     library.save(flags.out)
     if exchanges:
-        files.append_jsonl(log, exchanges)
+        files.append_jsonl(flags.out.with_suffix(".teacher.jsonl"), exchanges)
     print(*describe_events(library, library.events[known:]) or ["nothing changed"], sep="\n")
 
 

@@ -19,6 +19,7 @@ recipe() {
       model=$small
       all=(--env smithy --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 8)
       warm=(--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4)
+      learn=(--micro-batch-tokens 1536)
       pre=(--episodes 240)
       grpo=(--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --teacher "$small" --teacher-tokens 40)
       ;;
@@ -47,6 +48,8 @@ recipe() {
 }
 
 fail() { echo "error: $*" >&2; exit 1; }
+
+usage() { sed -n '2,8s/^# \{0,1\}//p' "$0"; exit; }
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
@@ -85,6 +88,8 @@ route() {
       --data) data=("${flag[@]}") ;;
       --resume) resume=(--resume) ;;
       --check) action=check ;;
+      --dry-run) action=dry-run ;;
+      --help) usage ;;
       --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
         --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
         --max-prompt-tokens | --max-reply-tokens) shared+=("${flag[@]}") ;;
@@ -111,11 +116,20 @@ stage() {
   trap 'stopped=143; kill -TERM $child 2>/dev/null || true' TERM INT
   wait $child || status=$?
   if [ -n "$stopped" ]; then
-    wait $child || true
+    while kill -0 $child 2>/dev/null; do wait $child || true; done
     exit $stopped
   fi
   trap - TERM INT
   return $status
+}
+
+check_gpus() {
+  [ "$gpus" -gt 1 ] || return 0
+  case " ${learn[*]} " in *" --adam-8bit "*) fail "--adam-8bit does not work on $gpus ranks: drop it, or use --gpus 1" ;; esac
+  case " ${shared[*]} " in *" --device cpu "*) return 0 ;; esac
+  local found
+  found=$(nvidia-smi -L 2>/dev/null | grep -c ^GPU || true)
+  [ "$found" -ge "$gpus" ] || fail "this needs $gpus GPUs and finds $found: use --gpus N, alfworld-lora or alfworld-cpu"
 }
 
 # Each script checks its flags, data and teacher now, and not an hour from now.
@@ -123,9 +137,11 @@ check_flags() {
   if [ ${#resume[@]} = 0 ] && [ -n "$(ls -A "$out" 2>/dev/null)" ]; then
     fail "--out $out is not empty: name a new folder, or add --resume to go on with it"
   fi
+  check_gpus
   local start=(--model "$model" "${skills[@]}" --dry-run)
   gpus=1 stage dry-run evaluate.py "${start[@]}" "${evaluate[@]}" >/dev/null
   gpus=1 stage dry-run forge.py "${start[@]}" "${pre[@]}" >/dev/null
+  gpus=1 stage dry-run train_sft.py "${start[@]}" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}" >/dev/null
   gpus=1 stage dry-run train_grpo.py "${start[@]}" "${learn[@]}" "${grpo[@]}" >/dev/null
 }
 
@@ -156,7 +172,7 @@ has_gpu || export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1:glibc.
 action=pipeline name=smithy gpus=1 out=
 all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() data=() resume=()
 case $1 in
-  -h | --help) sed -n '2,8s/^# \{0,1\}//p' "$0"; exit ;;
+  -h | --help) usage ;;
   test)
     install
     cd "$root"
@@ -175,6 +191,7 @@ install
 SECONDS=0
 case $action in
   setup) fetch ;;
-  check) out=$out-check-$$ stage check check.py --model "$model" "${skills[@]}" "${learn[@]}" "${grpo[@]}" ;;
+  check) check_gpus; out=$out-check-$$ stage check check.py --model "$model" "${skills[@]}" "${learn[@]}" "${grpo[@]}" ;;
+  dry-run) check_flags ;;
   pipeline) check_flags; pipeline ;;
 esac

@@ -25,7 +25,7 @@ from skillforge.chat import Chat, sampler_chat
 from skillforge.episodes import Benchmark, Episode, Row, Task
 from skillforge.errors import UserError
 from skillforge.flags import Training, launch
-from skillforge.meter import Meter
+from skillforge.meter import Meter, Tally
 from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
 from skillforge.runs import Run, load_library
 from skillforge.skills import Library
@@ -146,28 +146,21 @@ def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, flo
     batches = learner.micro_batches(useful or rows[:1])  # with nothing to learn, one row still measures the gap
     reference = learner.reference_logprobs(batches) if flags.kl else None
     old: list[Tensor] = []
-    sums, grad_norm = defaultdict[str, float](float), 0.0
+    tally, grad_norm = Tally(), 0.0
     for repeat in range(flags.updates_per_batch if useful else 1):
         for b, batch in enumerate(batches):
-            sampled, advantages, weights = (
-                learner.column(batch, name) for name in ("logprobs", "advantages", "weights")
-            )
+            sampled, advantages, weights = (learner.column(batch, x) for x in ("logprobs", "advantages", "weights"))
             new = learner.logprobs(batch, grad=bool(useful))
             if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
                 old.append(new.detach())
             losses, kl = grpo_loss(new, old[b], sampled, reference[b] if reference else new, advantages, flags)
+            if repeat == 0:
+                tally.add(weights, losses, kl=kl, gap=(new - sampled).abs())
             if useful:
                 learner.backward((losses * weights).sum())
-            if repeat == 0:
-                for name, values in {"kl": kl, "gap": (new - sampled).abs(), "tokens": weights > 0}.items():
-                    sums[name] += values[weights > 0].sum().item()
-                sums["loss"] += (losses * weights).sum().item()
         if useful:
             grad_norm = learner.step()
-    parts = ranks.gather(dict(sums))
-    total = {name: sum(part[name] for part in parts) for name in sums}
-    means = {name: total[name] / max(total["tokens"], 1) for name in ("kl", "gap")}
-    return means | {"loss": total["loss"], "grad_norm": grad_norm, "trained_rows": len(useful)}
+    return tally.figures() | {"grad_norm": grad_norm, "trained_rows": len(useful)}
 
 
 def forge_library(
@@ -181,10 +174,8 @@ def forge_library(
 ) -> tuple[Library, dict[str, int]]:
     """One cycle. Rank 0 runs it, and all ranks take its library."""
     known = len(library.events)
-    if flags.library == "append" and chat:
-        exchanges = forge.append_only(library, flags, step, chat, benchmark.name, evidence)
-    else:
-        exchanges = forge.cycle(library, flags, step, chat, benchmark.name, evidence)
+    operations = forge.append_only if flags.library == "append" else forge.cycle
+    exchanges = operations(library, flags, step, chat, benchmark.name, evidence)
     run.log("teacher.jsonl", step, *exchanges)
     run.log("events.jsonl", step, *library.events[known:])
     library.save(run.folder / "libraries" / f"step-{step:06d}.json")
@@ -254,8 +245,8 @@ def main(flags: TrainGrpo) -> None:
     evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
     forging = flags.library != "fixed" and flags.top_k > 0
     chat = None
-    if forging and flags.max_mutations:
-        chat = teacher.connect(flags, policy=lambda: sampler_chat(lambda: sampler, Tokens(flags.model)))
+    if forging and flags.max_mutations and flags.teacher != "policy":
+        chat = teacher.connect(flags)  # before the policy loads, so that a dead URL shows at once
     tokens = Tokens(flags.model, flags.think)
 
     check_setup(flags)
@@ -264,6 +255,8 @@ def main(flags: TrainGrpo) -> None:
     run.start()
     learner, sampler = load_policy(flags, tokens, checkpoint)
     player = ModelPlayer(sampler, tokens, flags.temperature)
+    if flags.teacher == "policy":
+        chat = sampler_chat(lambda: sampler, Tokens(flags.model))
     if not done:
         ranks.on_first(lambda: library.save(run.folder / "libraries" / "step-000000.json"))
 
@@ -308,18 +301,19 @@ def main(flags: TrainGrpo) -> None:
                 metrics |= counts
                 evidence.outcomes.clear()
 
+            best = False
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
-                    success = validate(benchmark, valid, library, player, flags)
-                    if success >= saved.note_in(run.folder / "best").get("valid_success", 0):
+                    metrics["valid_success"] = success = validate(benchmark, valid, library, player, flags)
+                    record = ranks.on_first(lambda: saved.note_in(run.folder / "best").get("valid_success", 0))
+                    if best := success >= record:
                         run.save_model("best", learner, library, step=step, valid_success=success)
-                metrics["valid_success"] = success
 
             metrics |= meter.figures(episodes) | {"skills": len(library.live())}
             run.log("metrics.jsonl", step, metrics)
             run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
             report(step, metrics, flags)
-            run.end_step(step, learner, library, asdict(evidence), force=step == flags.steps)
+            run.end_step(step, learner, library, asdict(evidence), force=best or step == flags.steps)
         run.save_model("final", learner, library, step=max(done, flags.steps))
 
 

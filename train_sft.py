@@ -10,7 +10,7 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -22,8 +22,9 @@ from skillforge import files, ranks, saved
 from skillforge.episodes import Benchmark, Episode
 from skillforge.errors import UserError
 from skillforge.flags import Training, launch
+from skillforge.prompts import Form
 from skillforge.rollout import ExpertPlayer, Job, derive_seed, draw_tasks, play
-from skillforge.runs import Run, load_library, pre_retirement_episodes
+from skillforge.runs import Run, load_library, pre_retirement_episodes, pre_retirement_flags
 from skillforge.skills import Library
 from skillforge.tokens import Tokens
 
@@ -33,7 +34,7 @@ FULL_LR, LORA_LR = 1e-4, 3e-4
 @dataclass(kw_only=True)
 class TrainSft(Training):
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
-    """The --out of `forge.py pre-retire`. Its library becomes the default of --skills."""
+    """The --out of `forge.py pre-retire`. Its prompt form is used, and its library unless --skills is given."""
     expert_episodes: int | None = None
     """Let the benchmark's expert play this many episodes, in place of --from."""
     epochs: int = 3
@@ -54,6 +55,13 @@ def expert_episodes(
         task, skills = benchmark.practice(rng) or (task, retrieved)
         jobs.append(Job(task, skills[: flags.top_k], rng.getrandbits(62)))
     return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), flags)
+
+
+def with_form_of(folder: Path, flags: TrainSft) -> TrainSft:
+    """The episodes are already tokens, so the model learns, and must remember, the form that they were played in."""
+    played = pre_retirement_flags(folder)
+    form = {field.name: played[field.name] for field in fields(Form) if field.name != "max_turns"}
+    return replace(flags, **dict(form, prompt=form["prompt"] and folder / saved.WORDING))
 
 
 def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
@@ -82,8 +90,10 @@ def schedule(step: int, steps: int) -> float:
 def main(flags: TrainSft) -> None:
     if (flags.source is None) == (flags.expert_episodes is None):
         raise UserError("give either --from, a pre-retirement folder, or --expert-episodes N")
+    if flags.source and not flags.dry_run:
+        flags = with_form_of(flags.source, flags)
     run, benchmark = Run(flags), envs.load(flags.env, flags.data)
-    if run.finished("final"):
+    if flags.dry_run or run.finished("final"):
         return
     if flags.source and not flags.skills:
         library = Library.load(flags.source / saved.LIBRARY)
@@ -105,8 +115,6 @@ def main(flags: TrainSft) -> None:
     from skillforge.learner import Learner, uses_lora
 
     lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
-    if flags.dry_run:
-        return
     run.start()
     ranks.on_first(lambda: files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, kept)))
     ranks.on_first(lambda: files.write_json(run.folder / "summary.json", {"played": len(played), "kept": per_type}))

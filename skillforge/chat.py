@@ -52,6 +52,8 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
             settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
             choice = client.chat.completions.create(model=model, messages=messages, **settings).choices[0]
             return Reply(choice.message.content or "", finished=choice.finish_reason != "length")
+        except openai.BadRequestError as error:  # this request's own fault, such as its length
+            return ValueError(cause(error))
         except Exception as error:  # also a reply of the wrong shape, which the client does not check
             return ConnectionError(cause(error))
 
@@ -92,7 +94,7 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
             prompts.append(ids)
         try:
             samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
-        except (OSError, RuntimeError, ValueError) as error:  # no weights, no memory, or too long a prompt
+        except Exception as error:  # no weights, no memory, or too long a prompt
             return [error] * len(prompts)
         begun = [messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in conversations]
         pairs = zip(begun, samples, strict=True)

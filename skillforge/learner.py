@@ -40,17 +40,24 @@ def common_length(a: list[int], b: list[int]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
-    """This rank's micro-batches. Sorting brings rows with a common prefix together, and only new tokens cost."""
+def own_share(rows: Sequence[Row], pack: bool) -> list[tuple[Row, int]]:
+    """This rank's rows, each with its cost in new tokens. Sorting brings rows with a common prefix together."""
     rows = sorted(rows, key=lambda row: row.ids)
-    befores = [[], *(row.ids if pack else [] for row in rows)]
-    costs = [len(row.ids) - common_length(row.ids, before) for row, before in zip(rows, befores, strict=False)]
+    costs = [
+        len(row.ids) - (common_length(row.ids, rows[n - 1].ids) if pack and n else 0) for n, row in enumerate(rows)
+    ]
+    # Lay the costs end to end and cut them into equal runs. A row goes to the rank whose run holds its middle.
+    run_length = (sum(costs) + 1) / ranks.count()
+    ends = zip(rows, costs, itertools.accumulate(costs), strict=True)
+    return [(row, cost) for row, cost, end in ends if (end - cost / 2) // run_length == ranks.rank()]
+
+
+def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
+    """This rank's micro-batches, of up to `budget` distinct tokens. A longer row is never cut."""
     batches: list[list[Row]] = []
-    used, total = budget + 1, sum(costs) + 1
-    for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
-        if (end - cost // 2) * ranks.count() // total != ranks.rank():  # each rank takes an equal run of the cost
-            continue
-        if pack and batches and used + cost <= max(budget, len(batches[-1][0].ids)):
+    used = 0
+    for row, cost in own_share(rows, pack):
+        if pack and batches and used + cost <= budget:
             batches[-1].append(row)
             used += cost
         else:
@@ -79,7 +86,7 @@ class Learner:
         # The reference is --model, also after a resume. It is only the trained weights, and waits in main memory.
         self.frozen = [local(weight).to("cpu", copy=True) for weight in self.trained.values()] if reference else []
         if checkpoint:
-            del self.model, self.scorer, self.trained
+            del self.model, self.layers, self.scorer, self.trained
             self.load(str(checkpoint))
         self.optimizer: torch.optim.Optimizer
         if flags.adam_8bit:
@@ -102,14 +109,14 @@ class Learner:
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(not self.lora or "lora_" in name)
         self.model.eval()  # no dropout: the learner must score what the sampler drew from
-        layers = [module for module in self.model.modules() if type(module).__name__ in self.model._no_split_modules]
+        self.layers = [
+            module for module in self.model.modules() if type(module).__name__ in self.model._no_split_modules
+        ]
         if flags.recompute == "on" or (flags.recompute == "auto" and self.device.type != "cpu"):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
-            for layer in layers:
-                layer.training = True  # transformers recomputes only then; the modules inside stay as they are
         self.scorer: Any = Scorer(self.model, self.temperature)
         if sharded:
-            self.shard([*layers, self.scorer])
+            self.shard([*self.layers, self.scorer])
         self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def shard(self, modules: list[Any]) -> None:
@@ -133,11 +140,15 @@ class Learner:
         return torch.tensor([value for row in batch for value in getattr(row, name)], device=self.device)
 
     def logprobs(self, batch: Sequence[Row], grad: bool = True) -> Tensor:
+        for layer in self.layers:
+            layer.training = grad  # transformers recomputes only such layers; the modules inside stay as they are
         with (
             torch.set_grad_enabled(grad),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16),
+            torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16),
         ):
             logprobs = self.scorer([row.ids for row in batch], [row.sampled for row in batch])
+        for layer in self.layers:
+            layer.training = False  # or it would ignore the cache of a sampler that shares this model
         if ranks.count() > 1 and not grad:
             self.scorer.reshard()  # FSDP2 keeps the outermost weights gathered for a backward pass
         return logprobs

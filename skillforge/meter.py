@@ -1,13 +1,34 @@
-"""Where a training step's time and memory went."""
+"""Measuring a training step: its loss, and where its time and memory went."""
 
 import resource
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from skillforge import ranks
 from skillforge.episodes import Episode
+
+
+class Tally:
+    """The loss, and means over tokens, across all micro-batches and ranks."""
+
+    def __init__(self) -> None:
+        self.sums = defaultdict[str, float](float)
+
+    def add(self, weights: Any, losses: Any, **per_token: Any) -> None:
+        real = weights > 0  # not a filler row
+        self.sums["loss"] += (losses * weights).sum().item()
+        for name, values in (per_token | {"tokens": real}).items():
+            self.sums[name] += values[real].sum().item()
+
+    def figures(self) -> dict[str, float]:
+        parts = ranks.gather(dict(self.sums))
+        total = {name: sum(part[name] for part in parts) for name in self.sums}
+        tokens = total.pop("tokens")
+        return {name: value if name == "loss" else value / tokens for name, value in total.items()}
 
 
 class Meter:

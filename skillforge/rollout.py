@@ -109,7 +109,11 @@ class ChatPlayer:
 
     def reply(self, batch: Sequence[Live], max_tokens: int) -> Sequence[Reply | Exception]:
         conversations, seeds = [live.dialogue.messages for live in batch], [live.seed() for live in batch]
-        return self.chat(conversations, seeds, max_tokens, self.temperature)
+        replies = self.chat(conversations, seeds, max_tokens, self.temperature)
+        for reply in replies:
+            if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
+                raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")
+        return replies
 
 
 @dataclass

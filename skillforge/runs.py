@@ -32,9 +32,12 @@ MAY_CHANGE = {  # on --resume: how long a run goes on and what it runs on, but n
 
 
 def library_path(flags: Common, benchmark: Benchmark) -> Path | None:
-    """--skills, else the library saved with the model, else the benchmark's seeds."""
+    """--skills, else the library that the model has for this benchmark, else the benchmark's seeds."""
     beside = Path(saved.locate(flags.model), saved.LIBRARY)
-    return flags.skills or (beside if beside.exists() else benchmark.seed_skills)
+    if flags.skills:
+        return flags.skills
+    other_benchmark = Path(saved.note(flags.model).get("env", flags.env)).name != Path(flags.env).name
+    return beside if beside.exists() and not other_benchmark else benchmark.seed_skills
 
 
 def load_library(flags: Common, benchmark: Benchmark) -> Library:
@@ -42,11 +45,15 @@ def load_library(flags: Common, benchmark: Benchmark) -> Library:
     return Library.load(path) if path else Library()
 
 
-def pre_retirement_episodes(folder: Path) -> list[Episode]:
-    """Only these, since the episodes of an evaluation must never teach."""
+def pre_retirement_flags(folder: Path) -> dict[str, Any]:
     config = files.read_json(folder / "config.json") if (folder / "summary.json").exists() else {}
     if config.get("command") != "PreRetire":
         raise UserError(f"{folder} is not a finished pre-retirement: give the --out of `forge.py pre-retire`")
+    return config["flags"]
+
+
+def pre_retirement_episodes(folder: Path) -> list[Episode]:
+    pre_retirement_flags(folder)  # no other folder will do: the episodes of an evaluation must never teach
     return [Episode.from_json(record) for record in files.read_jsonl(folder / "episodes.jsonl")]
 
 
@@ -67,7 +74,7 @@ class Run:
         self.flags, self.folder = flags, flags.out
         self.settings = json.loads(json.dumps(asdict(flags), default=str))
         self.model_step = saved.note(flags.model).get("step")
-        self.signal: int | None = None
+        self.signals: set[int] = set()
         self.board: Any = None
         if self.settings.get("tensorboard") and not find_spec("tensorboard"):
             raise UserError("--tensorboard needs a package that is missing: pip install tensorboard")
@@ -84,13 +91,15 @@ class Run:
         config = files.read_json(self.folder / "config.json") if (self.folder / "config.json").exists() else {}
         if config.get("command") != type(self.flags).__name__:
             raise UserError(f"--out {self.folder} holds no run of this command to resume: name a new folder")
+        if {path.name for path in self.folder.iterdir()} <= {"config.json", "libraries", saved.WORDING}:
+            return  # it stopped before it had done anything, perhaps because of a flag
         for name, before in config["flags"].items():
             if name not in MAY_CHANGE and self.settings.get(name, before) != before:
                 flag = f"--{name.replace('_', '-')}"
                 raise UserError(
                     f"{self.folder} was run with {flag} {before}: resume it with the same, or name a new --out"
                 )
-        if config["model_step"] != self.model_step:
+        if config["model_step"] != self.model_step and config["command"] != "Evaluate":  # that is simply done again
             raise UserError(f"{self.flags.model} has been trained on since {self.folder} was made: name a new --out")
 
     def finished(self, last_file: str) -> bool:
@@ -108,10 +117,9 @@ class Run:
 
         def write() -> None:
             config = {"format": saved.FORMAT, "command": type(self.flags).__name__, "flags": self.settings}
-            try:
-                files.write_json(self.folder / "config.json", config | {"model_step": self.model_step} | provenance())
-            except OSError as error:
-                raise UserError(f"cannot write in {self.folder} ({error.strerror}): name another --out") from None
+            files.write_json(self.folder / "config.json", config | {"model_step": self.model_step} | provenance())
+            if self.flags.prompt:
+                files.write_text(self.folder / saved.WORDING, files.read_text(self.flags.prompt))
             checkpoint, step = self.last_checkpoint()
             for path in (self.folder / name for name in LOGS if (self.folder / name).exists()):
                 lines = path.read_bytes().split(b"\n")[:-1]  # what follows the last line break was cut short
@@ -157,9 +165,9 @@ class Run:
         """SIGTERM and Ctrl-C wait for the end of the step. A second Ctrl-C does not."""
 
         def remember(number: int, _: object) -> None:
-            if self.signal == number == signal.SIGINT:
+            if number == signal.SIGINT and number in self.signals:
                 raise KeyboardInterrupt
-            self.signal = number
+            self.signals.add(number)
 
         before = {number: signal.signal(number, remember) for number in (signal.SIGTERM, signal.SIGINT)}
         try:
@@ -170,7 +178,7 @@ class Run:
 
     def end_step(self, step: int, learner: Learner, library: Library, state: Any, force: bool = False) -> None:
         """Save when it is due, and leave if any rank was asked to."""
-        asked = max(number or 0 for number in ranks.gather(self.signal))
+        asked = max(ranks.gather(max(self.signals, default=0)))
         if asked or force or step % learner.flags.save_every == 0:
             self.save_checkpoint(step, learner, library, state)
         if asked:

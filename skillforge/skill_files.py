@@ -12,6 +12,7 @@ FORMAT = 1
 STATES = ("trial", "active", "stable", "retired")
 TEXTS = ("id", "title", "principle", "when_to_apply", "task_type", "state", "parent")
 COUNTS = ("uses", "successes", "generation")
+EVENT_KEYS = ("step", "skill", "from", "to", "reason", "uses", "successes")
 SKILLRL_KEYS = ("general_skills", "task_specific_skills", "query_type_skills", "common_mistakes")
 
 Record = dict[str, Any]
@@ -33,8 +34,9 @@ def read_library(path: Path) -> tuple[list[Record], list[Record], Record]:
         records = [checked(entry, number) for number, entry in enumerate(entries, 1)]
         give_ids(records)
         events = as_list(content.pop("events", []), "events")
-        if not all(isinstance(event, dict) and isinstance(event.get("step"), int) for event in events):
-            raise ValueError("an entry of `events` has no step: mend it, or remove `events`")
+        for number, event in enumerate(events, 1):
+            if not (isinstance(event, dict) and set(EVENT_KEYS) <= set(event) and type(event["step"]) is int):
+                raise ValueError(f"event {number} needs {', '.join(EVENT_KEYS)}: mend it, or remove `events`")
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
     return records, events, content

@@ -143,13 +143,12 @@ class Library:
                 if not any(skill.parent == other.id or other.parent == skill.id for other in chosen.values()):
                     chosen[skill.id] = skill
 
-        if planned is not None:
+        if planned is not None:  # one place for the least used
             fill(sorted(ranked, key=lambda skill: (skill.state != "trial", skill.uses + planned[skill.id])), 1)
-        others = sum(skill.task_type is None or skill.task_type != task.type for skill in chosen.values())
-        fill(
-            (skill for skill in ranked if skill.task_type is not None and skill.task_type == task.type), others + k // 2
-        )
-        fill(ranked, k)
+        own_type = [skill for skill in ranked if task.type is not None and skill.task_type == task.type]
+        taken_by_others = sum(skill not in own_type for skill in chosen.values())
+        fill(own_type, taken_by_others + k // 2)  # half of the places for the task's own type
+        fill(ranked, k)  # the rest by rank
         return [skill for skill in ranked if skill.id in chosen]
 
     def retrieve_for_training(self, tasks: Iterable[Task], k: int, group_size: int = 1) -> list[list[Skill]]:

@@ -5,7 +5,7 @@ Small models write poor JSON, so the teacher answers in a sentence, with a title
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from skillforge import saved
 from skillforge.chat import Chat, Messages, api_chat, local_chat
 from skillforge.episodes import Episode
+from skillforge.errors import UserError
 from skillforge.flags import Compute
 from skillforge.prompts import shorten
 from skillforge.rollout import Reply
@@ -44,9 +45,9 @@ class TeacherFlags(Compute):
     """Of the teacher's sampling."""
 
 
-def connect(flags: TeacherFlags, policy: Callable[[], Chat]) -> Chat:
+def connect(flags: TeacherFlags) -> Chat:
     if flags.teacher == "policy":
-        return policy()
+        raise UserError("there is no policy here to teach: give --teacher (a URL or a model), or --max-mutations 0")
     if saved.is_url(flags.teacher):
         return api_chat(flags.teacher, flags.teacher_model, "teacher", "--teacher-model")
     return local_chat(flags.teacher, flags)

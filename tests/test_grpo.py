@@ -198,6 +198,15 @@ def test_the_policy_or_a_local_model_can_teach(warm, tiny, tmp_path):
     assert len(policy) == len(local) == 5 and policy != local
 
 
+def test_append_only_retires_nothing_even_without_a_teacher(warm, tmp_path, api):
+    train(warm, tmp_path, library="append", teacher=api.url, max_mutations=0, forge_every=1, retire_seed_uses=1)
+    assert not Library.load(tmp_path / "final" / "skills.json").events
+
+
+def test_a_sampler_that_shares_a_recomputing_model_keeps_its_cache(warm, tmp_path):
+    assert all(row["gap"] < 1e-4 for row in train(warm, tmp_path, pack=False, recompute="on", tasks_per_step=1))
+
+
 def test_a_fixed_library_and_no_skills(warm, tmp_path):
     train(warm, tmp_path / "fixed", library="fixed", forge_every=1, retire_seed_uses=1)
     library = Library.load(tmp_path / "fixed" / "final" / "skills.json")

@@ -58,6 +58,9 @@ def test_a_recipe_survives_sigterm_and_requeueing_offline(warm, tmp_path):
     ("line", "words"),
     [
         ("smithie", "no recipe 'smithie'"),
+        ("--epochs 0", "--epochs is 0"),
+        ("alfworld --gpus 99", "needs 99 GPUs"),
+        ("alfworld --adam-8bit", "--adam-8bit does not work"),
         ("--out full", "not empty"),
         ("alfworld-cpu --data nowhere", "no ALFWorld games"),
         ("--split=tset", "no split 'tset'"),

@@ -75,10 +75,24 @@ def test_an_api_model_on_your_own_environment(own_env, api, tmp_path, capsys):
 
 
 def test_an_api_that_dies_is_no_score_of_zero(api, tmp_path):
-    api.answer = lambda messages: "OK" if len(api.requests) == 1 else 503
-    with pytest.raises(SystemExit, match="all 2 episodes ended in an error"):
-        evaluated(tmp_path, "--model", api.url, "--limit", 2)
+    api.answer = lambda messages: "OK" if len(api.requests) <= 2 else 503
+    args = ["--model", api.url, "--limit", 2, "--batch-size", 1, "--resume", "--max-turns"]
+    with pytest.raises(SystemExit, match="stopped answering"):
+        evaluated(tmp_path, *args, 1)
     assert not (tmp_path / "results.json").exists()
+    api.answer = lambda messages: "OK"
+    assert evaluated(tmp_path, *args, 2)[0]["n"] == 2  # nothing was done yet, so a flag may still change
+
+
+def test_an_evaluation_is_done_again_when_its_model_has_trained_on(warm, tmp_path):
+    for steps in (1, 2):
+        train_grpo.main(grpo_flags(warm, tmp_path / "grpo", steps=steps, resume=True))
+        results, _ = evaluated(tmp_path / "test", "--model", tmp_path / "grpo", "--limit", 2, "--resume")
+        assert results["evaluated"]["model_step"] == steps
+
+
+def test_a_models_library_is_not_used_on_another_benchmark(warm, own_env, tmp_path):
+    assert evaluated(tmp_path / "out", "--model", warm, "--env", own_env)[0]["evaluated"]["skills"] is None
 
 
 def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(
@@ -88,7 +102,8 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(
     Library([Skill("s1", "Call", "Call it well.")]).save(seeds)
     shared = SMALL | {"env": own_env, "model": warm}
     forge.run_pre_retire(forge.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
-    train_sft.main(train_sft.TrainSft(source=pre, out=sft, **shared))
+    train_sft.main(train_sft.TrainSft(source=pre, out=sft, env=own_env, model=warm))
+    assert saved.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
     settings = {"env": own_env, "teacher": api.url, "valid_every": 1, "forge_every": 2, "retire_below": 0.0}
     train_grpo.main(grpo_flags(sft, grpo, **settings))
     assert "Failed with" in str(api.requests) and "MARKER" not in str(api.requests)
@@ -169,6 +184,9 @@ def without_torch(script, *args, **options):
         ("evaluate.py --prompt nowhere.txt --out new", "cannot read nowhere.txt"),
         ("forge.py pre-retire --skills full/broken.json --out new", "broken.json, line 1.*mend"),
         ("train_sft.py --expert-episodes 5 --out full", "full is not empty.*--resume"),
+        ("forge.py cycle --skills SEEDS --out .", "exists"),
+        ("forge.py cycle --skills SEEDS --out new", "--teacher.*--max-mutations 0"),
+        ("forge.py cycle --skills SEEDS --out full/broken.json/x --max-mutations 0", "cannot write"),
         ("train_sft.py --out new", "--from.*--expert-episodes"),
         ("train_grpo.py --out full --resume", "no run of this command"),
         ("train_grpo.py --out full/broken.json", "a file"),
@@ -184,7 +202,9 @@ def test_bad_input_gets_one_line_before_any_model_loads(tmp_path, api, line, wor
     (tmp_path / "full" / "broken.json").write_text("[{")
     api.shutdown()
     api.server_close()
-    result = without_torch(*line.replace("DEAD", api.url).split(), cwd=tmp_path)
+    result = without_torch(
+        *({"DEAD": api.url, "SEEDS": envs.Smithy.seed_skills}.get(x, x) for x in line.split()), cwd=tmp_path
+    )
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "secret" not in result.stderr, result.stderr
     assert re.search(words, result.stderr)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["broken.json", "full"]

@@ -65,6 +65,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ([TYPED[0] | {"successes": 2, "uses": 1}], "more `successes`"),
         ([TYPED[0] | {"principle": ["a"]}], "must be text"),
         ({"format": 2, "skills": []}, "format 2"),
+        ({"skills": [], "events": [{"step": 1}]}, "event 1 needs"),
         ({"other": []}, "no skills found"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
