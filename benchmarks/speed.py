@@ -32,6 +32,7 @@ from skillforge.tokens import Tokens
 
 CPU = torch.device("cpu")
 PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS = 8, 8, 400, 16
+TRL_SETTINGS = ((8, False), (4, False), (4, True))  # rows a micro-batch, continuous batching; the fastest counts
 Part = Literal["trl", "update", "sampler", "scale"]
 
 
@@ -42,8 +43,6 @@ class Speed:
     data: Path | None = None
     """The ALFWorld games."""
     parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
-    trl_rows: tuple[int, ...] = (4, 8)
-    """The micro-batch sizes to try TRL with. Its fastest counts."""
     groups: int = 1
     """Of 8 episodes, for the update."""
 
@@ -91,7 +90,7 @@ def our_step(speed: Speed) -> tuple[float, float]:
     return timed(step)
 
 
-def trl_step(speed: Speed, rows: int) -> tuple[float, float]:
+def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     import datasets
     import trl
 
@@ -106,6 +105,8 @@ def trl_step(speed: Speed, rows: int) -> tuple[float, float]:
         num_generations=GROUP,
         max_completion_length=REPLY_TOKENS,
         generation_kwargs={"min_new_tokens": REPLY_TOKENS},
+        use_transformers_continuous_batching=continuous,
+        transformers_continuous_batching_config={"num_blocks": 192, "max_batch_tokens": 2048} if continuous else None,
         beta=speed.flags().kl,
         max_steps=1,
         save_strategy="no",
@@ -122,11 +123,16 @@ def trl_step(speed: Speed, rows: int) -> tuple[float, float]:
 
 
 def against_trl(speed: Speed) -> None:
-    (seconds, memory), theirs = apart(our_step, speed), {n: apart(trl_step, speed, n) for n in speed.trl_rows}
+    (seconds, memory), theirs = apart(our_step, speed), []
     print(f"GRPO step: ours {seconds:.1f} s, {memory:.1f} GB")
-    for rows, (their_seconds, their_memory) in theirs.items():
-        print(f"  TRL, {rows} rows a micro-batch: {their_seconds:.1f} s, {their_memory:.1f} GB")
-    print(f"  {min(theirs.values())[0] / seconds:.1f} times as fast (target: 4 or more, in no more memory)")
+    for rows, continuous in TRL_SETTINGS:
+        name = f"  TRL, {rows} rows a micro-batch{', continuous batching' * continuous}"
+        try:
+            theirs.append(apart(trl_step, speed, rows, continuous))
+            print(f"{name}: {theirs[-1][0]:.1f} s, {theirs[-1][1]:.1f} GB")
+        except Exception as error:
+            print(f"{name}: does not run here ({error!r})")
+    print(f"  {min(theirs)[0] / seconds:.1f} times as fast (target: 4 or more, in no more memory)")
 
 
 def alfworld_jobs(speed: Speed, tasks: int, group: int, top_k: int) -> tuple[Any, list[Job]]:

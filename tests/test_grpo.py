@@ -89,11 +89,12 @@ def test_skipping_flat_rows_drops_only_their_kl(tiny):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, monkeypatch, sign):
-    real, two_orders = train_grpo.episode_advantages, envs.Smithy().tasks("train")[:16]
-    monkeypatch.setattr(envs.Smithy, "tasks", lambda self, split: two_orders)
+    real, one_order = train_grpo.episode_advantages, envs.Smithy().tasks("train")[:1]
+    monkeypatch.setattr(envs.Smithy, "tasks", lambda self, split: one_order)
     monkeypatch.setattr(train_grpo, "episode_advantages", lambda *args: [sign * x for x in real(*args)])
     success = [
-        row["success"] for row in train(warm, tmp_path, steps=25, tasks_per_step=8, top_k=0, lr=1e-4, save_every=99)
+        row["success"]
+        for row in train(warm, tmp_path, steps=50, tasks_per_step=1, group_size=64, top_k=0, lr=3e-4, save_every=99)
     ]
     assert (fmean(success[-5:]) > fmean(success[:3]) + 0.15) == (sign == 1), success
 

@@ -249,3 +249,12 @@ def test_a_smithy_rule_changes_mid_run(tmp_path):
         env.reset()
         won.append([env.step(action) for action in ("heat", "use hammer", "quench in sand")][-1].success)
     assert won == [True, False]
+
+
+def test_the_manuals_environment_runs(api, tmp_path):
+    (tmp_path / "sums.py").write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.S)[1]
+    )
+    api.answer = lambda messages: "50"
+    results, _ = evaluated(tmp_path / "out", "--env", tmp_path / "sums.py", "--model", api.url)
+    assert (results["n"], results["success"]) == (50, 0.1)
