@@ -14,7 +14,7 @@ from skillforge.chat import api_chat
 from skillforge.episodes import Episode
 from skillforge.flags import Common, launch
 from skillforge.rollout import ChatPlayer, ModelPlayer, Player
-from skillforge.runs import Run, library_path, load_library
+from skillforge.runs import Run, library_path, load_library, warn_of_stray_types
 from skillforge.tokens import Tokens
 
 
@@ -41,6 +41,8 @@ def main(flags: Evaluate) -> None:
     run, benchmark = Run(flags), envs.load(flags.env, flags.data)
     split = flags.split or benchmark.test_split
     tasks, library = scores.choose_tasks(benchmark, split, flags.limit), load_library(flags, benchmark)
+    if flags.limit is None:
+        warn_of_stray_types(library, tasks)
     results = run.folder / "results.json"
     outdated = results.exists() and files.read_json(results)["evaluated"]["model_step"] != run.model_step
     if flags.dry_run or (not outdated and run.finished(results.name)):

@@ -24,7 +24,7 @@ from skillforge.episodes import Episode
 from skillforge.errors import UserError
 from skillforge.flags import Common, launch
 from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
-from skillforge.runs import Run, load_library, pre_retirement_episodes
+from skillforge.runs import Run, load_library, pre_retirement_episodes, warn_of_stray_types
 from skillforge.skills import Library, Skill, words
 from skillforge.tokens import Tokens
 
@@ -268,7 +268,9 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
 def run_pre_retire(flags: PreRetire) -> None:
     run, benchmark = Run(flags), envs.load(flags.env, flags.data)
     library = load_library(flags, benchmark)
-    tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))
+    train = benchmark.tasks(benchmark.train_split)
+    tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))
+    warn_of_stray_types(library, train)
     if flags.dry_run or run.finished("summary.json"):
         return
     tokens = Tokens(flags.model, flags.think)

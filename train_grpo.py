@@ -12,11 +12,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, Literal
-
-from tqdm import tqdm
 
 import envs
 import forge
@@ -27,7 +26,7 @@ from skillforge.errors import UserError
 from skillforge.flags import Training, launch
 from skillforge.meter import Meter, Tally
 from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
-from skillforge.runs import Run, load_library
+from skillforge.runs import Run, load_library, warn_of_stray_types
 from skillforge.skills import Library
 from skillforge.tokens import Tokens
 
@@ -80,6 +79,25 @@ class TrainGrpo(Training, forge.Rules):
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: int | None = None
     """Validate on only this many tasks."""
+
+
+def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo) -> list[Job]:
+    """The episodes of a group share their task and skills, and differ in their seed."""
+    start, seed = (step - 1) * flags.tasks_per_step, derive_seed(flags.seed, "grpo")
+    tasks = draw_tasks(train, start, flags.tasks_per_step, seed)
+    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size)
+    return [
+        Job(task, retrieved[t], derive_seed(flags.seed, "grpo", step, t, member))
+        for t, task in enumerate(tasks)
+        for member in range(flags.group_size)
+    ]
+
+
+def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
+    """An episode that ended in an error has no reward, and leaves its group."""
+    groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    scored = [[episode for episode in group if episode.error is None] for group in groups]
+    return [group for group in scored if group]
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -199,6 +217,11 @@ def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: 
     return scores.success_rate(scores.play_each_once(benchmark, tasks, library, player, flags))
 
 
+def reward_figures(groups: list[list[Episode]], flags: TrainGrpo) -> dict[str, float]:
+    rewards = [[reward(episode, flags) for episode in group] for group in groups]
+    return {"reward": fmean(chain(*rewards)), "flat_groups": fmean(len(set(group)) == 1 for group in rewards)}
+
+
 def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
     line = (
         "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}  {seconds:.1f}s"
@@ -243,6 +266,7 @@ def main(flags: TrainGrpo) -> None:
         return
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else load_library(flags, benchmark)
     evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
+    warn_of_stray_types(library, train)
     forging = flags.library != "fixed" and flags.top_k > 0
     chat = None
     if forging and flags.max_mutations and flags.teacher != "policy":
@@ -261,32 +285,20 @@ def main(flags: TrainGrpo) -> None:
         ranks.on_first(lambda: library.save(run.folder / "libraries" / "step-000000.json"))
 
     with run.catching_signals():
-        for step in tqdm(
-            range(done + 1, flags.steps + 1), "GRPO", flags.steps, initial=done, disable=ranks.rank() > 0 or None
-        ):
+        for step in ranks.progress("GRPO", done, flags.steps):
             meter = Meter(learner.device)
             benchmark.begin_step(step)
 
             # Draw tasks, retrieve, play, and credit the skills.
-            tasks = draw_tasks(
-                train, (step - 1) * flags.tasks_per_step, flags.tasks_per_step, derive_seed(flags.seed, "grpo")
-            )
-            retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size)
-            jobs = [
-                Job(task, retrieved[t], derive_seed(flags.seed, "grpo", step, t, member))
-                for t, task in enumerate(tasks)
-                for member in range(flags.group_size)
-            ]
+            jobs = draw_jobs(train, library, step, flags)
             with meter.phase("play"):
                 episodes = scores.play_on_all_ranks(benchmark, jobs, player, flags)
             library.credit(episodes, flags.average_decay)
             evidence.add(episodes, flags.max_failures)
 
             # Compute advantages, update, and send the new weights to the sampler.
-            groups = [episodes[start : start + flags.group_size] for start in range(0, len(episodes), flags.group_size)]
-            groups = [scored for group in groups if (scored := [episode for episode in group if episode.error is None])]
-            metrics = scores.figures(episodes) | {"reward": fmean(reward(x, flags) for group in groups for x in group)}
-            metrics["flat_groups"] = fmean(len({reward(episode, flags) for episode in group}) == 1 for group in groups)
+            groups = into_groups(episodes, flags.group_size)
+            metrics = scores.figures(episodes) | reward_figures(groups, flags)
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= update(learner, training_rows(groups, flags), flags)
@@ -295,9 +307,8 @@ def main(flags: TrainGrpo) -> None:
 
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
-                    library, counts = ranks.on_first(
-                        partial(forge_library, run, flags, step, library, chat, benchmark, evidence)
-                    )
+                    cycle = partial(forge_library, run, flags, step, library, chat, benchmark, evidence)
+                    library, counts = ranks.on_first(cycle)
                 metrics |= counts
                 evidence.outcomes.clear()
 

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Annotated
 
 import tyro
-from tqdm import tqdm
 
 import envs
 from skillforge import files, ranks, saved
@@ -124,7 +123,7 @@ def main(flags: TrainSft) -> None:
     steps = math.ceil(len(order) / flags.episodes_per_step)
 
     with run.catching_signals():
-        for step in (bar := tqdm(range(done + 1, steps + 1), "SFT", disable=ranks.rank() > 0 or None)):
+        for step in (bar := ranks.progress("SFT", done, steps)):
             began = time.perf_counter()
             batch = order[(step - 1) * flags.episodes_per_step : step * flags.episodes_per_step]
             rows = [row for episode in batch for row in episode.rows]

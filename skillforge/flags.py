@@ -1,5 +1,6 @@
 """The flags that mean the same in every script, and how a script starts."""
 
+import io
 import math
 import re
 import sys
@@ -106,6 +107,8 @@ def inherit_form(flags: Common, args: Sequence[str]) -> None:
 
 def launch(commands: dict[Any, Callable[[Any], object]], about: str | None, args: Sequence[str] | None = None) -> None:
     """Parse one of the dataclasses and call its function. A UserError ends the script with its one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's odd character must not end a run in a log file
     args = sys.argv[1:] if args is None else args
     if len(commands) == 1:
         flags = tyro.cli(next(iter(commands)), args=args, description=about)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from skillforge.errors import UserError
 
 T = TypeVar("T")
@@ -67,9 +69,12 @@ def spread(work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> li
     return [result for share in gather(work(items[start:stop])) for result in share]
 
 
+def progress(label: str, done: int, steps: int) -> Any:
+    """The steps that are left, with a progress bar where rank 0 writes to a terminal."""
+    return tqdm(range(done + 1, steps + 1), label, steps, initial=done, disable=True if rank() else None)
+
+
 def say(message: str) -> None:
     """Print once, above any progress bar."""
     if rank() == 0:
-        from tqdm import tqdm
-
         tqdm.write(message)

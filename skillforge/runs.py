@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skillforge import files, ranks, saved
-from skillforge.episodes import Benchmark, Episode
+from skillforge.episodes import Benchmark, Episode, Task
 from skillforge.errors import UserError
 from skillforge.flags import Common
 from skillforge.skills import Library
@@ -43,6 +43,14 @@ def library_path(flags: Common, benchmark: Benchmark) -> Path | None:
 def load_library(flags: Common, benchmark: Benchmark) -> Library:
     path = library_path(flags, benchmark)
     return Library.load(path) if path else Library()
+
+
+def warn_of_stray_types(library: Library, tasks: list[Task]) -> None:
+    """A mistyped `task_type` would otherwise just keep its skill out of the prompts."""
+    known = {task.type for task in tasks if task.type}
+    stray = {skill.task_type for skill in library.live() if skill.task_type} - known
+    if known and stray:
+        ranks.say(f"warning: no task has the task_type {sorted(stray)} of some skills; the types are {sorted(known)}")
 
 
 def pre_retirement_flags(folder: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from skillforge import files, models, ranks
 from skillforge.episodes import Row
 from skillforge.tokens import Tokens
 
+FORGING = {"forge_every": 1, "retire_below": 0.0, "device": "cpu", "max_mutations": 1, "top_k": 1}
 CASES = {
     "full": {},
     "small micro-batches": {"micro_batch_tokens": 1, "recompute": "on"},
@@ -60,14 +61,7 @@ def fail_on_one_rank(model, out):
 
 def train_whole_and_broken(model, out, teacher):
     """Also records the library that each rank holds at the end."""
-    settings = {
-        "forge_every": 1,
-        "teacher": teacher,
-        "retire_below": 0.0,
-        "device": "cpu",
-        "max_mutations": 1,
-        "top_k": 1,
-    }
+    settings = FORGING | {"teacher": teacher}
     report, real = {}, train_grpo.Run.end_step
 
     def end_step(run, step, learner, library, *args, **options):
@@ -81,14 +75,7 @@ def train_whole_and_broken(model, out, teacher):
 
 
 def resume_broken(model, out, teacher):
-    settings = {
-        "forge_every": 1,
-        "teacher": teacher,
-        "retire_below": 0.0,
-        "device": "cpu",
-        "max_mutations": 1,
-        "top_k": 1,
-    }
+    settings = FORGING | {"teacher": teacher}
     train_grpo.main(grpo_flags(model, out, steps=4, resume=True, **settings))
 
 

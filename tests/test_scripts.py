@@ -1,6 +1,7 @@
 """The scripts as a user meets them."""
 
 import itertools
+import os
 import random
 import re
 import subprocess
@@ -258,3 +259,10 @@ def test_the_manuals_environment_runs(api, tmp_path):
     api.answer = lambda messages: "50"
     results, _ = evaluated(tmp_path / "out", "--env", tmp_path / "sums.py", "--model", api.url)
     assert (results["n"], results["success"]) == (50, 0.1)
+
+
+def test_a_mistyped_task_type_is_named_in_any_locale(tmp_path):
+    Library([Skill("s1", "Iron", "Quench it.", task_type="Irön")]).save(tmp_path / "skills.json")
+    args = ["--skills", tmp_path / "skills.json", "--out", tmp_path / "out", "--dry-run"]
+    printed = run("forge.py", "pre-retire", *args, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert r"no task has the task_type ['Ir\xf6n']" in printed
