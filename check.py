@@ -58,7 +58,7 @@ def gap(learner: Learner, rows: list[Row]) -> float:
 
 
 def main(flags: Check) -> None:
-    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    run, benchmark = Run(flags), envs.from_flags(flags)
     library, tokens = load_library(flags, benchmark), Tokens(flags.model, flags.think)
     tasks = scores.choose_tasks(benchmark, benchmark.train_split, ranks.count())
     train_grpo.check_setup(flags)

@@ -12,14 +12,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
 from skillforge import files, skills
 from skillforge.episodes import Benchmark, Expert, Step, Task
 from skillforge.errors import UserError
-from skillforge.flags import launch
+from skillforge.flags import Common, launch
 from skillforge.skills import Skill, words
 
 # The smithy. An order takes three actions: heat the metal, shape the item with the right tool, quench it in the
@@ -165,19 +165,21 @@ class Smithy(Benchmark):
         return lambda step: next(plan)
 
 
-def load(name: str | Path, data: str | Path | None = None) -> Benchmark:
-    """A built-in benchmark, or the one subclass of Benchmark in your own .py file."""
-    name, folder = str(name), Path(data).expanduser() if data else None
-    if name == "smithy":
-        return Smithy(folder)
-    if name == "alfworld":
-        from skillforge.tasks.alfworld import ALFWorld
+BUILT_IN = {"alfworld": "ALFWorld", "webshop": "WebShop", "search": "Search", "reasoning": "Reasoning"}  # in tasks/
 
-        return ALFWorld(folder)
+
+def find(name: str) -> type[Benchmark]:
+    """A built-in benchmark, or the one subclass of Benchmark in your own .py file."""
+    if name == "smithy":
+        return Smithy
+    if name in BUILT_IN:
+        return getattr(importlib.import_module(f"skillforge.tasks.{name}"), BUILT_IN[name])
     path = Path(name).expanduser()
     spec = importlib.util.spec_from_file_location(f"user_env_{path.stem}", path)
     if not (spec and spec.loader and path.is_file()):
-        raise UserError(f"there is no benchmark {name!r}: use smithy, alfworld, or the path of your own .py file")
+        raise UserError(
+            f"there is no benchmark {name!r}: use smithy, {', '.join(BUILT_IN)}, or the path of your own .py file"
+        )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
     spec.loader.exec_module(module)
@@ -189,7 +191,25 @@ def load(name: str | Path, data: str | Path | None = None) -> Benchmark:
         )
     if not inspect.signature(benchmarks[0]).parameters:
         raise UserError(f"{path}: {benchmarks[0].__name__} is given --data when it is made; write __init__(self, data)")
-    return benchmarks[0](folder)
+    return benchmarks[0]
+
+
+def load(name: str | Path, data: str | Path | None = None, **options: Any) -> Benchmark:
+    """`options` are the further parameters of the benchmark's __init__."""
+    kind = find(str(name))
+    known = list(inspect.signature(kind).parameters)[1:]
+    if unknown := sorted(set(options) - set(known)):
+        raise UserError(f"{name} has no option {unknown[0]!r}: " + (f"use {', '.join(known)}" if known else "drop it"))
+    return kind(Path(data).expanduser() if data else None, **options)
+
+
+def from_flags(flags: "Common | Play") -> Benchmark:
+    options = {}
+    for key, equals, value in (option.partition("=") for option in flags.env_options):
+        if not equals or key in ("name", "data"):
+            raise UserError(f"--env-options has {key!r}: write the benchmark's own choices, each as KEY=VALUE")
+        options[key.replace("-", "_")] = value
+    return load(flags.env, flags.data, **options)
 
 
 @dataclass
@@ -200,6 +220,8 @@ class Play:
     """A benchmark's name, or the path of your own .py file."""
     data: Path | None = None
     """The benchmark's data."""
+    env_options: tuple[str, ...] = ()
+    """The benchmark's own choices, each as KEY=VALUE."""
     split: str | None = None
     """Default: the training split."""
     task: int = 0
@@ -207,7 +229,7 @@ class Play:
 
 
 def play(flags: Play) -> None:
-    benchmark = load(flags.env, flags.data)
+    benchmark = from_flags(flags)
     tasks = benchmark.tasks(flags.split or benchmark.train_split)
     if flags.task >= len(tasks):
         raise UserError(f"--task is {flags.task} and the split has {len(tasks)} tasks: give a lower number")

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import tyro
 
 import envs
-from skillforge import files, ranks, saved, scores, teacher
+from skillforge import files, lift, ranks, saved, scores, teacher
 from skillforge.chat import Chat
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
@@ -35,8 +35,8 @@ Record = dict[str, Any]
 class Rules(teacher.TeacherFlags):
     """The thresholds of the forging cycle. f is fitness, U the episodes that retrieved a skill."""
 
-    fitness: Literal["ratio", "average"] = "ratio"
-    """ratio: C/U, the share of those episodes that succeeded. average: its moving average."""
+    fitness: Literal["ratio", "average", "lift"] = "ratio"
+    """ratio: C/U, the share of them that succeeded. average: its moving average. lift (ours): the skill's effect."""
     min_uses: int = 5
     """Below this U, f is 0.5 and a skill is not mutated."""
     promote_uses: int = 10
@@ -57,12 +57,22 @@ class Rules(teacher.TeacherFlags):
     """Active becomes stable at this f or more. Mutation ends at it."""
     stable_uses: int = 30
     """The U that it must have for that."""
-    max_mutations: int = 5
-    """In one cycle."""
+    max_mutations: int | None = None
+    """In one cycle. Default: 5, or 2 under lift, where more would spread the evidence too thin."""
     max_failures: int = 8
     """Recent failed episodes that the teacher sees."""
     cap: int = 100
     """Of live skills."""
+    retire_harm: float = lift.CLEAR_HARM
+    """Under lift, a skill is retired when the evidence that it harms is over this."""
+    stable_z: float = lift.CLEAR_Z
+    """Under lift, active becomes stable when the lift is this many standard errors above zero,"""
+    demote_z: float = 1.0
+    """and active again below this many."""
+
+    @property
+    def mutations(self) -> int:
+        return (2 if self.fitness == "lift" else 5) if self.max_mutations is None else self.max_mutations
 
     def f(self, skill: Skill) -> float:
         moving = self.fitness == "average" and skill.uses >= self.min_uses
@@ -116,13 +126,30 @@ def stabilise(library: Library, rules: Rules, step: int) -> None:
             library.move(skill, "stable", step, "stabilised")
 
 
+def judge_by_lift(library: Library, rules: Rules, step: int) -> None:
+    """Ours, in place of demote, retire and stabilise. A stable skill that harms is demoted and retired at once."""
+    harmful = [skill for skill in library.live() if skill.state != "trial" and skill.lift.harm > rules.retire_harm]
+    for skill in library.in_state("stable"):
+        if skill.lift.z < rules.demote_z or skill in harmful:
+            library.move(skill, "active", step, "demoted")
+    for skill in sorted(harmful, key=lambda skill: -skill.lift.harm)[: rules.max_retirements] if rules.retire else []:
+        library.move(skill, "retired", step, "harmful lift")
+    for skill in library.in_state("active"):
+        if skill.lift.z > rules.stable_z and skill not in harmful:
+            library.move(skill, "stable", step, "stabilised")
+
+
 def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Skill]:
-    """Distinct skills of middling fitness, the weaker ones more often."""
-    middling = [
-        skill for skill in library.in_state("active") if rules.retire_below <= rules.f(skill) <= rules.stable_above
-    ]
-    pool, parents = [skill for skill in middling if skill.uses >= rules.min_uses and rules.f(skill) < 1], list[Skill]()
-    while pool and len(parents) < rules.max_mutations:
+    """Distinct skills of middling fitness, or under lift those that stay undecided. The weaker ones more often."""
+
+    def middling(skill: Skill) -> bool:
+        if rules.fitness == "lift":
+            return skill.uses >= rules.stable_uses and skill.lift.harm <= rules.retire_harm
+        return skill.uses >= rules.min_uses and rules.retire_below <= rules.f(skill) <= rules.stable_above
+
+    pool = [skill for skill in library.in_state("active") if middling(skill) and rules.f(skill) < 1]
+    parents: list[Skill] = []
+    while pool and len(parents) < rules.mutations:
         parents += rng.choices(pool, weights=[1 - rules.f(skill) for skill in pool])
         pool.remove(parents[-1])
     return parents
@@ -140,7 +167,8 @@ def mutate(library: Library, rules: Rules, step: int, chat: Chat, environment: s
 
 def cap(library: Library, rules: Rules, step: int) -> None:
     excess = max(0, len(library.live()) - rules.cap)
-    for skill in sorted(library.in_state("active"), key=rules.f)[:excess]:
+    merit = (lambda skill: skill.lift.z) if rules.fitness == "lift" else rules.f
+    for skill in sorted(library.in_state("active"), key=merit)[:excess]:
         library.move(skill, "retired", step, "cap")
 
 
@@ -154,10 +182,13 @@ def cycle(
 ) -> list[Record]:
     """The six operations, in the paper's order. Returns what the teacher was asked and what came of it."""
     promote(library, rules, step)
-    demote(library, rules, step)
-    if rules.retire:
-        retire(library, rules, step)
-    stabilise(library, rules, step)
+    if rules.fitness == "lift":
+        judge_by_lift(library, rules, step)
+    else:
+        demote(library, rules, step)
+        if rules.retire:
+            retire(library, rules, step)
+        stabilise(library, rules, step)
     exchanges = mutate(library, rules, step, chat, environment, evidence or Evidence()) if chat else []
     if rules.retire:
         cap(library, rules, step)
@@ -172,7 +203,7 @@ def append_only(
     for task_type, outcomes in evidence.outcomes.items():
         failures = evidence.of_type.get(task_type, [])
         if fmean(outcomes) < rules.retire_below:
-            for part in range(min(3, rules.max_mutations, len(failures))):  # each from other failures
+            for part in range(min(3, rules.mutations, len(failures))):  # each from other failures
                 request = teacher.growth_request(environment, task_type, failures[part::3])
                 requests.append((request, {"title": "Lesson", "task_type": task_type or None}))
     promote(library, rules, step)
@@ -180,7 +211,7 @@ def append_only(
 
 
 def write_skills(
-    library: Library, rules: Rules, step: int, chat: Chat, requests: list[tuple[str, Any]], reason: str
+    library: Library, rules: teacher.TeacherFlags, step: int, chat: Chat, requests: list[tuple[str, Any]], reason: str
 ) -> list[Record]:
     """Add a skill for each usable reply. A failed call, an unusable reply or a copy is counted and skipped."""
     conversations = [teacher.conversation(request) for request, _ in requests]
@@ -204,7 +235,7 @@ def write_skills(
         else:
             exchange.update(outcome="usable", skill=library.add(step, reason, **fields).id)
     if failed := [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]:
-        ranks.say(f"warning: the teacher failed {len(failed)} of {len(requests)} calls; training goes on: {failed[0]}")
+        ranks.say(f"warning: the teacher failed {len(failed)} of {len(requests)} calls; the run goes on: {failed[0]}")
     return exchanges
 
 
@@ -266,7 +297,7 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
 
 
 def run_pre_retire(flags: PreRetire) -> None:
-    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    run, benchmark = Run(flags), envs.from_flags(flags)
     library = load_library(flags, benchmark)
     train = benchmark.tasks(benchmark.train_split)
     tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))
@@ -315,7 +346,7 @@ def run_cycle(flags: Cycle) -> None:
         raise UserError(f"--out {flags.out} exists: name a new file")
     if flags.failures_from:
         evidence.add(pre_retirement_episodes(flags.failures_from), flags.max_failures)
-    chat = teacher.connect(flags) if flags.max_mutations else None
+    chat = teacher.connect(flags) if flags.mutations else None
     known, step = len(library.events), max((event["step"] for event in library.events), default=0) + 1
     exchanges = cycle(library, flags, step, chat, flags.env, evidence)
     library.save(flags.out)

@@ -9,6 +9,7 @@ Defaults are the paper's. Two things are ours: rows whose advantages are all zer
 
 from __future__ import annotations
 
+import random
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -19,11 +20,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import envs
 import forge
-from skillforge import files, ranks, saved, scores, teacher
+from skillforge import files, lift, ranks, saved, scores, teacher
 from skillforge.chat import Chat, sampler_chat
 from skillforge.episodes import Benchmark, Episode, Row, Task
 from skillforge.errors import UserError
-from skillforge.flags import Training, launch
+from skillforge.flags import Common, Training, launch
 from skillforge.meter import Meter, Tally
 from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
 from skillforge.runs import Run, load_library, warn_of_stray_types
@@ -40,13 +41,31 @@ FULL_LR, LORA_LR = 1e-6, 2e-5
 
 
 @dataclass(kw_only=True)
-class TrainGrpo(Training, forge.Rules):
+class Forging(Common, forge.Rules):
+    """Playing groups and forging the library: the part that needs no training, and that `forge.py evolve` shares."""
+
     steps: int = 200
     """Each plays one batch and learns from it."""
     tasks_per_step: int = 16
     """Groups in a batch."""
     group_size: int = 8
     """Episodes of one task."""
+    library: Literal["forge", "fixed", "append"] = "forge"
+    """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
+    forge_every: int = 10
+    """Steps between cycles."""
+    average_decay: float = 0.95
+    """Of the moving average, per episode."""
+    withhold: int = 2
+    """Under lift, the episodes of a group that go without each skill. At most half of them do."""
+    suspect_harm: float = 1.5
+    """Past this evidence of harm a skill is tried more often, and withheld from half of each group."""
+    lift_decay: float = 0.97
+    """Of the sums behind the lift, per step."""
+
+
+@dataclass(kw_only=True)
+class TrainGrpo(Training, Forging):
     clip: float = 0.2
     """How far a token's probability ratio may move from 1 within a step."""
     kl: float = 0.001
@@ -69,28 +88,26 @@ class TrainGrpo(Training, forge.Rules):
     """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
     gap_warning: float = 0.1
     """Warn when sampler and learner differ by more than this, in mean log-probability."""
-    library: Literal["forge", "fixed", "append"] = "forge"
-    """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
-    forge_every: int = 10
-    """Steps between cycles."""
-    average_decay: float = 0.95
-    """Of the moving average, per episode."""
     valid_every: int = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: int | None = None
     """Validate on only this many tasks."""
 
 
-def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo) -> list[Job]:
-    """The episodes of a group share their task and skills, and differ in their seed."""
-    start, seed = (step - 1) * flags.tasks_per_step, derive_seed(flags.seed, "grpo")
-    tasks = draw_tasks(train, start, flags.tasks_per_step, seed)
-    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size)
-    return [
-        Job(task, retrieved[t], derive_seed(flags.seed, "grpo", step, t, member))
-        for t, task in enumerate(tasks)
-        for member in range(flags.group_size)
-    ]
+def draw_jobs(train: list[Task], library: Library, step: int, flags: Forging) -> list[Job]:
+    """The episodes of a group share their task and skills, and differ in their seed. Under lift each lacks a few."""
+    start, size, by_lift = (step - 1) * flags.tasks_per_step, flags.group_size, flags.fitness == "lift"
+    tasks = draw_tasks(train, start, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
+    suspects = {
+        skill.id for skill in library.live() if by_lift and flags.suspect_harm < skill.lift.harm <= flags.retire_harm
+    }
+    rng, jobs = random.Random(derive_seed(flags.seed, "withhold", step)), []
+    for t, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k, size, suspects)):
+        counts = [size // 2 if skill.id in suspects else min(flags.withhold, size // 2) for skill in skills]
+        for member, withheld in enumerate(lift.withhold(skills, counts, size, rng) if by_lift else [[]] * size):
+            shown = [skill for skill in skills if skill.id not in withheld]
+            jobs.append(Job(tasks[t], shown, derive_seed(flags.seed, "grpo", step, t, member), withheld))
+    return jobs
 
 
 def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
@@ -98,6 +115,12 @@ def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
     groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
     scored = [[episode for episode in group if episode.error is None] for group in groups]
     return [group for group in scored if group]
+
+
+def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
+    library.credit(episodes, flags.average_decay)
+    if flags.fitness == "lift":
+        lift.measure(library.live(), into_groups(episodes, flags.group_size), flags.lift_decay)
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -183,7 +206,7 @@ def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, flo
 
 def forge_library(
     run: Run,
-    flags: TrainGrpo,
+    flags: Forging,
     step: int,
     library: Library,
     chat: Chat | None,
@@ -205,10 +228,8 @@ def forge_library(
             f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}"
         )
     rate = fmean(success for results in evidence.outcomes.values() for success in results)
-    if flags.library == "forge" and flags.retire and rate < flags.retire_below:
-        ranks.say(
-            f"warning: at {rate:.0%} success even good skills fall below --retire-below; lower it, or use --no-retire"
-        )
+    if flags.library == "forge" and flags.retire and flags.fitness != "lift" and rate < flags.retire_below:
+        ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
     return library, {f"teacher_{name}": outcomes[name] for name in ("usable", "unusable", "copy", "failed")}
 
 
@@ -258,18 +279,21 @@ def main(flags: TrainGrpo) -> None:
         raise UserError(
             "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
         )
-    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    run, benchmark = Run(flags), envs.from_flags(flags)
     train = scores.choose_tasks(benchmark, benchmark.train_split, None)
     valid = scores.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
     checkpoint, done = run.last_checkpoint()
-    if done >= flags.steps and saved.note_in(run.folder / "final").get("step") == done and run.finished("final"):
+    ended = saved.note_in(run.folder / "final").get("step", 0)
+    if ended >= max(done, flags.steps) and run.finished("final"):
         return
+    if ended > done:
+        raise UserError(f"{run.folder} ended at step {ended} and has no checkpoint to go on from: name a new --out")
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else load_library(flags, benchmark)
     evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
     warn_of_stray_types(library, train)
     forging = flags.library != "fixed" and flags.top_k > 0
     chat = None
-    if forging and flags.max_mutations and flags.teacher != "policy":
+    if forging and flags.mutations and flags.teacher != "policy":
         chat = teacher.connect(flags)  # before the policy loads, so that a dead URL shows at once
     tokens = Tokens(flags.model, flags.think)
 
@@ -293,7 +317,7 @@ def main(flags: TrainGrpo) -> None:
             jobs = draw_jobs(train, library, step, flags)
             with meter.phase("play"):
                 episodes = scores.play_on_all_ranks(benchmark, jobs, player, flags)
-            library.credit(episodes, flags.average_decay)
+            credit(library, episodes, flags)
             evidence.add(episodes, flags.max_failures)
 
             # Compute advantages, update, and send the new weights to the sampler.

@@ -91,7 +91,7 @@ def main(flags: TrainSft) -> None:
         raise UserError("give either --from, a pre-retirement folder, or --expert-episodes N")
     if flags.source and not flags.dry_run:
         flags = with_form_of(flags.source, flags)
-    run, benchmark = Run(flags), envs.load(flags.env, flags.data)
+    run, benchmark = Run(flags), envs.from_flags(flags)
     if flags.dry_run or run.finished("final"):
         return
     if flags.source and not flags.skills:

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from skillforge import saved
 from skillforge.errors import UserError
-from skillforge.flags import Compute
-from skillforge.rollout import Reply
+from skillforge.flags import Compute, Frozen
+from skillforge.rollout import ChatPlayer, ModelPlayer, Player, Reply
 from skillforge.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -23,10 +24,10 @@ Messages = list[dict[str, str]]
 Chat = Callable[[Sequence[Messages], Sequence[int], int, float], Sequence[Reply | Exception]]
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-TIMEOUT_SECONDS, RETRIES, CONCURRENT_CALLS = 300, 2, 8
+TIMEOUT_SECONDS, RETRIES = 300, 2
 
 
-def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
+def api_chat(url: str, model: str | None, role: str, name_flag: str, concurrency: int = 8) -> Chat:
     """Makes one small call at once, so that a wrong URL, key or model name shows before any long work."""
     import openai
 
@@ -50,8 +51,10 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
         messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         try:
             settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
-            choice = client.chat.completions.create(model=model, messages=messages, **settings).choices[0]
-            return Reply(choice.message.content or "", finished=choice.finish_reason != "length")
+            answer = client.chat.completions.create(model=model, messages=messages, **settings)
+            choice, used = answer.choices[0], answer.usage
+            usage = (used.prompt_tokens or 0, used.completion_tokens or 0) if used else (0, 0)
+            return Reply(choice.message.content or "", finished=choice.finish_reason != "length", usage=usage)
         except openai.BadRequestError as error:  # this request's own fault, such as its length
             return ValueError(cause(error))
         except Exception as error:  # also a reply of the wrong shape, which the client does not check
@@ -73,7 +76,7 @@ def api_chat(url: str, model: str | None, role: str, name_flag: str) -> Chat:
     def chat(
         conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float
     ) -> list[Reply | Exception]:
-        with ThreadPoolExecutor(CONCURRENT_CALLS) as pool:
+        with ThreadPoolExecutor(concurrency) as pool:
             return list(
                 pool.map(functools.partial(ask, max_tokens=max_tokens, temperature=temperature), conversations, seeds)
             )
@@ -97,8 +100,10 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
         except Exception as error:  # no weights, no memory, or too long a prompt
             return [error] * len(prompts)
         begun = [messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in conversations]
-        pairs = zip(begun, samples, strict=True)
-        return [Reply(start + tokens.decode(x.ids), finished=x.ids[-1] in tokens.stop) for start, x in pairs]
+        return [
+            Reply(start + tokens.decode(x.ids), finished=x.ids[-1] in tokens.stop, usage=(len(prompt), len(x.ids)))
+            for start, prompt, x in zip(begun, prompts, samples, strict=True)
+        ]
 
     return chat
 
@@ -115,3 +120,15 @@ def local_chat(model: str, compute: Compute) -> Chat:
         return TransformersSampler(models.load_model(model, models.pick_dtype(compute.precision, device), device))
 
     return sampler_chat(get_sampler, Tokens(model))
+
+
+def frozen_agent(flags: Frozen) -> tuple[Player, Chat]:
+    """--model, local or behind a URL: as a player, and to be asked other things."""
+    if saved.is_url(flags.model):
+        chat = api_chat(flags.model, flags.api_model, "model", "--api-model", flags.concurrency)
+        return ChatPlayer(chat, flags.temperature), chat
+    tokens = Tokens(flags.model, flags.think)
+    from skillforge.sampler import load_sampler
+
+    sampler = load_sampler(flags)
+    return ModelPlayer(sampler, tokens, flags.temperature), sampler_chat(lambda: sampler, Tokens(flags.model))

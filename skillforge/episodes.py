@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from skillforge.errors import UserError
@@ -43,6 +44,12 @@ class Env(Protocol):
 Expert = Callable[[Step], str]  # sees what a player sees, one step after another, and names the next action
 
 
+def after_thinking(reply: str) -> str:
+    """What follows the reasoning: nothing, if the reply never left it."""
+    answer = reply.rpartition("</think>")[2].strip()
+    return "" if "<think>" in answer else answer
+
+
 class Benchmark:
     """Subclass this and write `tasks` and `start`. The rest is optional."""
 
@@ -51,6 +58,8 @@ class Benchmark:
     max_turns = 10  # the default of --max-turns; the rollout enforces it
     train_split, valid_split, test_split = "train", "valid", "test"
     seed_skills: Path | None = None  # the default of --skills
+    score_name = "score"  # what Step.score is called in tables
+    settings: Mapping[str, Any] = MappingProxyType({})  # the choices that a result depends on, for results.json
 
     def __init__(self, data: Path | None = None) -> None:
         self.data = data
@@ -71,6 +80,23 @@ class Benchmark:
             except Exception as error:
                 steps.append(error)
         return steps
+
+    def reply_format(self, think: bool) -> str:
+        """The prompt's line about how to reply. `read_action` and `write_action` go with it."""
+        tagged = "Reason inside <think> </think>, then give exactly one action inside <action> </action>."
+        return tagged if think else "Reply with one action."
+
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        """The last tagged action after the reasoning, or a bare single line that was not cut off. Else None."""
+        answer = after_thinking(reply)
+        if "</action>" in answer:
+            _, opened, action = answer.rpartition("</action>")[0].rpartition("<action>")
+            return action.strip() or None if opened else None
+        return answer if finished and answer and "\n" not in answer and "<action>" not in answer else None
+
+    def write_action(self, action: str, think: bool) -> str:
+        """The reply in which an expert gives this action."""
+        return f"<action>{action}</action>" if think else action
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         """A scripted player for the warm-up to imitate."""
@@ -114,6 +140,7 @@ class Episode:
     score: float = 0.0
     cuts: int = 0  # prompts that had to be shortened
     error: str | None = None  # the environment or the API failed: neither a win nor a loss
+    withheld_ids: list[str] = field(default_factory=list)  # retrieved but not shown, to measure their lift
 
     def readable(self) -> dict[str, Any]:
         """Everything but the tokens, ready for JSON."""

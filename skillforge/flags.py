@@ -19,8 +19,9 @@ AT_LEAST_ONE = {
     *("steps", "tasks_per_step", "group_size", "batch_size", "episodes", "expert_episodes", "epochs", "limit"),
     *("max_turns", "max_prompt_tokens", "max_reply_tokens", "micro_batch_tokens", "updates_per_batch"),
     *("save_every", "keep_checkpoints", "forge_every", "valid_limit", "teacher_tokens", "episodes_per_step"),
+    *("concurrency", "withhold", "jobs", "gpus", "max_calls", "max_total_tokens"),
 }
-AT_MOST_ONE = {"gpu_memory", "gamma", "average_decay", "significance"}  # and every threshold, *_below and *_above
+AT_MOST_ONE = {"gpu_memory", "gamma", "significance"}  # and all that end in _below, _above or _decay
 
 
 @dataclass(kw_only=True)
@@ -31,6 +32,8 @@ class Compute:
     """auto: the first of the three that is there."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """To compute in. auto: bf16 where the hardware has it. Trained weights are always fp32."""
+    concurrency: int = 8
+    """Calls to an API that are under way at once."""
 
 
 @dataclass(kw_only=True)
@@ -43,6 +46,8 @@ class Common(Form, Compute):
     """A benchmark's name, or the path of your own .py file."""
     data: Path | None = None
     """The benchmark's data."""
+    env_options: tuple[str, ...] = ()
+    """The benchmark's own choices, each as KEY=VALUE."""
     model: str = "Qwen/Qwen2.5-7B-Instruct"
     """A hub name, a model folder or a run folder."""
     skills: Path | None = None
@@ -59,6 +64,14 @@ class Common(Form, Compute):
     """Hold the frozen base in 4 bits. For LoRA."""
     dry_run: bool = False
     """Check the flags, data, skills and teacher, then stop."""
+
+
+@dataclass(kw_only=True)
+class Frozen(Common):
+    """For commands that train nothing, where --model may also be an OpenAI-compatible URL."""
+
+    api_model: str | None = None
+    """When --model is an OpenAI-compatible URL, the model's name there. Default: the only one that it serves."""
 
 
 @dataclass(kw_only=True)
@@ -91,7 +104,7 @@ def check_ranges(flags: Any) -> None:
         if type(value) not in (int, float):
             continue
         low = 1 if name in AT_LEAST_ONE else 0
-        high = 1 if name in AT_MOST_ONE or name.endswith(("_below", "_above")) else math.inf
+        high = 1 if name in AT_MOST_ONE or name.endswith(("_below", "_above", "_decay")) else math.inf
         if not (low <= value <= high and math.isfinite(value)):
             allowed = f"from {low} to {high}" if high == 1 else f"of {low} or more"
             raise UserError(f"--{name.replace('_', '-')} is {value}: give a number {allowed}")

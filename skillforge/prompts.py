@@ -1,4 +1,4 @@
-"""The one prompt builder, in its two forms, and the reading of a reply."""
+"""The one prompt builder, in its two forms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from string import Template
 from typing import TYPE_CHECKING, Literal
 
 from skillforge import files
-from skillforge.episodes import Episode, Row, Step, Turn
+from skillforge.episodes import Benchmark, Episode, Row, Step, Turn
 from skillforge.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 WORDING = "$instructions\n$format\n\nTask: $goal\n\n$skills\n\n$history\n\n$observation\n\n$actions"
 FIELDS = re.findall(r"\$(\w+)", WORDING)
-THINK_FORMAT = "Reason inside <think> </think>, then give exactly one action inside <action> </action>."
-BARE_FORMAT = "Reply with one action."
 CUT = " [...] "
 
 
@@ -55,17 +53,6 @@ class Form:
         return Template(text)
 
 
-def read_action(reply: str) -> str | None:
-    """The last tagged action after the reasoning, or a bare single line. None for anything else."""
-    answer = reply.rpartition("</think>")[2].strip()
-    if "<think>" in answer:
-        return None
-    if "</action>" in answer:
-        _, opened, action = answer.rpartition("</action>")[0].rpartition("<action>")
-        return action.strip() or None if opened else None
-    return answer if answer and "\n" not in answer and "<action>" not in answer else None
-
-
 def shorten(text: str, length: int) -> str:
     """At most about `length` characters, with the cut in the middle marked."""
     return text if len(text) <= length else text[: length // 2] + CUT + text[len(text) - length // 2 :]
@@ -82,16 +69,16 @@ class Dialogue:
         self,
         episode: Episode,
         skills: Sequence[Skill],
-        instructions: str,
+        benchmark: Benchmark,
         form: Form,
         wording: Template,
         tokens: Tokens | None,
     ) -> None:
         self.episode, self.form, self.wording, self.tokens = episode, form, wording, tokens
         self.fixed = {
-            "instructions": instructions,
+            "instructions": benchmark.instructions,
             "goal": episode.task.goal,
-            "format": THINK_FORMAT if form.think else BARE_FORMAT,
+            "format": benchmark.reply_format(form.think),
         }
         self.skills = "\n".join(["Skills:", *map(describe, skills)]) if skills else ""
         self.messages: list[dict[str, str]] = []

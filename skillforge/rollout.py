@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from skillforge.episodes import Benchmark, Env, Episode, Expert, Step, Task, Turn
 from skillforge.errors import UserError
-from skillforge.prompts import Dialogue, Form, read_action
+from skillforge.prompts import Dialogue, Form
 from skillforge.skills import Skill
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Job:
     task: Task
     skills: Sequence[Skill]
     seed: int
+    withheld_ids: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Reply:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finished: bool = True  # False when the token limit cut it off
+    usage: tuple[int, int] = (0, 0)  # tokens of the prompt and of the reply; an API may not say
 
 
 @dataclass
@@ -98,7 +100,10 @@ class ModelPlayer:
     def reply(self, batch: Sequence[Live], max_tokens: int) -> Sequence[Reply]:
         prompts, seeds, stop = [live.dialogue.ids for live in batch], [live.seed() for live in batch], self.tokens.stop
         samples = self.sampler.sample(prompts, seeds, max_tokens, self.temperature, stop)
-        return [Reply(self.tokens.decode(x.ids), x.ids, x.logprobs, x.ids[-1] in stop) for x in samples]
+        return [
+            Reply(self.tokens.decode(x.ids), x.ids, x.logprobs, x.ids[-1] in stop, (len(prompt), len(x.ids)))
+            for prompt, x in zip(prompts, samples, strict=True)
+        ]
 
 
 @dataclass
@@ -128,7 +133,7 @@ class ExpertPlayer:
                 live.job.task, live.job.skills, random.Random(live.job.seed)
             )
             action = live.expert(live.dialogue.step)
-            text = f"<action>{action}</action>" if live.dialogue.form.think else action
+            text = self.benchmark.write_action(action, live.dialogue.form.think)
             replies.append(Reply(text, [*self.tokens.encode(text), self.tokens.end]))
         return replies
 
@@ -143,14 +148,14 @@ def play(
 ) -> list[Episode]:
     """One episode a job, in order. Up to `batch_size` advance together, and a new one starts when one ends."""
     wording, max_turns = form.wording(), form.max_turns or benchmark.max_turns
-    episodes = [Episode(job.task, [skill.id for skill in job.skills]) for job in jobs]
+    episodes = [Episode(job.task, [skill.id for skill in job.skills], withheld_ids=job.withheld_ids) for job in jobs]
     waiting, batch = deque(zip(jobs, episodes, strict=True)), list[Live]()
     progress = tqdm(desc=label, total=len(jobs), unit="episode", leave=False, disable=None if label else True)
     try:
         while waiting or batch:
             while waiting and len(batch) < batch_size:
                 job, episode = waiting.popleft()
-                dialogue = Dialogue(episode, job.skills, benchmark.instructions, form, wording, player.tokens)
+                dialogue = Dialogue(episode, job.skills, benchmark, form, wording, player.tokens)
                 batch.append(live := Live(job, episode, dialogue))
                 try:
                     live.env = benchmark.start(job.task)
@@ -181,7 +186,7 @@ def act(
         if isinstance(reply, Exception):
             yield live, reply
             continue
-        action = read_action(reply.text) if reply.finished or "</action>" in reply.text else None
+        action = benchmark.read_action(reply.text, reply.finished)
         seen = live.dialogue.step
         live.dialogue.record(reply.text, reply.ids, reply.logprobs)
         live.episode.turns.append(Turn(seen.observation, reply.text, action))

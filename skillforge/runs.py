@@ -28,6 +28,7 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "teacher.jsonl", "events.jsonl")  # ev
 MAY_CHANGE = {  # on --resume: how long a run goes on and what it runs on, but not what it computes
     *("out", "resume", "dry_run", "steps", "save_every", "keep_checkpoints", "device", "precision", "sampler", "pack"),
     *("gpu_memory", "batch_size", "micro_batch_tokens", "recompute", "teacher", "teacher_model", "tensorboard"),
+    *("concurrency", "max_calls", "max_total_tokens", "variants", "seeds", "jobs", "gpus"),
 }
 
 

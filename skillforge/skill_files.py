@@ -1,12 +1,14 @@
 """Read and check the three kinds of skills file: ours, a plain list that a person typed, and SkillRL's banks."""
 
 import itertools
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from skillforge import files
 from skillforge.errors import UserError
+from skillforge.lift import Lift
 
 FORMAT = 1
 STATES = ("trial", "active", "stable", "retired")
@@ -80,7 +82,7 @@ def from_skillrl(bank: Record) -> list[Record]:
 def checked(entry: Any, number: int) -> Record:
     """One skill's fields. An empty or null value means the default."""
     try:
-        extra, record = tidy_keys(entry, (*TEXTS, *COUNTS, "average")), dict[str, Any]()
+        extra, record = tidy_keys(entry, (*TEXTS, *COUNTS, "average", "lift")), dict[str, Any]()
         for key in TEXTS:
             value = extra.pop(key, None)
             if value is not None and type(value) not in (str, int):
@@ -103,9 +105,18 @@ def checked(entry: Any, number: int) -> Record:
             raise ValueError("it has more `successes` than `uses`: mend the counts, or remove both")
         if type(record["average"]) not in (int, float) or not 0 <= record["average"] <= 1:
             raise ValueError("`average` must be a number from 0 to 1: mend it, or remove it")
+        record["lift"] = checked_lift(extra.pop("lift", None) or {})
     except ValueError as error:
         raise ValueError(f"skill {number}: {error}") from None
     return record | {"extra": extra}
+
+
+def checked_lift(sums: Any) -> Lift:
+    if isinstance(sums, dict) and set(sums) <= set(vars(Lift())) and {*map(type, sums.values())} <= {int, float}:
+        lift = Lift(**sums)
+        if abs(lift.a) < math.inf and all(0 <= value < math.inf for value in (lift.b, lift.v, lift.harm)):
+            return lift
+    raise ValueError("`lift` holds the sums a, b, v and harm that training measures: remove it, or rename your key")
 
 
 def give_ids(records: list[Record]) -> None:

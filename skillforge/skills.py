@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from rank_bm25 import BM25Plus
 from skillforge import files
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
+from skillforge.lift import Lift
 from skillforge.skill_files import FORMAT, read_library
 
 STOP_WORDS = frozenset({"a", "an", "and", "for", "in", "is", "it", "of", "on", "or", "some", "the", "to", "with"})
@@ -41,10 +42,19 @@ class Skill:
     parent: str | None = None
     average: float = 0.5  # moving average of success, for --fitness average
     extra: dict[str, Any] = field(default_factory=dict)  # keys of the user's own, kept as they are
+    lift: Lift = field(default_factory=Lift)  # measured only under --fitness lift
 
     def fitness(self, min_uses: int = 5) -> float:
         """C/U, and 0.5 until there is some evidence."""
         return self.successes / self.uses if self.uses >= max(min_uses, 1) else 0.5
+
+    def record(self) -> dict[str, Any]:
+        """As it is saved."""
+        record = asdict(self)
+        if self.lift == Lift():
+            del record["lift"]
+        extra = record.pop("extra")
+        return record | extra
 
     @property
     def text(self) -> str:
@@ -68,9 +78,7 @@ class Library:
         return cls([Skill(**record) for record in records], events, extra)
 
     def save(self, path: str | Path) -> None:
-        records = [asdict(skill) for skill in self.skills]
-        for record in records:
-            record.update(record.pop("extra"))
+        records = [skill.record() for skill in self.skills]
         files.write_json(Path(path), {"format": FORMAT, **self.extra, "skills": records, "events": self.events})
 
     def live(self) -> list[Skill]:
@@ -123,11 +131,13 @@ class Library:
             return self.live()
         return [skill for skill in self.live() if skill.task_type in (None, task.type)]
 
-    def retrieve(self, task: Task, k: int = 6, planned: Counter[str] | None = None) -> list[Skill]:
+    def retrieve(
+        self, task: Task, k: int = 6, planned: Counter[str] | None = None, suspects: Collection[str] = ()
+    ) -> list[Skill]:
         """The k best by relevance (scaled to 0..1) plus fitness. Deterministic, and changes nothing.
 
         Training passes `planned`, the uses that its batch has already handed out. One place then goes to the
-        least-used candidate, trial skills first: without it some skills would never be judged.
+        least-used candidate, trial skills first and then `suspects`: without it some skills would never be judged.
         """
         if k < 0:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
@@ -144,17 +154,19 @@ class Library:
                     chosen[skill.id] = skill
 
         if planned is not None:  # one place for the least used
-            fill(sorted(ranked, key=lambda skill: (skill.state != "trial", skill.uses + planned[skill.id])), 1)
+            fill(sorted(ranked, key=lambda x: (x.state != "trial", x.id not in suspects, x.uses + planned[x.id])), 1)
         own_type = [skill for skill in ranked if task.type is not None and skill.task_type == task.type]
         taken_by_others = sum(skill not in own_type for skill in chosen.values())
         fill(own_type, taken_by_others + k // 2)  # half of the places for the task's own type
         fill(ranked, k)  # the rest by rank
         return [skill for skill in ranked if skill.id in chosen]
 
-    def retrieve_for_training(self, tasks: Iterable[Task], k: int, group_size: int = 1) -> list[list[Skill]]:
+    def retrieve_for_training(
+        self, tasks: Iterable[Task], k: int, group_size: int = 1, suspects: Collection[str] = ()
+    ) -> list[list[Skill]]:
         planned: Counter[str] = Counter()
         retrieved = []
         for task in tasks:
-            retrieved.append(self.retrieve(task, k, planned))
+            retrieved.append(self.retrieve(task, k, planned, suspects))
             planned.update({skill.id: group_size for skill in retrieved[-1]})
         return retrieved

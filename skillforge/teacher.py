@@ -49,7 +49,7 @@ def connect(flags: TeacherFlags) -> Chat:
     if flags.teacher == "policy":
         raise UserError("there is no policy here to teach: give --teacher (a URL or a model), or --max-mutations 0")
     if saved.is_url(flags.teacher):
-        return api_chat(flags.teacher, flags.teacher_model, "teacher", "--teacher-model")
+        return api_chat(flags.teacher, flags.teacher_model, "teacher", "--teacher-model", flags.concurrency)
     return local_chat(flags.teacher, flags)
 
 

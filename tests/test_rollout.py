@@ -9,7 +9,7 @@ import train_grpo
 from skillforge import models, scores
 from skillforge.episodes import Benchmark, Step, Task
 from skillforge.errors import UserError
-from skillforge.prompts import BARE_FORMAT, Form, read_action
+from skillforge.prompts import Form
 from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, Reply, draw_tasks, play
 from skillforge.sampler import TransformersSampler
 from skillforge.skills import Skill
@@ -68,7 +68,7 @@ def jobs(count=1, skills=()):
     ],
 )
 def test_reading_an_action(reply, action):  # pitfall 18
-    assert read_action(reply) == action
+    assert Benchmark().read_action(reply) == action
 
 
 def test_the_papers_prompt_has_the_last_five_turns():
@@ -131,7 +131,8 @@ def test_a_long_prompt_loses_old_history_first(tiny, history, padding):  # pitfa
     assert max(map(len, player.ids)) <= 110 and sum(len(set(row.turns)) for row in episode.rows) == 8
     texts = [player.tokens.decode(ids) for ids in player.ids]
     assert all(
-        "Reach the end." in text and BARE_FORMAT in text and f"Room {n}." in text for n, text in enumerate(texts)
+        "Reach the end." in text and "Reply with one action." in text and f"Room {n}." in text
+        for n, text in enumerate(texts)
     )
     assert "Room 2." not in texts[-1] and ("[...]" in texts[-1]) == (padding == 2000)
 
