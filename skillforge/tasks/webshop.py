@@ -47,6 +47,7 @@ RECEIPT = (  # the original's last page, with its empty fields and its spelling
     "Reward Details|None"
 ).replace("|", SEP)
 
+Links = dict[str, Callable[[], object]]  # what a click on each text does
 Option = tuple[str, str] | str  # a synthetic goal's (name, value), or a human goal's value
 
 
@@ -152,14 +153,14 @@ def web_json(value: object) -> str:
 
 
 class Visit:
-    """One shopper's way through the pages. A page is its visible strings, and what a click on each link does."""
+    """One shopper's way through the pages. A page is its visible strings and its links."""
 
     def __init__(self, catalogue: Catalogue, prices: Sequence[float], goal: Goal) -> None:
         self.catalogue, self.prices, self.goal = catalogue, prices, goal
         self.reset()
 
     def reset(self) -> Step:
-        self.links: dict[str, Callable[[], object]] = {}
+        self.links: Links = {}
         self.page = Step(SEP.join(["WebShop", "Instruction:", self.goal.text().strip(), "Search"]), ["search[words]"])
         return self.page
 
@@ -172,7 +173,7 @@ class Visit:
                 self.links[words]()
         return self.page
 
-    def show(self, strings: list[str], links: dict[str, Callable[[], object]]) -> None:
+    def show(self, strings: list[str], links: Links) -> None:
         self.links = {"back to search": self.reset} | links
         strings = ["Instruction:", self.goal.text(), "Back to Search", *strings]
         observation = SEP.join(text.strip() for text in strings if text)
@@ -180,7 +181,7 @@ class Visit:
 
     def show_results(self, hits: list[int], page: int) -> None:
         strings = [f"Page {page} (Total results: {len(hits)})"]
-        links: dict[str, Callable[[], object]] = {}
+        links: Links = {}
         for label, target in (("< Prev", page - 1), ("Next >", page + 1)):  # there is a next page even after the last
             if target > 0:
                 strings.append(label)
@@ -194,8 +195,8 @@ class Visit:
 
     def show_product(self, product: Product, price: float, chosen: dict[str, str], back: Callable[[], object]) -> None:
         with_options = partial(self.show_product, product, price, back=back)
-        here = {"< prev": partial(with_options, chosen)}
-        links: dict[str, Callable[[], object]] = {
+        here: Links = {"< prev": partial(with_options, chosen)}
+        links: Links = {
             "< prev": back,
             "description": partial(self.show, ["< Prev", product.description], here),
             "features": partial(self.show, ["< Prev", *(f" {bullet}" for bullet in product.bullets)], here),

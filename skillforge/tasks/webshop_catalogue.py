@@ -25,15 +25,16 @@ from tqdm import tqdm
 from skillforge import files
 from skillforge.errors import UserError
 
-CACHE_FORMAT = 1  # raise it after changing what is cached, the search terms included
+CACHE_FORMAT = 2  # raise it after changing what is cached, the search terms included
 MAX_ITEMS_BYTES, MAX_TABLE_BYTES = 20 * 10**9, 2 * 10**9  # the full product file is about 5 GB
 MAX_PRODUCT_CHARACTERS = 2**22
 GET_DATA = "download WebShop's files as docs/webshop.md says, or set --data"
 PUNCTUATION = re.compile(r"\s*([\[,\]]?)\s*")
 LEVEL_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
 
-# As in Lucene's English analyser, "men's", "9.5" and "1,000" are one word each.
-WORD = re.compile(r"\w+(?:(?:(?<=[a-z])['.:](?=[a-z])|(?<=\d)[.,;'](?=\d))\w+)*")
+# As in Lucene's English analyser, "men's", "9.5" and "1,000" are one word each, and so is an emoji.
+EMOJI = r"[\xa9\xae\u2122\u2600-\u27bf\u2b50\U0001f300-\U0001faff]"
+WORD = re.compile(r"\w+(?:(?:(?<=[a-z])['.:](?=[a-z])|(?<=\d)[.,;'](?=\d))\w+)*|" + EMOJI)
 STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
 STEMMER = Stemmer.Stemmer("porter")
 
@@ -99,6 +100,8 @@ def reading(path: Path, place: str = "") -> Iterator[None]:
     """Turn whatever is wrong with a file into one line."""
     try:
         yield
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}): check the path") from None
     except UnicodeDecodeError:
@@ -150,7 +153,7 @@ def get(record: Any, key: str, kind: Any = str) -> Any:
 
 def texts(record: Any, key: str) -> list[str]:
     value = get(record, key, str | list)
-    values = [value] if isinstance(value, str) else value
+    values = [value] if value and isinstance(value, str) else list(value)
     if not all(isinstance(text, str) for text in values):
         raise ValueError(f"its {key!r} is not a list of texts")
     return values
@@ -184,7 +187,7 @@ def read_products(path: Path) -> Iterator[Product]:
                 asin=asin,
                 title=get(record, "name"),
                 description=get(record, "full_description"),
-                bullets=texts(record, "small_description"),
+                bullets=texts(record, "small_description") or [""],
                 prices=read_prices(get(record, "pricing") if record.get("pricing") else ""),
                 options=read_options(record),
                 category=get(record, "category"),
@@ -238,6 +241,18 @@ def searched_text(product: Product) -> str:
     return " ".join([product.title, product.description, *product.bullets[:1], *options])
 
 
+class Document(list[int]):
+    """A product's terms, by number. Its `len` is what Lucene keeps of a length in one byte, and bm25s scores by that.
+
+    With the true length, the first page of results differs from the original's about twice as often.
+    """
+
+    def __len__(self) -> int:
+        length = super().__len__()
+        above = max(length - 24, 0)
+        return length - above % 2 ** max(above.bit_length() - 4, 0)
+
+
 def read_instructions(number: int, product: Product, entries: list[Any], kind: str) -> Iterator[Instruction]:
     for entry in entries:
         text = get(entry, "instruction")
@@ -253,6 +268,7 @@ def read_instructions(number: int, product: Product, entries: list[Any], kind: s
 def build(sources: Sources, folder: Path) -> None:
     attributes, human = read_table(sources.attributes), read_table(sources.human)
     tables: dict[str, list[Any]] = {"asins": [], "prices": [], "synthetic": [], "human": []}
+    vocabulary: dict[str, int] = {}
     documents = []
     products = with_nouns(read_products(sources.items), sources.nouns)
     with closing(sqlite3.connect(folder / "products.sqlite")) as database, database:
@@ -268,15 +284,16 @@ def build(sources: Sources, folder: Path) -> None:
                     tables["human"] += read_instructions(number, product, get(human, product.asin, list), "human")
             tables["asins"].append(product.asin)
             tables["prices"].append(product.prices)
-            documents.append(search_terms(searched_text(product)))
+            terms = search_terms(searched_text(product))
+            documents.append(Document(vocabulary.setdefault(term, len(vocabulary)) for term in terms))
             database.execute("insert into products values (?, ?)", (number, json.dumps(vars(product))))
-    if not any(documents):
+    if not vocabulary:
         raise UserError(f"{sources.items} has no products to search: {GET_DATA}")
     for name, table in tables.items():
         (folder / f"{name}.json").write_text(json.dumps(table))
     del attributes, human, tables  # building the index is the peak of memory
-    index = bm25s.BM25(k1=0.9, b=0.4, method="lucene")
-    index.index(documents, show_progress=False)
+    index = bm25s.BM25(k1=0.9, b=0.4, method="lucene", csc_backend="scipy")
+    index.index((documents, vocabulary), show_progress=False)
     index.save(folder / "index", show_progress=False)
 
 
@@ -317,6 +334,8 @@ class Catalogue:
             address = f"{(folder / 'products.sqlite').absolute().as_uri()}?mode=ro&immutable=1"
             self.database = sqlite3.connect(address, uri=True, check_same_thread=False)
             self.product(len(self.asins) - 1)  # a damaged file should fail here, and not in an episode
+        except UserError:
+            raise
         except (OSError, EOFError, ValueError, sqlite3.Error) as error:
             remedy = "delete it, or set XDG_CACHE_HOME to a writable folder with room"
             raise UserError(f"cannot use the cache {home} ({error}): {remedy}") from None
