@@ -3,12 +3,14 @@
     python forge.py pre-retire --env alfworld --model MODEL --skills FILE --out DIR
     python forge.py cycle --skills FILE --out FILE --max-mutations 0
     python forge.py show FILE
+    python forge.py seed ...       python forge.py evolve ...       without training: see evolve.py
+    python forge.py export FILE_OR_RUN --to {agent-skills,furnace} --out DIR
 
 A skill goes from trial to active to stable, and leaves only from active. train_grpo.py calls `cycle` as it trains.
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +20,7 @@ from typing import Any, Literal
 import tyro
 
 import envs
-from skillforge import files, lift, ranks, saved, scores, teacher
+from skillforge import exports, files, lift, ranks, saved, scores, teacher
 from skillforge.chat import Chat
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
@@ -93,7 +95,7 @@ class Evidence:
             self.outcomes.setdefault(task_type, []).append(episode.success)
             if episode.success:
                 continue
-            failure = teacher.describe_failure(episode)
+            failure = teacher.describe_episode(episode)
             for store, key in [(self.of_type, task_type), *((self.of_skill, skill) for skill in episode.skill_ids)]:
                 distinct = [old for old in store.get(key, []) if old != failure] + [failure]
                 store[key] = distinct[max(0, len(distinct) - keep) :]
@@ -239,6 +241,23 @@ def write_skills(
     return exchanges
 
 
+def describe_replies(exchanges: list[Record]) -> str:
+    outcomes = Counter(exchange["outcome"] for exchange in exchanges)
+    return f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}"
+
+
+def describe_library(library: Library) -> list[str]:
+    """A table, best first. The lift has a column if it was measured."""
+    measured = any(skill.lift.b for skill in library.skills)
+    rows = [["id", "state", "fitness", "C/U", *["lift [95% interval]"] * measured, "parent", "type", "skill"]]
+    for skill in sorted(library.skills, key=lambda x: (x.state == "retired", -x.lift.z, -x.fitness())):
+        counts = [f"{skill.fitness():.2f}", f"{skill.successes}/{skill.uses}", *[skill.lift.describe()] * measured]
+        text = " ".join(f"{skill.title}: {skill.principle}".split())
+        rows.append([skill.id, skill.state, *counts, skill.parent or "-", skill.task_type or "general", text])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def describe_events(library: Library, events: list[Record]) -> list[str]:
     principles = {skill.id: skill.principle for skill in library.skills}
     line = "  {skill} {from} -> {to} ({reason}, {successes}/{uses}): "
@@ -360,24 +379,21 @@ class Show:
     """Print a library, best first."""
 
     file: tyro.conf.Positional[Path]
-    """A skills file, or a model or run folder."""
+    """A skills file, or a folder: a model's, a run's, or one of Agent Skills."""
     events: bool = False
     """Also print its history."""
 
 
 def run_show(flags: Show) -> None:
-    path = flags.file / saved.LIBRARY if flags.file.is_dir() else flags.file
-    if flags.file.is_dir() and not path.exists():
-        path = Path(saved.locate(str(flags.file)), saved.LIBRARY)
-    library = Library.load(path)
-    print(f"{'id':<8} {'state':<8} {'fitness':<7} {'C/U':>11}  {'parent':<8} {'type':<20} skill")
-    for skill in sorted(library.skills, key=lambda skill: (skill.state == "retired", -skill.fitness())):
-        counts = f"{skill.id:<8} {skill.state:<8} {skill.fitness():<7.2f} {f'{skill.successes}/{skill.uses}':>11}"
-        print(f"{counts}  {skill.parent or '-':<8} {skill.task_type or 'general':<20} {skill.title}: {skill.principle}")
+    library = exports.latest_library(flags.file)
+    print(*describe_library(library), sep="\n")
     if flags.events:
         for event, line in zip(library.events, describe_events(library, library.events), strict=True):
             print(f"step {event['step']:>4}{line}")
 
 
 if __name__ == "__main__":
-    launch({PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show}, __doc__)
+    import evolve  # here, because it is built on this file
+
+    commands = {PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show, exports.Export: exports.run_export}
+    launch(commands | evolve.COMMANDS, __doc__)

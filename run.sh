@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # ./run.sh                   set up, then the whole pipeline on the smithy, into runs/smithy
-# ./run.sh RECIPE [flags]    smithy, alfworld-cpu, alfworld-lora (one 24 GB card) or alfworld (8 GPUs)
+# ./run.sh RECIPE [flags]    on a CPU: smithy, alfworld-cpu, webshop-cpu, search-cpu. One 24 GB card: alfworld-lora.
+#                            On 8 GPUs, with the paper's settings: alfworld, webshop, search, reasoning
+# ./run.sh RECIPE --ablate   one cold start, then variants over several seeds; see ablate.py
 # ./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
 # ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
 # ./run.sh test              set up, then linter, type checker and tests
@@ -43,13 +45,56 @@ recipe() {
       all=(--env alfworld)
       learn=(--micro-batch-tokens 16384)
       ;;
-    *) fail "there is no recipe '$1': use smithy, alfworld-cpu, alfworld-lora or alfworld" ;;
+    webshop-cpu)
+      model=$small
+      all=(--env webshop --history all --no-think --no-show-actions --top-k 2 --max-reply-tokens 72 --max-turns 6)
+      all+=(--batch-size 16)
+      warm=(--expert-episodes 160 --epochs 1 --episodes-per-step 1 --lr 2e-4)
+      learn=(--micro-batch-tokens 1536)
+      pre=(--episodes 32 --temperature 0.7)
+      sft=(--epochs 1 --lr 2e-5 --episodes-per-step 4)
+      grpo=(--steps 4 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 2)
+      grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 2 --max-mutations 2)
+      evaluate=(--temperature 0.4 --limit 50)
+      ;;
+    search-cpu)
+      model=$small
+      all=(--env search --history all --no-think --top-k 2 --max-reply-tokens 48 --max-turns 3 --batch-size 32)
+      warm=(--expert-episodes 300 --epochs 1 --episodes-per-step 2 --lr 2e-4)
+      learn=(--micro-batch-tokens 1536)
+      pre=(--episodes 64 --temperature 0.7)
+      sft=(--epochs 1 --lr 2e-5 --episodes-per-step 4)
+      grpo=(--steps 6 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 3)
+      grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 2 --max-mutations 2)
+      evaluate=(--temperature 0 --limit 100)
+      ;;
+    webshop)
+      model=Qwen/Qwen2.5-7B-Instruct gpus=8
+      all=(--env webshop --max-prompt-tokens 6000 --max-reply-tokens 768)
+      learn=(--micro-batch-tokens 16384)
+      pre=(--episodes 450)
+      grpo=(--cap 95)
+      ;;
+    search)
+      model=Qwen/Qwen2.5-7B-Instruct gpus=8
+      all=(--env search --max-prompt-tokens 5000 --max-reply-tokens 700)
+      learn=(--micro-batch-tokens 16384)
+      pre=(--episodes 400)
+      grpo=(--cap 85 --valid-limit 500)
+      ;;
+    reasoning) # the SkillForge paper has no such run: the limit on replies is SkillOS's
+      model=Qwen/Qwen2.5-7B-Instruct gpus=8
+      all=(--env reasoning --max-reply-tokens 4096)
+      learn=(--micro-batch-tokens 16384)
+      grpo=(--valid-limit 500)
+      ;;
+    *) fail "there is no recipe '$1': ./run.sh --help lists them" ;;
   esac
 }
 
 fail() { echo "error: $*" >&2; exit 1; }
 
-usage() { sed -n '2,8s/^# \{0,1\}//p' "$0"; exit; }
+usage() { sed -n '2,10s/^# \{0,1\}//p' "$0"; exit; }
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
@@ -85,14 +130,15 @@ route() {
       --model) model=${flag[1]:?--model needs a name} ;;
       --gpus) gpus=${flag[1]:?--gpus needs a number} ;;
       --skills) skills=("${flag[@]}") ;;
-      --data) data=("${flag[@]}") ;;
+      --data | --env-options) data+=("${flag[@]}") ;;
       --resume) resume=(--resume) ;;
       --check) action=check ;;
+      --ablate) ablate=1 ;;
       --dry-run) action=dry-run ;;
       --help) usage ;;
       --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
         --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
-        --max-prompt-tokens | --max-reply-tokens) shared+=("${flag[@]}") ;;
+        --max-prompt-tokens | --max-reply-tokens | --concurrency) shared+=("${flag[@]}") ;;
       --lora-rank | --adam-8bit | --micro-batch-tokens | --recompute | --no-pack | --tensorboard) learn+=("${flag[@]}") ;;
       --expert-episodes) warm+=("${flag[@]}") ;;
       --episodes | --max-pre-retired | --significance | --pre-retire-*) pre+=("${flag[@]}") ;;
@@ -142,7 +188,7 @@ check_flags() {
   gpus=1 stage dry-run evaluate.py "${start[@]}" "${evaluate[@]}" >/dev/null
   gpus=1 stage dry-run forge.py "${start[@]}" "${pre[@]}" >/dev/null
   gpus=1 stage dry-run train_sft.py "${start[@]}" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}" >/dev/null
-  gpus=1 stage dry-run train_grpo.py "${start[@]}" "${learn[@]}" "${grpo[@]}" >/dev/null
+  gpus=1 stage dry-run "$trainer" "${start[@]}" "${learn[@]}" "${grpo[@]}" >/dev/null
 }
 
 pipeline() {
@@ -153,10 +199,15 @@ pipeline() {
   fi
   stage pre-retire forge.py --model "$model" "${skills[@]}" "${pre[@]}"
   stage sft train_sft.py --model "$model" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}"
+  if [ -n "$ablate" ]; then
+    gpus=1 stage ablation ablate.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
+    return
+  fi
   stage grpo train_grpo.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
   for row in "${rows[@]}"; do
     stage "test-$row" evaluate.py --model "$out/$row" "${evaluate[@]}"
   done
+  "$bin/python" "$root/report.py" "$out"
   PYTHONPATH=$root "$bin/python" -m skillforge.summary "$out" "${rows[@]}"
   echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s. The skills: python forge.py show $out/grpo"
 }
@@ -164,12 +215,14 @@ pipeline() {
 fetch() {
   [ -d "$model" ] || "$bin/hf" download "$model" --include '*.json' --include '*.safetensors' --include '*.txt' --include '*.jinja'
   case $name in alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
+  # Starting one task builds the benchmark's index, or says how to get its data.
+  "$bin/python" "$root/envs.py" play "${all[@]:0:2}" "${data[@]}" </dev/null >/dev/null
 }
 
 # glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
 has_gpu || export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000}
 
-action=pipeline name=smithy gpus=1 out=
+action=pipeline name=smithy gpus=1 out= ablate= trainer=train_grpo.py
 all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() data=() resume=()
 case $1 in
   -h | --help) usage ;;
@@ -187,6 +240,7 @@ case $1 in "" | --*) ;; *) name=$1; shift ;; esac
 recipe "$name"
 route "$@"
 [ -n "$out" ] || out=runs/$name
+[ -z "$ablate" ] || trainer=ablate.py grpo+=(--gpus "$gpus" --test-flags="${evaluate[*]}")
 install
 SECONDS=0
 case $action in

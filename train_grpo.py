@@ -224,9 +224,7 @@ def forge_library(
         ranks.say(line)
     outcomes = Counter(exchange["outcome"] for exchange in exchanges)
     if exchanges:
-        ranks.say(
-            f"  the teacher's {len(exchanges)} replies: {', '.join(f'{n} {name}' for name, n in outcomes.items())}"
-        )
+        ranks.say(forge.describe_replies(exchanges))
     rate = fmean(success for results in evidence.outcomes.values() for success in results)
     if flags.library == "forge" and flags.retire and flags.fitness != "lift" and rate < flags.retire_below:
         ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")

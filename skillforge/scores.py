@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import fmean, variance
 from typing import Any
 
 from skillforge import ranks
@@ -78,3 +79,39 @@ def with_interval(episodes: Sequence[Episode]) -> dict[str, Any]:
     result = figures(episodes)
     interval = binomtest(round(result["success"] * result["n"]), result["n"]).proportion_ci(method="wilson")
     return result | {"interval": [float(interval.low), float(interval.high)]}
+
+
+@dataclass
+class Difference:
+    """In success, from -1 to 1, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        verdict = "better" if self.low > 0 else "worse" if self.high < 0 else "within noise"
+        return f"{100 * self.mean:+5.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}] {verdict}"
+
+
+def paired(before: Sequence[Sequence[Episode]], after: Sequence[Sequence[Episode]]) -> Difference:
+    """Two agents' episodes, a list for each seed. Other seeds and other tasks would both give another difference,
+    so the variances of the seeds' means and of the tasks' means are added, with Welch's degrees of freedom.
+    """
+    from scipy.stats import t
+
+    by_seed = []
+    for old, new in zip(before, after, strict=True):
+        won = {x.task.id: x.success for x in old if x.error is None}
+        by_seed.append({x.task.id: x.success - won[x.task.id] for x in new if x.error is None and x.task.id in won})
+    tasks = [task for task in by_seed[0] if all(task in seed for seed in by_seed)]
+    if not tasks:
+        raise UserError("the two evaluations scored no task in common: compare them on the same benchmark and split")
+    task_means = [fmean(seed[task] for seed in by_seed) for task in tasks]
+    seed_means = [fmean(seed[task] for task in tasks) for seed in by_seed]
+    parts = [(variance(means) / len(means), len(means) - 1) for means in (task_means, seed_means) if len(means) > 1]
+    parts.append((1 / len(tasks) ** 2, len(tasks)))  # a few tasks that all agree prove little
+    total = sum(part for part, _ in parts)
+    margin = float(t.ppf(0.975, total**2 / sum(part**2 / freedom for part, freedom in parts))) * total**0.5
+    mean = fmean(task_means)
+    return Difference(mean, max(-1.0, mean - margin), min(1.0, mean + margin))

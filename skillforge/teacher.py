@@ -53,11 +53,12 @@ def connect(flags: TeacherFlags) -> Chat:
     return local_chat(flags.teacher, flags)
 
 
-def describe_failure(episode: Episode) -> str:
-    """Goal, every action and the last observations. Whatever is shortened says so."""
+def describe_episode(episode: Episode) -> str:
+    """Goal, every action, the outcome and the last observations. Whatever is shortened says so."""
     actions = "; ".join(shorten(turn.action or "(no action)", 200) for turn in episode.turns)
     last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
-    return f"Task: {shorten(episode.task.goal, 1000)}\nActions: {shorten(actions, 3000)}\nFailed with: {last}"
+    outcome = "Won with" if episode.success else "Failed with"
+    return f"Task: {shorten(episode.task.goal, 1000)}\nActions: {shorten(actions, 3000)}\n{outcome}: {last}"
 
 
 def mutation_request(environment: str, parent: Skill, fitness: float, failures: Sequence[str]) -> str:
@@ -77,6 +78,12 @@ def mutation_request(environment: str, parent: Skill, fitness: float, failures: 
 def growth_request(environment: str, task_type: str | None, failures: Sequence[str]) -> str:
     opening = f"An agent plays {environment}, and often loses tasks of the type {task_type or 'general'}:"
     return "\n\n".join([opening, *failures, f"{ASK} {FORM}"])
+
+
+def seed_request(environment: str, task_type: str | None, episodes: Sequence[Episode]) -> str:
+    opening = f"An agent plays {environment}. Some of its tasks" + (f" of the type {task_type}:" if task_type else ":")
+    lesson = "Find what decided these tasks, and would decide others like them."
+    return "\n\n".join([opening, *map(describe_episode, episodes), f"{lesson} {ASK} {FORM}"])
 
 
 def conversation(request: str) -> Messages:
@@ -110,7 +117,7 @@ def read_skill(reply: Reply) -> dict[str, str]:
     if max(map(len, fields.values())) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS} characters")
     if " ".join(words(principle)) in " ".join(words(f"{ASK} {FORM} {FIRST_WORDS}")) or principle.startswith(
-        ("Task:", "Actions:", "Failed with:")
+        ("Task:", "Actions:", "Won with:", "Failed with:")
     ):
         raise ValueError("it repeats the request")
     return {name: value for name, value in fields.items() if words(value)}
