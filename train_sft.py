@@ -2,6 +2,7 @@
 
 The cold start of the paper uses the pre-retirement episodes that succeeded and saw no retired skill:
     python train_sft.py --env alfworld --from runs/pre-retire --out runs/sft
+A SkillFurnace export holds the same episodes as text, so --from that trains any other model on them.
 A model that is too small ever to win first imitates the benchmark's expert, which is our addition:
     python train_sft.py --env alfworld --expert-episodes 600 --epochs 1 --out runs/warm-up
 """
@@ -17,7 +18,7 @@ from typing import Annotated
 import tyro
 
 import envs
-from skillforge import files, ranks, saved
+from skillforge import files, furnace, ranks, saved
 from skillforge.episodes import Benchmark, Episode
 from skillforge.errors import UserError
 from skillforge.flags import Training, launch
@@ -33,7 +34,7 @@ FULL_LR, LORA_LR = 1e-4, 3e-4
 @dataclass(kw_only=True)
 class TrainSft(Training):
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
-    """The --out of `forge.py pre-retire`. Its prompt form is used, and its library unless --skills is given."""
+    """A pre-retirement folder or furnace export. Its prompt form is used, and its library unless --skills is given."""
     expert_episodes: int | None = None
     """Let the benchmark's expert play this many episodes, in place of --from."""
     epochs: int = 3
@@ -57,16 +58,22 @@ def expert_episodes(
 
 
 def with_form_of(folder: Path, flags: TrainSft) -> TrainSft:
-    """The episodes are already tokens, so the model learns, and must remember, the form that they were played in."""
-    played = pre_retirement_flags(folder)
+    """The prompts are already built, so the model learns, and must remember, the form that they were played in."""
+    played = furnace.played_with(folder) if furnace.is_export(folder) else pre_retirement_flags(folder)
     form = {field.name: played[field.name] for field in fields(Form) if field.name != "max_turns"}
-    return replace(flags, **dict(form, prompt=form["prompt"] and folder / saved.WORDING))
+    form["prompt"] = form["prompt"] and folder / saved.WORDING
+    return replace(flags, **form)
 
 
 def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
-    episodes = pre_retirement_episodes(folder)
-    if files.read_json(folder / "summary.json").get("vocabulary") != tokens.fingerprint():
-        raise UserError(f"the episodes in {folder} are in another model's tokens: pre-retire with this --model")
+    if furnace.is_export(folder):
+        episodes = furnace.sft_episodes(folder, tokens)
+    elif files.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
+        episodes = pre_retirement_episodes(folder)
+    else:
+        raise UserError(
+            f"the episodes in {folder} are in another model's tokens: train from their `forge.py export --to furnace`"
+        )
     if not {episode.task for episode in episodes} <= set(benchmark.tasks(benchmark.train_split)):
         raise UserError(f"{folder} has tasks that are not training tasks of {benchmark.name}: check --env and --data")
     return episodes
@@ -88,7 +95,7 @@ def schedule(step: int, steps: int) -> float:
 
 def main(flags: TrainSft) -> None:
     if (flags.source is None) == (flags.expert_episodes is None):
-        raise UserError("give either --from, a pre-retirement folder, or --expert-episodes N")
+        raise UserError("give either --from, a pre-retirement folder or a furnace export, or --expert-episodes N")
     if flags.source and not flags.dry_run:
         flags = with_form_of(flags.source, flags)
     run, benchmark = Run(flags), envs.from_flags(flags)

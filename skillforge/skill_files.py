@@ -22,6 +22,10 @@ Record = dict[str, Any]
 
 def read_library(path: Path) -> tuple[list[Record], list[Record], Record]:
     """The fields of each skill, the events, and the file's other keys."""
+    if path.is_dir() or path.suffix.lower() == ".md":
+        from skillforge import agent_skills  # which imports this module
+
+        return [vars(skill) for skill in agent_skills.read_folder(path)], [], {}
     content = files.read_json(path)
     try:
         content = {"skills": content} if isinstance(content, list) else tidy_keys(content, ("skills", *SKILLRL_KEYS))

@@ -1,0 +1,260 @@
+"""A run as the paper's SkillFurnace data set: SFT trajectories, library snapshots and retirement events.
+
+The paper gives the contents of the three files. Their key names are ours.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from skillforge import files, teacher
+from skillforge.chat import Chat
+from skillforge.episodes import Episode, Row, Task, Turn
+from skillforge.errors import UserError
+from skillforge.prompts import describe
+from skillforge.rollout import Reply, derive_seed
+from skillforge.skills import Library, Skill, words
+from skillforge.tokens import Tokens
+
+Record = dict[str, Any]
+
+TRAJECTORIES, SNAPSHOTS, RETIREMENTS = "sft_trajectories.json", "library_snapshots.json", "retirement_events.json"
+WAS_GOOD, NOW_BAD = 0.7, 0.4  # delayed obsolescence: fitness reached the first, and later fell below the second
+CATEGORIES = {  # the names are the paper's, and the glosses ours
+    "overly rigid ordering": "it fixes an order of steps that does not always hold",
+    "overly specific": "it fits only a few tasks",
+    "premature specialization": "it commits to one choice before looking",
+    "hallucinated action": "it names an action that does not exist",
+    "redundant with policy": "the agent does this anyway",
+    "contradicts environment": "it says something that is false here",
+    "scope mismatch": "it is shown for the wrong tasks",
+    "vague or tautological": "it does not say what to do",
+}
+MENU = "\n".join(f"{number}. {name}: {gloss}" for number, (name, gloss) in enumerate(CATEGORIES.items(), 1))
+FLAW_OPENING = "The rule is wrong because"
+FAILURES_SHOWN = 3
+
+
+def as_exchanges(row: Row, turns: list[Turn], tokens: Tokens) -> list[Record]:
+    """One conversation as text. Prompts are read back from the ids, so they are what the model saw, cuts and all."""
+    exchanges, start = [], 0
+    for turn in dict.fromkeys(row.turns):
+        places = [place for place, owner in zip(row.sampled, row.turns, strict=True) if owner == turn]
+        closing = [] if row.ids[start - 1] in tokens.stop else [tokens.end]  # added after a reply that was cut off
+        opening = closing + tokens.between if start else tokens.before
+        context = tokens.decode(row.ids[start + len(opening) : places[0] - len(tokens.after)])
+        finished = row.ids[places[-1]] in tokens.stop
+        exchanges.append({"context": context, "action": turns[turn].reply, "finished": finished})
+        start = places[-1] + 1
+    return exchanges
+
+
+def as_row(exchanges: list[Record], tokens: Tokens) -> Row:
+    """The way back, for any tokenizer."""
+    row = Row([])
+    for turn, exchange in enumerate(exchanges):
+        prompt = tokens.continued(row.ids, exchange["context"]) if turn else tokens.opening(exchange["context"])
+        reply = tokens.encode(exchange["action"]) + ([tokens.end] if exchange["finished"] else [])
+        row.sampled += range(len(prompt), len(prompt) + len(reply))
+        row.ids = prompt + reply
+    return row
+
+
+def trajectory(episode: Episode, tokens: Tokens) -> Record:
+    conversations = [as_exchanges(row, episode.turns, tokens) for row in episode.rows]
+    return {"task": vars(episode.task), "skill_ids": episode.skill_ids, "conversations": conversations}
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / TRAJECTORIES).exists()
+
+
+def played_with(folder: Path) -> Record:
+    """The prompt form of an export's trajectories."""
+    if not (form := files.read_json(folder / "summary.json").get("form")):
+        raise UserError(f"{folder} holds no SFT episodes: export a run that began with `forge.py pre-retire`")
+    return form
+
+
+def read_trajectories(folder: Path) -> list[Record]:
+    path = folder / TRAJECTORIES  # it may well be over the size limit of files.read_json
+    return files.parse_json(path.read_text(encoding="utf-8-sig"), path)
+
+
+def sft_episodes(folder: Path, tokens: Tokens) -> list[Episode]:
+    def episode(record: Record) -> Episode:
+        rows = [as_row(exchanges, tokens) for exchanges in record["conversations"] if exchanges]
+        turns = [Turn(x["context"], x["action"], x["action"]) for part in record["conversations"] for x in part]
+        return Episode(Task(**record["task"]), record["skill_ids"], turns, rows, success=True, score=1.0)
+
+    try:
+        return [episode(record) for record in read_trajectories(folder)]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder / TRAJECTORIES} is not as exported ({error!r}): mend it, or export again") from None
+
+
+def identity(skill: Skill) -> Record:
+    keys = ("title", "principle", "when_to_apply", "task_type", "generation", "parent")
+    return {"skill_id": skill.id} | {key: getattr(skill, key) for key in keys}
+
+
+def standing(skill: Skill, min_uses: int) -> Record:
+    lift = skill.lift.interval()
+    return {
+        "state": skill.state,
+        "uses": skill.uses,
+        "successes": skill.successes,
+        "fitness": skill.fitness(min_uses),
+        "lift": dict(zip(("estimate", "low", "high"), lift, strict=True)) if lift else None,
+    }
+
+
+def snapshot_rows(snapshots: dict[int, Library], min_uses: int) -> list[Record]:
+    """A retired skill has its last row in the first snapshot that shows it retired."""
+    rows, gone = [], set[str]()
+    for step, library in snapshots.items():
+        present = [skill for skill in library.skills if skill.id not in gone]
+        rows += [{"step": step} | identity(skill) | standing(skill, min_uses) for skill in present]
+        gone |= {skill.id for skill in library.in_state("retired")}
+    return rows
+
+
+def own_events(snapshots: dict[int, Library]) -> list[Record]:
+    """What happened before the first snapshot is at step 0, whatever an earlier run's steps were."""
+    earlier, events = len(snapshots[min(snapshots)].events), snapshots[max(snapshots)].events
+    return [event | {"step": 0} for event in events[:earlier]] + events[earlier:]
+
+
+def retirement_events(snapshots: dict[int, Library], min_uses: int) -> list[Record]:
+    library, events, rows = snapshots[max(snapshots)], own_events(snapshots), snapshot_rows(snapshots, min_uses)
+
+    def retirement(skill: Skill) -> Record:
+        changes = [event for event in events if event["skill"] == skill.id]
+        history = [row for row in rows if row["skill_id"] == skill.id]
+        last = next((event for event in changes if event["to"] == "retired"), {"step": 0, "reason": "not recorded"})
+        measured = [row["fitness"] for row in history if row["uses"] >= min_uses]  # below that, 0.5 is a placeholder
+        family = [other.id for other in library.skills if skill.parent and other.parent == skill.parent]
+        return identity(skill) | {
+            "siblings": [other for other in family if other != skill.id],
+            "birth_step": next((event["step"] for event in changes if event["from"] is None), 0),
+            "retirement_step": last["step"],
+            "reason": last["reason"],
+            "peak_fitness": max(measured, default=None),
+            "final_fitness": measured[-1] if measured else None,
+            "once_stable": any("stable" in (event["from"], event["to"]) for event in changes),
+            "delayed_obsolescence": any(
+                f >= WAS_GOOD and min(measured[place:]) < NOW_BAD for place, f in enumerate(measured)
+            ),
+            "failure_category": None,
+            "flaw": None,
+            "label_source": None,
+            "fitness_history": [{key: row[key] for key in ("step", *standing(skill, min_uses))} for row in history],
+            "transitions": [{key: event[key] for key in ("step", "from", "to", "reason")} for event in changes],
+        }
+
+    return sorted(map(retirement, library.in_state("retired")), key=lambda event: event["retirement_step"])
+
+
+def broken_rules(
+    trajectories: list[Record], rows: list[Record], retirements: list[Record], steps: list[int]
+) -> list[str]:
+    """The paper's two integrity rules."""
+    present = {(row["step"], row["skill_id"]) for row in rows}
+    used = sorted({skill_id for record in trajectories for skill_id in record["skill_ids"]})
+    broken = [
+        f"{skill_id} is used in SFT but is not in snapshot 0" for skill_id in used if (0, skill_id) not in present
+    ]
+    return broken + [
+        f"{event['skill_id']} lived at step {step} but is not in that snapshot"
+        for event in retirements
+        for step in steps
+        if event["birth_step"] <= step <= event["retirement_step"] and (step, event["skill_id"]) not in present
+    ]
+
+
+def summarise(retirements: list[Record]) -> Record:
+    """The paper's figures. Skills that left before the first step have no life to measure, and are counted apart."""
+    lived = [event for event in retirements if event["retirement_step"] > 0]
+    measured = [event for event in lived if event["peak_fitness"] is not None]
+    columns = {
+        "mean_peak_fitness": [event["peak_fitness"] for event in measured],
+        "mean_fitness_drop": [event["peak_fitness"] - event["final_fitness"] for event in measured],
+        "mean_lifespan_steps": [event["retirement_step"] - event["birth_step"] for event in lived],
+        "share_once_stable": [event["once_stable"] for event in lived],
+        "share_delayed_obsolescence": [event["delayed_obsolescence"] for event in lived],
+    }
+    counts = {"retired_before_step_1": len(retirements) - len(lived), "retired_in_the_run": len(lived)}
+    return counts | {name: fmean(values) if values else None for name, values in columns.items()}
+
+
+def read_category(answer: Reply) -> str:
+    """By name, or by a number that no other number or name contradicts."""
+    names = list(CATEGORIES)
+    chosen = {name for name in names if " ".join(words(name)) in " ".join(words(answer.text))}
+    if first := re.match(r"\D{0,40}?(\d+(?:\s*(?:,|or|and|to)\s*\d+|\.\d+)*)", answer.text):
+        chosen |= {dict(zip("12345678", names, strict=True)).get(first[1], "")}
+    if len(chosen) != 1 or "" in chosen:
+        raise ValueError("it does not choose one category")
+    return chosen.pop()
+
+
+def read_flaw(answer: Reply) -> str:
+    """The first sentence, if it is whole and says something."""
+    sentence, *rest = re.split(r"(?<=[.!?])\s|\n", answer.text, maxsplit=1)
+    if not (answer.finished or rest or sentence.endswith((".", "!", "?"))):
+        raise ValueError("it was cut off")
+    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or sentence.rstrip("* ").endswith(":"):
+        raise ValueError("it names no flaw")
+    if len(sentence) > teacher.MAX_CHARACTERS:
+        raise ValueError(f"it is over {teacher.MAX_CHARACTERS} characters")
+    return sentence.strip()
+
+
+# One question at a time, with the answer begun: a small model manages no more.
+QUESTIONS: dict[str, tuple[str, str, Callable[[Reply], str]]] = {
+    "failure_category": (
+        f"Which kind of flaw does the rule have?\n{MENU}\nAnswer with one number from 1 to 8.",
+        "The best fit is number",
+        read_category,
+    ),
+    "flaw": ("What is wrong with the rule? Answer in one short sentence.", FLAW_OPENING, read_flaw),
+}
+
+
+def case_against(skill: Skill, environment: str, episodes: Sequence[Episode]) -> str:
+    lost = [x for x in episodes if skill.id in x.skill_ids and not x.success and x.error is None]
+    failures = list(dict.fromkeys(map(teacher.describe_episode, lost)))[-FAILURES_SHOWN:]
+    record = f"It won {skill.successes} of the {skill.uses} episodes that showed the rule, which was then retired."
+    opening = f"An agent plays {environment}. It was given this rule:\n{describe(skill)}\n{record}"
+    return "\n\n".join([opening, *(["Some episodes that it lost:", *failures] if failures else [])])
+
+
+def judged(reply: Reply | Exception, read: Callable[[Reply], str]) -> Record:
+    if isinstance(reply, Exception):
+        return {"outcome": "failed", "cause": str(reply)}
+    answer = reply.text.rpartition("</think>")[2].strip()
+    try:
+        if "<think>" in answer:
+            raise ValueError("it never left its reasoning")
+        return {"reply": reply.text, "outcome": "usable", "label": read(Reply(answer, finished=reply.finished))}
+    except ValueError as error:
+        return {"reply": reply.text, "outcome": "unusable", "cause": str(error)}
+
+
+def label(retirements: list[Record], cases: list[str], chat: Chat, flags: teacher.TeacherFlags) -> list[Record]:
+    """Fill in the labels that the teacher gives a usable reply for. Returns what it was asked and what came of it."""
+    exchanges = []
+    for key, (question, opening, read) in QUESTIONS.items():
+        requests = [f"{case}\n\n{question}" for case in cases]
+        asked = [[{"role": "user", "content": text}, {"role": "assistant", "content": opening}] for text in requests]
+        seeds = [derive_seed(flags.seed, key, event["skill_id"]) for event in retirements]
+        replies = chat(asked, seeds, flags.teacher_tokens, flags.teacher_temperature)
+        for event, request, reply in zip(retirements, requests, replies, strict=True):
+            exchanges.append(
+                {"skill_id": event["skill_id"], "asked_for": key, "request": request} | judged(reply, read)
+            )
+            if exchanges[-1]["outcome"] == "usable":
+                event.update({key: exchanges[-1]["label"], "label_source": "model-labelled"})
+    return exchanges
