@@ -249,7 +249,8 @@ def draw_skills(skills: list[Skill], min_uses: int) -> list[Picture]:
         return [Picture(name, title, figures.estimates(title, rows, baseline))] if rows else []
 
     def label(skill: Skill) -> str:
-        return shorten(" ".join(f"{skill.id} {skill.title}".split()), 20)
+        text = " ".join(f"{skill.id} {skill.title}".split())
+        return text if len(text) <= 24 else text[:23] + "…"
 
     fitness = [figures.Estimate(label(x), figures.COLOURS[x.state], x.fitness(1)) for x in skills if x.uses >= min_uses]
     lift = [

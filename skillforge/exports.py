@@ -179,7 +179,7 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
             f"{stage.folder} breaks SkillFurnace's integrity rules ({'; '.join(broken[:3])}): check that its "
             "libraries/ is whole, and that it began with the library of its cold start"
         )
-    labelling = flags.teacher != "none"
+    labelling = flags.teacher not in ("none", "policy")  # an export has no policy
     exchanges = label_retirements(retirements, stage, source, flags) if labelling and retirements else []
     gaps = {
         "no SFT episodes: no pre-retirement folder was found behind this run's model": not source,

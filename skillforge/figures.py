@@ -94,7 +94,8 @@ def curves(title: str, lines: list[Line], share: bool = False) -> bytes:
     over_steps(axes)
     if share:
         low, high = axes.get_ylim()
-        axes.set_ylim(max(low, -0.02 * high), min(high, 1.01))
+        margin = 0.02 * (high - low)
+        axes.set_ylim(max(low, -margin), min(high, 1 + margin))
         axes.yaxis.set_major_formatter(as_percent)
     if len(labels) > 1:
         figure.legend(handles.values(), handles, loc="outside lower center", ncols=2)
