@@ -101,10 +101,10 @@ def divide(questions: list[Question]) -> list[Question]:
 
 
 def hold_out(keys: set[str], tenth: int) -> set[str]:
-    """About one key in ten. Of a tiny set at least one, and never all."""
+    """About one key in ten. Of a tiny set at least one, and never over half."""
     ordered = sorted(keys)
     chosen = [key for key in ordered if int(key, 16) % 10 == tenth] or ordered[:1]
-    return set(chosen[: min(MAX_HELD_OUT, len(keys) - 1)])
+    return set(chosen[: min(MAX_HELD_OUT, len(keys) // 2)])
 
 
 def find_files(data: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -140,7 +140,7 @@ def read_name(path: Path) -> tuple[str, str]:
         dataset = "_".join(word for word in words if word not in SPLITS)
         if dataset not in ("", "data"):
             break
-    return dataset or "questions", split or "train"
+    return dataset or "questions", split or SPLITS.get(path.parent.name.lower(), "train")
 
 
 def read_question(row: Row, dataset: str, split: str) -> Question:
@@ -163,7 +163,12 @@ def as_text(value: Any) -> str:
         return plain_number(str(value))
     if not isinstance(value, str):
         raise ValueError(f"found {str(value)[:40]} where text belongs: write it in quotes")
-    return unicodedata.normalize("NFC", value).replace("\r\n", "\n").strip()
+    return one_spelling(value).replace("\r\n", "\n").strip()
+
+
+def one_spelling(text: str) -> str:
+    """Composed accents and straight quotes, whichever way an editor saved them."""
+    return re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", unicodedata.normalize("NFC", text)))
 
 
 def as_answers(value: Any) -> tuple[str, ...]:

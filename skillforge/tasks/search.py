@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 import re
 import string
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from skillforge.episodes import Benchmark, Expert, Step, Task, after_thinking
 from skillforge.errors import UserError
-from skillforge.tasks.questions import SUFFIXES, Questions, find_files
+from skillforge.tasks.questions import SUFFIXES, Questions, find_files, one_spelling
 from skillforge.tasks.retrievers import LocalIndex, Passage, Retriever, Server, is_passage_file
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ NAMES_TRIED = 20  # by the expert, for its second search
 
 
 def normalise(text: str) -> str:
-    text = unicodedata.normalize("NFC", text).lower().translate(NO_PUNCTUATION)
+    text = one_spelling(text).lower().translate(NO_PUNCTUATION)
     return " ".join(re.sub(r"\b(a|an|the)\b", " ", text).split())
 
 
@@ -160,15 +159,15 @@ class Search(Benchmark):
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
         self.questions = Questions(paths)
-        self.settings = {"questions": self.questions.sizes(), "passages": self.passages}
         self.retriever: Retriever
         if retriever:
             self.retriever = server = Server(retriever, protocol, seconds)
-            self.settings |= {"retriever": server.url, "protocol": protocol}
+            searched: dict[str, Any] = {"retriever": server.url, "protocol": protocol}
         else:
             source = Path(corpus).expanduser() if corpus else default_corpus(data)
             self.retriever = index = LocalIndex(source)
-            self.settings |= {"retriever": "bm25", "corpus": str(source), "corpus_passages": len(index)}
+            searched = {"retriever": "bm25", "corpus": str(source), "corpus_passages": len(index)}
+        self.settings = {"questions": self.questions.sizes(), "passages": self.passages, **searched}
 
     def tasks(self, split: str) -> list[Task]:
         return self.questions.tasks(split)
