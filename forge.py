@@ -395,5 +395,5 @@ def run_show(flags: Show) -> None:
 if __name__ == "__main__":
     import evolve  # here, because it is built on this file
 
-    commands = {PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show, exports.Export: exports.run_export}
-    launch(commands | evolve.COMMANDS, __doc__)
+    commands: dict[Any, Any] = {PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show}
+    launch(commands | evolve.COMMANDS | {exports.Export: exports.run_export}, __doc__)

@@ -213,7 +213,10 @@ pipeline() {
 }
 
 fetch() {
-  [ -d "$model" ] || "$bin/hf" download "$model" --include '*.json' --include '*.safetensors' --include '*.txt' --include '*.jinja'
+  # By the calls that will load it, which also work through a mirror that lists no files.
+  [ -d "$model" ] || "$bin/python" -c 'import sys, transformers as t
+t.AutoTokenizer.from_pretrained(sys.argv[1])
+t.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="meta")' "$model"
   case $name in alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
   # Starting one task builds the benchmark's index, or says how to get its data.
   "$bin/python" "$root/envs.py" play "${all[@]:0:2}" "${data[@]}" </dev/null >/dev/null

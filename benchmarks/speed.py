@@ -21,7 +21,7 @@ import tyro
 
 import envs
 import train_grpo
-from skillforge import saved, scores
+from skillforge import models, saved, scores
 from skillforge.episodes import Episode, Row, Task
 from skillforge.learner import Learner
 from skillforge.meter import Meter
@@ -97,7 +97,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
         use_cpu=True,
-        bf16=torch.cpu._is_avx512_bf16_supported(),
+        bf16=models.cpu_gains_from_bf16(),
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows,

@@ -152,4 +152,5 @@ class Episode:
     def from_json(cls, record: dict[str, Any]) -> Episode:
         turns = [Turn(**turn) for turn in record["turns"]]
         rows = [Row(**row) for row in record.get("rows", [])]
-        return cls(**dict(record, task=Task(**record["task"]), turns=turns, rows=rows))
+        nested: dict[str, Any] = {"task": Task(**record["task"]), "turns": turns, "rows": rows}
+        return cls(**record | nested)

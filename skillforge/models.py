@@ -23,11 +23,17 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", ranks.local_rank()) if name == "cuda" else torch.device(name)
 
 
+def cpu_gains_from_bf16() -> bool:
+    """Intel's AVX-512 has bf16 too, but multiplies it more slowly than fp32. There only AMX counts."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and cpu.get("sse4a")))  # only AMD has SSE4a
+
+
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
     if name == "auto":
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        on_cpu = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
         name = "bf16" if on_gpu or on_cpu else "fp32"
     return torch.bfloat16 if name == "bf16" else torch.float32
 

@@ -50,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send(answer, {"error": {"message": f"refused {self.headers['Authorization']}"}})
         else:
             choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
-            self.send(200, {"choices": [choice]})
+            self.send(200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
 
     def log_message(self, *_):
         pass

@@ -133,3 +133,18 @@ def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monke
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="--adam-8bit"):
         uses_lora(grpo_flags(tiny, adam_8bit=True))
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype"),
+    [
+        ((), torch.float32),
+        (("avx512_bf16",), torch.float32),
+        (("avx512_bf16", "amx_bf16"), torch.bfloat16),
+        (("avx512_bf16", "sse4a"), torch.bfloat16),
+        (("sse4a",), torch.float32),
+    ],
+)
+def test_a_cpu_computes_in_bf16_only_where_that_is_faster(monkeypatch, features, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    assert models.pick_dtype("auto", torch.device("cpu")) == dtype

@@ -1,0 +1,157 @@
+"""`forge.py seed` and `evolve`, with a scripted agent behind a local OpenAI-compatible server."""
+
+import re
+import threading
+
+import pytest
+from helpers import SMALL, rows_of, run
+
+import envs
+import evolve
+from skillforge import files
+from skillforge.chat import api_chat
+from skillforge.errors import UserError
+from skillforge.skills import Library
+
+DOORS = """
+from skillforge.episodes import Benchmark, Step, Task
+
+class Door:
+    def __init__(self, key):
+        self.key = key
+    def reset(self):
+        return Step("Which way?")
+    def step(self, action):
+        return Step("It was " + self.key, done=True, success=action == self.key)
+
+class Doors(Benchmark):
+    def __init__(self, data, key="left"):
+        self.key = key
+    def tasks(self, split):
+        marker = "practice" if split == "train" else "SECRET"
+        return [Task(f"{split}{n}", f"Open {marker} door {n}.", "ab"[n % 2]) for n in range(12)]
+    def start(self, task):
+        return Door(self.key)
+"""
+
+
+def agent(messages):
+    """Goes left, unless a skill or an odd door sends it right. As a teacher it writes a new rule each time."""
+    text = messages[0]["content"]
+    if text.startswith("An agent plays"):
+        return f"Rule: Think of number {sum(map(ord, text))}."
+    return "right" if "Go right" in text or re.search(r"door (1|2)\.", text) else "left"
+
+
+@pytest.fixture
+def settings(api, tmp_path):
+    api.answer = agent
+    (tmp_path / "doors.py").write_text(DOORS)
+    skills = [{"title": "Door", "principle": "Go right to open a door."}, {"title": "Calm", "principle": "Be calm."}]
+    files.write_json(tmp_path / "skills.json", skills)
+    return {
+        "env": str(tmp_path / "doors.py"),
+        "model": api.url,
+        "out": tmp_path / "out",
+        "resume": True,
+        "think": False,
+    }
+
+
+def evolved(settings, **changes):
+    small = {"skills": settings["out"].with_name("skills.json"), "steps": 4, "tasks_per_step": 4, "forge_every": 2}
+    evolve.run_evolve(evolve.Evolve(**settings | small | changes))
+    return files.read_json((settings | changes)["out"] / "comparison.json")
+
+
+def test_evolve_retires_the_harmful_skill_and_shows_the_gain(settings, api, capsys):
+    result, out = evolved(settings), settings["out"]
+    bad, calm, *children = Library.load(out / "skills.json").skills
+    assert (bad.state, bad.lift.verdict(), calm.lift.verdict()) == ("retired", "harms", "not enough evidence")
+    assert children and all(child.uses for child in children)
+    assert (result["before"]["success"], result["after"]["success"]) == (0, 10 / 12) and result["difference"]["low"] > 0
+    calls = len(api.requests) - 1  # the first one tries the URL
+    assert result["usage"] == {
+        "calls": calls,
+        "prompt_tokens": 7 * calls,
+        "reply_tokens": 3 * calls,
+        "uncounted_calls": 0,
+    }
+    assert re.search(r"before 0.0%, after 83.3%.* better", capsys.readouterr().out)
+    assert "SECRET" not in str(rows_of(out / "teacher.jsonl") + rows_of(out / "samples.jsonl"))  # pitfall 2
+
+
+@pytest.mark.parametrize("limit", [{"max_calls": 150}, {"max_total_tokens": 1500}])
+def test_the_budget_leaves_room_for_the_comparison_and_a_larger_one_goes_on(settings, limit):
+    short = evolved(settings, **limit)
+    assert 0 < short["steps"] < 4 and short["usage"]["calls"] <= 150 and short["after"]["n"] == 12
+    evolved(settings)
+    evolved(settings, out=settings["out"].with_name("whole"))
+    assert Library.load(settings["out"] / "skills.json") == Library.load(
+        settings["out"].with_name("whole") / "skills.json"
+    )
+
+
+def test_no_call_is_made_past_the_budget(settings, api):
+    with pytest.raises(UserError, match="budget is spent"):
+        evolved(settings, max_calls=11)
+    assert len(api.requests) == 1
+
+
+def test_a_dead_server_ends_the_run_and_resume_loses_nothing(settings, api):
+    api.answer = lambda messages: 500 if len(api.requests) > 60 else agent(messages)
+    with pytest.raises(UserError, match="stopped answering"):
+        evolved(settings, concurrency=1, batch_size=4)
+    api.answer = agent
+    assert evolved(settings)["after"]["success"] == 10 / 12
+    assert [row["step"] for row in rows_of(settings["out"] / "metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def test_calls_run_at_once(api):
+    chat, meeting = api_chat(api.url, None, "model", "--api-model", concurrency=3), threading.Barrier(3, timeout=20)
+    api.answer = lambda messages: str(meeting.wait())
+    assert sorted(reply.text for reply in chat([[{"role": "user", "content": "Hi"}]] * 3, range(3), 5, 1.0)) == [
+        "0",
+        "1",
+        "2",
+    ]
+
+
+def test_seed_distils_wins_and_failures_of_training_tasks(settings, api):
+    flags = evolve.Seed(episodes=12, general=2, per_type=1, **settings)
+    api.answer = lambda messages: 500 if messages[0]["content"].startswith("An agent") else agent(messages)
+    with pytest.raises(UserError, match="no usable skill"):
+        evolve.run_seed(flags)
+    api.answer, api.requests = agent, []
+    evolve.run_seed(flags)
+    requests = [request["messages"][0]["content"] for request in api.requests[1:]]
+    assert len(requests) == 4 and all(
+        "Won with: It was left" in x and "Actions: right" in x and "SECRET" not in x for x in requests
+    )
+    library = Library.load(settings["out"] / "skills.json")
+    assert sorted(str(skill.task_type) for skill in library.skills) == ["None", "None", "a", "b"]
+
+
+def test_evolve_needs_skills(settings):
+    with pytest.raises(UserError, match=r"forge\.py seed"):
+        evolved(settings, skills=None)
+    assert not settings["out"].exists()
+
+
+def test_a_local_model_evolves_its_own_library(warm, tmp_path):
+    small = {"steps": 2, "tasks_per_step": 2, "limit": 5, "teacher_tokens": 4, "forge_every": 1, "stable_uses": 1}
+    evolve.run_evolve(evolve.Evolve(model=warm, out=tmp_path, **SMALL | small))
+    usage = files.read_json(tmp_path / "usage.json")
+    assert usage["prompt_tokens"] > usage["reply_tokens"] >= usage["calls"] >= 42 and not usage["uncounted_calls"]
+    assert any(skill.lift.b for skill in Library.load(tmp_path / "skills.json").skills)
+
+
+def test_options_reach_the_benchmark_and_a_wrong_one_is_named(settings):
+    assert envs.from_flags(envs.Play(settings["env"], env_options=("key=a=b",))).key == "a=b"
+    for options, words in (("ky=1",), "no option 'ky': use key"), (("key",), "KEY=VALUE"), (("data=x",), "KEY=VALUE"):
+        with pytest.raises(UserError, match=words):
+            envs.from_flags(envs.Play(settings["env"], env_options=options))
+
+
+def test_forge_has_the_commands():
+    assert {"seed", "evolve", "export"} <= set(re.findall(r"\w+", run("forge.py", "--help").stdout))
