@@ -7,17 +7,18 @@ python envs.py download alfworld
 import importlib
 import importlib.util
 import inspect
+import itertools
 import random
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import tyro
 
 from skillforge import files, skills
-from skillforge.episodes import Benchmark, Expert, Step, Task
+from skillforge.episodes import Benchmark, Episode, Expert, Step, Task
 from skillforge.errors import UserError
 from skillforge.flags import Common, launch
 from skillforge.skills import Skill, words
@@ -36,6 +37,7 @@ PHRASES = {  # of the skills in other worlds
     "bath": ("Quench {0} in {1}.", "Use {1} to cool {0}.", "Hot {0} goes in {1}."),
 }
 PLATITUDES = ("Take care over every order.", "Keep the fire burning.", "A customer likes good work.", "Never rush.")
+TRAINING_WORLDS = 1000
 
 
 def draw_rules(world: int) -> dict[str, str]:
@@ -87,14 +89,20 @@ class Anvil:
 
 
 class Smithy(Benchmark):
-    """`data` is an optional JSON file such as {"world": 3, "change": "iron", "change_at": 20}."""
+    """`data` is an optional JSON file such as {"world": 3, "change": "iron", "change_at": 20}.
+
+    With `worlds`, the smithy is many small workshops with rules of their own, that many in each held-out split.
+    """
 
     name = "smithy"
     instructions = "You are a smith. Heat, shape with a tool, then quench."
     max_turns = 5
     seed_skills = Path(skills.__file__).parent / "seeds" / "smithy.json"  # written for world 0
 
-    def __init__(self, data: Path | None = None) -> None:
+    def __init__(self, data: Path | None = None, worlds: int | str = 0) -> None:
+        if not (str(worlds).isdecimal() and int(worlds) <= TRAINING_WORLDS):
+            raise UserError(f"the option worlds is {worlds!r}: give a whole number up to {TRAINING_WORLDS}")
+        self.worlds = int(worlds)
         settings = files.read_json(data) if data else {}
         kinds = {"world": int, "change": str, "change_at": int}
         if not isinstance(settings, dict) or any(type(value) is not kinds.get(key) for key, value in settings.items()):
@@ -115,6 +123,10 @@ class Smithy(Benchmark):
         shares = {"train": ((0, 2), 8), "valid": ((1,), 2), "test": ((3,), 8)}
         if split not in shares:
             raise UserError(f"the smithy has no split {split!r}: use train, valid or test")
+        if self.worlds:
+            first = 2 * 10**9 + list(shares).index(split) * TRAINING_WORLDS  # beyond the worlds of `practice`
+            count = TRAINING_WORLDS if split == "train" else self.worlds
+            return [task for world in range(first, first + count) for task in self.workshop(world)]
         quarters, customers = shares[split]
         pairs = [
             (metal, item) for m, metal in enumerate(METALS) for i, item in enumerate(ITEMS) if (m + i) % 4 in quarters
@@ -123,6 +135,12 @@ class Smithy(Benchmark):
 
     def order(self, world: int, metal: str, item: str, customer: str) -> Task:
         return Task(f"{world}/{metal}-{item}-{customer}", f"Make one {metal} {item} for the {customer}.", metal)
+
+    def workshop(self, world: int) -> list[Task]:
+        """Eight orders, of two metals and two items. Their type is the world."""
+        rng = random.Random(world)
+        orders = itertools.product(*(rng.sample(names, 2) for names in (METALS, ITEMS, CUSTOMERS)))
+        return [replace(self.order(world, *order), type=f"world-{world}") for order in orders]
 
     def begin_step(self, step: int) -> None:
         self.step = step
@@ -164,7 +182,19 @@ class Smithy(Benchmark):
         plan = iter(["heat", f"use {advised(item)}", f"quench in {advised(metal)}"])
         return lambda step: next(plan)
 
+    def lessons(self, episode: Episode) -> list[Skill]:
+        """From the text alone: a tool or bath that was accepted, or the one that a failure hints at."""
+        found = []
+        for turn, subject in itertools.product(episode.turns, reversed(ordered(episode.task))):
+            tried = [option for option in OPTIONS[subject] if option in words(turn.action or "")]
+            hinted = [option for option, hint in OPTIONS[subject].items() if hint in turn.result]
+            if tried and turn.result != "Nothing happens.":
+                rule = PHRASES["bath" if subject in METALS else "tool"][0].format(subject, (hinted or tried)[0])
+                found.append(Skill(subject, subject.title(), rule, f"Any {subject}."))
+        return found
 
+
+B = TypeVar("B", bound=Benchmark)
 BUILT_IN = {"alfworld": "ALFWorld", "webshop": "WebShop", "search": "Search", "reasoning": "Reasoning"}  # in tasks/
 
 
@@ -196,20 +226,29 @@ def find(name: str) -> type[Benchmark]:
 
 def load(name: str | Path, data: str | Path | None = None, **options: Any) -> Benchmark:
     """`options` are the further parameters of the benchmark's __init__."""
-    kind = find(str(name))
+    return build(find(str(name)), data, options)
+
+
+def build(kind: type[B], data: str | Path | None, options: dict[str, Any]) -> B:
     known = list(inspect.signature(kind).parameters)[1:]
     if unknown := sorted(set(options) - set(known)):
-        raise UserError(f"{name} has no option {unknown[0]!r}: " + (f"use {', '.join(known)}" if known else "drop it"))
+        raise UserError(
+            f"{kind.name} has no option {unknown[0]!r}: " + (f"use {', '.join(known)}" if known else "drop it")
+        )
     return kind(Path(data).expanduser() if data else None, **options)
 
 
-def from_flags(flags: "Common | Play") -> Benchmark:
-    options = {}
+def options(flags: "Common | Play") -> dict[str, str]:
+    chosen = {}
     for key, equals, value in (option.partition("=") for option in flags.env_options):
         if not equals or key in ("name", "data"):
             raise UserError(f"--env-options has {key!r}: write the benchmark's own choices, each as KEY=VALUE")
-        options[key.replace("-", "_")] = value
-    return load(flags.env, flags.data, **options)
+        chosen[key.replace("-", "_")] = value
+    return chosen
+
+
+def from_flags(flags: "Common | Play") -> Benchmark:
+    return load(flags.env, flags.data, **options(flags))
 
 
 @dataclass
@@ -264,5 +303,21 @@ def download(flags: Download) -> None:
     print(f"The games are in {alfworld.download(flags.data, flags.url or alfworld.GAMES_URL)}")
 
 
+@dataclass
+class Almanac:
+    """Write the small generated corpus of ./run.sh selfplay, with its test questions."""
+
+    out: Path
+    """A new folder."""
+    edition: Literal["main", "warm-up"] = "main"
+    """The two share no person and no relation."""
+
+
+def write_almanac(flags: Almanac) -> None:
+    from skillforge.tasks import almanac
+
+    almanac.write(flags.edition, flags.out)
+
+
 if __name__ == "__main__":
-    launch({Play: play, Download: download}, __doc__)
+    launch({Play: play, Download: download, Almanac: write_almanac}, __doc__)

@@ -136,7 +136,7 @@ def run_evolve(flags: Evolve) -> None:
     split = flags.split or benchmark.test_split
     test = scores.choose_tasks(benchmark, split, flags.limit)
     checkpoint, step = run.last_checkpoint()
-    library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else load_library(flags, benchmark)
+    library = load_library(flags, benchmark, checkpoint)
     if not library.skills:
         raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
     warn_of_stray_types(library, train)

@@ -47,6 +47,12 @@ CHARTS = {
         Chart("success", "Training success", share=True, main=True),
         Chart("valid_success", "Validation success", share=True, main=True),
         Chart("skills", "Live skills"),
+        Chart("r_task", "Curator's r_task: success after the first task", share=True, main=True),
+        Chart("r_fc", "Curator's r_fc: valid calls", share=True),
+        Chart("r_cnt", "Curator's r_cnt: the judge's approval", share=True),
+        Chart("r_comp", "Curator's r_comp: compression", share=True),
+        Chart("posed_valid", "Valid questions", share=True, main=True),
+        Chart("challenger_reward", "Challenger's reward"),
         Chart("turns", "Turns an episode"),
         Chart("flat_groups", "Groups with equal rewards", share=True),
         Chart("malformed", "Malformed replies", share=True),
@@ -57,6 +63,12 @@ CHARTS = {
         Chart("grad_norm", "Gradient norm"),
     ],
 }
+MIXES = {  # the metrics that begin with each of these are stacked
+    "calls_": "Curator's calls a task",
+    "posed_": "What became of the questions",
+    "solved_": "Valid questions, by how often they were solved",
+}
+QUESTIONS_SHOWN = 12
 EPISODES_SHOWN = 4  # wins, and as many losses
 SKILLS_DRAWN = 12  # in a figure: the highest and the lowest. The table has them all
 
@@ -240,6 +252,15 @@ def draw_phases(stage: Stage) -> list[Picture]:
     return [Picture("phases", title, figures.stacked(title, steps, layers))] if layers else []
 
 
+def draw_mixes(stage: Stage) -> list[Picture]:
+    pictures, steps = [], [row["step"] for row in stage.metrics]
+    for prefix, title in MIXES.items():
+        keys = dict.fromkeys(key for row in stage.metrics for key in row if key.startswith(prefix) and row[key])
+        layers = {key.removeprefix(prefix).replace("_", " "): [row[key] for row in stage.metrics] for key in keys}
+        pictures += [Picture(prefix, title, figures.stacked(title, steps, layers))] if layers else []
+    return pictures
+
+
 def draw_skills(skills: list[Skill], min_uses: int) -> list[Picture]:
     def drawn(name: str, title: str, rows: list[figures.Estimate], baseline: float | None = None) -> list[Picture]:
         rows = sorted(rows, key=lambda row: -row.value)
@@ -313,6 +334,8 @@ def details(run: Run) -> Record:
         "retirements": retirements,
         "summary": furnace.summarise(retirements),
         "episodes": sample_episodes(stage),
+        "questions": (posed := stage.log("posed.jsonl"))[:: len(posed) // QUESTIONS_SHOWN + 1],
+        "mix_pictures": draw_mixes(stage),
         "seconds": seconds,
         "skill_pictures": draw_states(stage) + draw_skills(skills, min_uses),
         "time_pictures": draw_phases(stage),
@@ -343,7 +366,7 @@ def main(flags: Report) -> None:
     main_pictures = {x.name: x for group in pictures.values() for x in group if x.main}
     for number, section in enumerate(sections, 1):
         prefix = f"{number}-{section['run'].name}-" if len(runs) > 1 else ""
-        main_pictures |= {prefix + x.name: x for x in section["skill_pictures"] + section["time_pictures"]}
+        main_pictures |= {prefix + x.name: x for kind in ("skill", "mix", "time") for x in section[f"{kind}_pictures"]}
     for name, picture in main_pictures.items():
         out.with_name(f"{out.stem}-{slugify(name)}.png").write_bytes(picture.png)
     print(f"wrote {out}, and {len(main_pictures)} figures beside it")

@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # ./run.sh                   set up, then the whole pipeline on the smithy, into runs/smithy
-# ./run.sh RECIPE [flags]    on a CPU: smithy, alfworld-cpu, webshop-cpu, search-cpu. One 24 GB card: alfworld-lora.
-#                            On 8 GPUs, with the paper's settings: alfworld, webshop, search, reasoning
+# ./run.sh RECIPE [flags]    On a CPU: smithy, alfworld-cpu, webshop-cpu, search-cpu, curator, selfplay.
+#                            On one 24 GB card: alfworld-lora.
+#                            On 8 GPUs, with the papers' settings: alfworld, webshop, search, reasoning (SkillForge),
+#                            curator-alfworld, curator-webshop, curator-reasoning (SkillOS), selfplay-search (SESA)
 # ./run.sh RECIPE --ablate   one cold start, then variants over several seeds; see ablate.py
 # ./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
 # ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
 # ./run.sh test              set up, then linter, type checker and tests
 #
-# Shared flags go to every stage, a stage's own to that stage, and the rest to train_grpo.py.
+# Shared flags go to every stage, a stage's own to that stage, and the rest to training.
 # Written for the bash 3.2 of macOS, where `set -u` would refuse an empty array.
 set -eo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
@@ -88,13 +90,50 @@ recipe() {
       learn=(--micro-batch-tokens 16384)
       grpo=(--valid-limit 500)
       ;;
+    curator)
+      model=$small method=curator
+      all=(--env smithy --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 8)
+      learn=(--micro-batch-tokens 1536)
+      warm=(--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4)
+      worlds=(--env-options worlds=8)
+      format=(--role curator --expert-episodes 400 --epochs 1 --episodes-per-step 4 --lr 3e-4)
+      grpo=(--steps 12 --tasks-per-step 2 --stream-length 6 --lr 2e-5 --kl 0 --curator-tokens 144)
+      grpo+=(--judge "$small" --judge-tokens 3)
+      evaluate=(--stream-per-type --outcome true --curator-tokens 144)
+      ;;
+    curator-alfworld | curator-webshop | curator-reasoning)
+      model=Qwen/Qwen3-8B gpus=8 method=curator
+      all=(--env "${1#curator-}" --history 3 --top-k 5 --gpu-memory 0.4)
+      learn=(--micro-batch-tokens 20480)
+      case $1 in
+        *alfworld) all+=(--max-turns 30) evaluate=(--split valid_seen) ;;
+        *webshop) all+=(--max-turns 30) grpo=(--steps 50) ;;
+        *reasoning) all+=(--max-reply-tokens 4096) grpo=(--steps 100 --groups tags --stream-length 12) ;;
+      esac
+      ;;
+    selfplay)
+      model=$small method=selfplay
+      all=(--env search --env-options passages=2 --history all --no-think --top-k 2 --max-reply-tokens 40 --max-turns 3)
+      learn=(--micro-batch-tokens 1536)
+      warm=(--role selfplay --expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 2e-4)
+      grpo=(--steps 20 --tasks-per-step 4 --max-hops 2 --solver-tasks 10 --lr 1e-5 --kl 0)
+      grpo+=(--distil-every 5 --min-queued 4 --max-distilled 6 --teacher "$small" --teacher-tokens 40)
+      evaluate=(--temperature 0)
+      ;;
+    selfplay-search)
+      model=Qwen/Qwen3-4B gpus=8 method=selfplay
+      all=(--env search --history all --top-k 3 --max-turns 10 --max-prompt-tokens 8192)
+      all+=(--embedder intfloat/e5-base-v2)
+      learn=(--micro-batch-tokens 16384)
+      evaluate=(--temperature 0)
+      ;;
     *) fail "there is no recipe '$1': ./run.sh --help lists them" ;;
   esac
 }
 
 fail() { echo "error: $*" >&2; exit 1; }
 
-usage() { sed -n '2,10s/^# \{0,1\}//p' "$0"; exit; }
+usage() { sed -n '2,12s/^# \{0,1\}//p' "$0"; exit; }
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
@@ -130,6 +169,9 @@ route() {
       --model) model=${flag[1]:?--model needs a name} ;;
       --gpus) gpus=${flag[1]:?--gpus needs a number} ;;
       --skills) skills=("${flag[@]}") ;;
+      --executor) executor=${flag[1]:?--executor needs a model or a URL} ;;
+      --curator | --curator-model) rival+=("${flag[@]}") ;;
+      --api-model | --curator-tokens | --curator-prompt-tokens) grpo+=("${flag[@]}") evaluate+=("${flag[@]}") ;;
       --data | --env-options) data+=("${flag[@]}") ;;
       --resume) resume=(--resume) ;;
       --check) action=check ;;
@@ -138,12 +180,12 @@ route() {
       --help) usage ;;
       --env | --seed | --sampler | --device | --precision | --batch-size | --gpu-memory | --load-in-4bit | --history | \
         --think | --no-think | --show-actions | --no-show-actions | --prompt | --top-k | --max-turns | \
-        --max-prompt-tokens | --max-reply-tokens | --concurrency) shared+=("${flag[@]}") ;;
+        --max-prompt-tokens | --max-reply-tokens | --concurrency | --embedder) shared+=("${flag[@]}") ;;
       --lora-rank | --adam-8bit | --micro-batch-tokens | --recompute | --no-pack | --tensorboard) learn+=("${flag[@]}") ;;
-      --expert-episodes) warm+=("${flag[@]}") ;;
+      --expert-episodes) warm+=("${flag[@]}") format+=("${flag[@]}") ;;
       --episodes | --max-pre-retired | --significance | --pre-retire-*) pre+=("${flag[@]}") ;;
       --epochs | --episodes-per-step) sft+=("${flag[@]}") ;;
-      --split | --limit) evaluate+=("${flag[@]}") ;;
+      --split | --limit | --orders | --outcome) evaluate+=("${flag[@]}") ;;
       *) grpo+=("${flag[@]}") ;;
     esac
   done
@@ -155,7 +197,7 @@ stage() {
   shift 2
   [ "${script[0]}" != forge.py ] || script+=(pre-retire)
   [ "$gpus" -le 1 ] || launcher=(torchrun --nproc-per-node "$gpus" --shutdown-timeout 1800)
-  set -- "${script[@]:1}" "${all[@]}" "$@" "${data[@]}" "${shared[@]}" "${resume[@]}" --out "$out/$folder"
+  set -- "${script[@]:1}" "${all[@]}" "$@" "${data[@]}" "${shared[@]}" "${last[@]}" "${resume[@]}" --out "$out/$folder"
   printf '\n$ %s %s%s\n' "${launcher[*]}" "${script[0]}" "$(printf ' %q' "$@")"
   "$bin/${launcher[0]}" "${launcher[@]:1}" "$root/${script[0]}" "$@" &
   child=$!
@@ -180,18 +222,29 @@ check_gpus() {
 
 # Each script checks its flags, data and teacher now, and not an hour from now.
 check_flags() {
-  if [ ${#resume[@]} = 0 ] && [ -n "$(ls -A "$out" 2>/dev/null)" ]; then
+  if [ ${#resume[@]} = 0 ] && ls -A "$out" 2>/dev/null | grep -qv ^almanac; then
     fail "--out $out is not empty: name a new folder, or add --resume to go on with it"
   fi
   check_gpus
-  local start=(--model "$model" "${skills[@]}" --dry-run)
-  gpus=1 stage dry-run evaluate.py "${start[@]}" "${evaluate[@]}" >/dev/null
-  gpus=1 stage dry-run forge.py "${start[@]}" "${pre[@]}" >/dev/null
-  gpus=1 stage dry-run train_sft.py "${start[@]}" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}" >/dev/null
-  gpus=1 stage dry-run "$trainer" "${start[@]}" "${learn[@]}" "${grpo[@]}" >/dev/null
+  "check_$method"
 }
 
-pipeline() {
+dry() { gpus=1 stage dry-run "$1" --model "$model" "${@:2}" --dry-run >/dev/null; }
+
+finish() {
+  "$bin/python" "$root/report.py" "$out"
+  [ $# = 0 ] || PYTHONPATH=$root "$bin/python" -m skillforge.summary "$out" "$@"
+  echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s."
+}
+
+check_forge() {
+  dry evaluate.py "${skills[@]}" "${evaluate[@]}"
+  dry forge.py "${skills[@]}" "${pre[@]}"
+  dry train_sft.py "${skills[@]}" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}"
+  dry "$trainer" "${skills[@]}" "${learn[@]}" "${grpo[@]}"
+}
+
+run_forge() {
   local rows=(sft grpo)
   if [ ${#warm[@]} -gt 0 ]; then
     stage warm-up train_sft.py --model "$model" "${skills[@]}" "${learn[@]}" "${warm[@]}"
@@ -201,15 +254,81 @@ pipeline() {
   stage sft train_sft.py --model "$model" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}"
   if [ -n "$ablate" ]; then
     gpus=1 stage ablation ablate.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
+    "$bin/python" "$root/report.py" "$out/ablation"
     return
   fi
   stage grpo train_grpo.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
   for row in "${rows[@]}"; do
     stage "test-$row" evaluate.py --model "$out/$row" "${evaluate[@]}"
   done
-  "$bin/python" "$root/report.py" "$out"
-  PYTHONPATH=$root "$bin/python" -m skillforge.summary "$out" "${rows[@]}"
-  echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s. The skills: python forge.py show $out/grpo"
+  finish "${rows[@]}"
+  echo "The skills: python forge.py show $out/grpo"
+}
+
+check_curator() {
+  dry evaluate.py --memory curator "${worlds[@]}" "${rival[@]}" --model "${executor:-$model}" "${evaluate[@]}"
+  dry train_curator.py --executor "${executor:-$model}" "${worlds[@]}" "${skills[@]}" "${learn[@]}" "${grpo[@]}"
+}
+
+stream() { stage "test-$1" evaluate.py --model "$executor" "${worlds[@]}" "${evaluate[@]}" --memory "${@:2}"; rows+=("$1"); }
+
+run_curator() {
+  local rows=() start=$model before=untrained
+  if [ ${#worlds[@]} -gt 0 ]; then # a small model has to learn to follow skills, and to write calls
+    [ -n "$executor" ] || stage executor train_sft.py --model "$model" "${learn[@]}" "${warm[@]}"
+    stage warm-up train_sft.py --model "$model" "${worlds[@]}" "${learn[@]}" "${format[@]}"
+    executor=${executor:-$out/executor} start=$out/warm-up before=warm-up
+  fi
+  executor=${executor:-$model}
+  stage curator train_curator.py --model "$start" --executor "$executor" "${worlds[@]}" "${learn[@]}" "${grpo[@]}"
+  stream no-memory none
+  stream reasoningbank reasoningbank --curator "$model"
+  stream memp memp --curator "$model"
+  stream untrained curator --curator "$model"
+  [ ${#rival[@]} = 0 ] || stream chat-model curator "${rival[@]}"
+  [ $before = untrained ] || stream warm-up curator --curator "$start"
+  stream curator curator --curator "$out/curator"
+  finish "${rows[@]}" curator:no-memory curator:$before
+}
+
+check_selfplay() {
+  if [ ${#warm[@]} -gt 0 ]; then
+    "$bin/python" "$root/envs.py" almanac --edition warm-up --out "$out/almanac-warm-up"
+    case " ${data[*]} " in *" --data "*) ;; *)
+      "$bin/python" "$root/envs.py" almanac --out "$out/almanac"
+      data+=(--data "$out/almanac")
+      ;;
+    esac
+  fi
+  dry train_selfplay.py "${skills[@]}" "${learn[@]}" "${grpo[@]}"
+  local complaint
+  complaint=$(dry evaluate.py "${evaluate[@]}" 2>&1) || case $complaint in
+    *"there are no questions"*) unlabelled=1 ;;
+    *) fail "${complaint#error: }" ;;
+  esac
+}
+
+run_selfplay() {
+  local last=()
+  if [ ${#warm[@]} -gt 0 ]; then
+    local own=("${data[@]}")
+    data=(--data "$out/almanac-warm-up")
+    stage warm-up train_sft.py --model "$model" "${skills[@]}" "${learn[@]}" "${warm[@]}"
+    model=$out/warm-up data=("${own[@]}")
+  fi
+  stage sesa train_selfplay.py --model "$model" "${skills[@]}" "${learn[@]}" "${grpo[@]}"
+  if [ -n "$unlabelled" ]; then
+    echo "--data has no questions to evaluate on. Those that self-play wrote are in $out/sesa/questions.jsonl"
+    finish
+    return
+  fi
+  stage ssp train_selfplay.py --model "$model" "${learn[@]}" "${grpo[@]}" --ssp
+  stage test-sesa-on evaluate.py --model "$out/sesa" "${evaluate[@]}"
+  last=(--top-k 0)
+  stage test-sesa-off evaluate.py --model "$out/sesa" "${evaluate[@]}"
+  stage test-ssp evaluate.py --model "$out/ssp" "${evaluate[@]}"
+  stage test-warm-start evaluate.py --model "$model" "${evaluate[@]}"
+  finish warm-start ssp sesa-off sesa-on sesa-on:warm-start sesa-on:ssp sesa-on:sesa-off
 }
 
 fetch() {
@@ -217,7 +336,7 @@ fetch() {
   [ -d "$model" ] || "$bin/python" -c 'import sys, transformers as t
 t.AutoTokenizer.from_pretrained(sys.argv[1])
 t.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="meta")' "$model"
-  case $name in alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
+  case $name in selfplay*) return ;; *alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
   # Starting one task builds the benchmark's index, or says how to get its data.
   "$bin/python" "$root/envs.py" play "${all[@]:0:2}" "${data[@]}" </dev/null >/dev/null
 }
@@ -225,7 +344,8 @@ t.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="meta")' "$model"
 # glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
 has_gpu || export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000}
 
-action=pipeline name=smithy gpus=1 out= ablate= trainer=train_grpo.py
+action=pipeline name=smithy method=forge trainer=train_grpo.py gpus=1 out= ablate= executor= unlabelled=
+worlds=() format=() rival=() last=()
 all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() data=() resume=()
 case $1 in
   -h | --help) usage ;;
@@ -235,7 +355,7 @@ case $1 in
     "$bin/ruff" check .
     "$bin/ruff" format --check .
     "$bin/mypy"
-    exec "$bin/python" -m pytest "${@:2}"
+    exec "$bin/python" -m pytest --numprocesses 2 "${@:2}"
     ;;
   setup) action=setup; shift ;;
 esac
@@ -243,6 +363,9 @@ case $1 in "" | --*) ;; *) name=$1; shift ;; esac
 recipe "$name"
 route "$@"
 [ -n "$out" ] || out=runs/$name
+if [ $method != forge ] && { [ -n "$ablate" ] || [ $action = check ]; }; then
+  fail "--ablate and --check work with SkillForge's recipes, and $name is not one"
+fi
 [ -z "$ablate" ] || trainer=ablate.py grpo+=(--gpus "$gpus" --test-flags="${evaluate[*]}")
 install
 SECONDS=0
@@ -250,5 +373,5 @@ case $action in
   setup) fetch ;;
   check) check_gpus; out=$out-check-$$ stage check check.py --model "$model" "${skills[@]}" "${learn[@]}" "${grpo[@]}" ;;
   dry-run) check_flags ;;
-  pipeline) check_flags; pipeline ;;
+  pipeline) check_flags; "run_$method" ;;
 esac

@@ -10,7 +10,7 @@ Defaults are the paper's. Two things are ours: rows whose advantages are all zer
 from __future__ import annotations
 
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -65,7 +65,9 @@ class Forging(Common, forge.Rules):
 
 
 @dataclass(kw_only=True)
-class TrainGrpo(Training, Forging):
+class Grpo(Training):
+    """The update, which train_curator.py and train_selfplay.py share."""
+
     clip: float = 0.2
     """How far a token's probability ratio may move from 1 within a step."""
     kl: float = 0.001
@@ -78,16 +80,20 @@ class TrainGrpo(Training, Forging):
     """episode: average within each episode, then over episodes. token: over all sampled tokens."""
     updates_per_batch: int = 1
     """Optimiser steps, each over the whole batch."""
+    importance_cap: float = 2.0
+    """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
+    gap_warning: float = 0.1
+    """Warn when sampler and learner differ by more than this, in mean log-probability."""
+
+
+@dataclass(kw_only=True)
+class TrainGrpo(Grpo, Forging):
     malformed_penalty: float = 0.0
     """Taken from an episode's reward, times the share of its replies that were malformed."""
     turn_advantage: bool = False
     """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
     gamma: float = 0.95
     """Its discount."""
-    importance_cap: float = 2.0
-    """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
-    gap_warning: float = 0.1
-    """Warn when sampler and learner differ by more than this, in mean log-probability."""
     valid_every: int = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: int | None = None
@@ -152,14 +158,15 @@ def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) ->
     }
 
 
-def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
+def weighted_rows(
+    groups: list[list[Episode]], all_rewards: list[list[float]], flags: Grpo, gamma: float | None = None
+) -> list[Row]:
     """Give each sampled token its advantage and its weight in the loss. The weights of a batch sum to 1."""
     episodes = [episode for group in groups for episode in group]
     all_tokens = sum(len(row.sampled) for episode in episodes for row in episode.rows)
     rows = []
-    for group in groups:
-        rewards = [reward(episode, flags) for episode in group]
-        of_turn = turn_advantages(group, rewards, flags.gamma) if flags.turn_advantage else {}
+    for group, rewards in zip(groups, all_rewards, strict=True):
+        of_turn = {} if gamma is None else turn_advantages(group, rewards, gamma)
         for e, advantage in enumerate(episode_advantages(rewards, flags.divide_by_std)):
             own_tokens = sum(len(row.sampled) for row in group[e].rows)
             for row in group[e].rows:
@@ -169,8 +176,13 @@ def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
     return rows
 
 
+def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
+    rewards = [[reward(episode, flags) for episode in group] for group in groups]
+    return weighted_rows(groups, rewards, flags, flags.gamma if flags.turn_advantage else None)
+
+
 def grpo_loss(
-    new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: TrainGrpo
+    new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: Grpo
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss and KL, from its log-probability now, before this step, as sampled and in the reference."""
     ratio = (new - old).exp()
@@ -181,7 +193,7 @@ def grpo_loss(
     return -importance * surrogate + flags.kl * kl, kl
 
 
-def update(learner: Learner, rows: list[Row], flags: TrainGrpo) -> dict[str, float]:
+def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     """Learn from rows. This knows nothing of episodes or skills."""
     useful = [row for row in rows if flags.exact_kl or any(row.advantages)]
     batches = learner.micro_batches(useful or rows[:1])  # with nothing to learn, one row still measures the gap
@@ -217,18 +229,14 @@ def forge_library(
     known = len(library.events)
     operations = forge.append_only if flags.library == "append" else forge.cycle
     exchanges = operations(library, flags, step, chat, benchmark.name, evidence)
-    run.log("teacher.jsonl", step, *exchanges)
-    run.log("events.jsonl", step, *library.events[known:])
-    library.save(run.folder / "libraries" / f"step-{step:06d}.json")
     for line in forge.describe_events(library, library.events[known:]):
         ranks.say(line)
-    outcomes = Counter(exchange["outcome"] for exchange in exchanges)
     if exchanges:
         ranks.say(forge.describe_replies(exchanges))
     rate = fmean(success for results in evidence.outcomes.values() for success in results)
     if flags.library == "forge" and flags.retire and flags.fitness != "lift" and rate < flags.retire_below:
         ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
-    return library, {f"teacher_{name}": outcomes[name] for name in ("usable", "unusable", "copy", "failed")}
+    return library, run.log_cycle(step, library, known, exchanges)
 
 
 def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: ModelPlayer, flags: TrainGrpo) -> float:
@@ -236,8 +244,7 @@ def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: 
     return scores.success_rate(scores.play_each_once(benchmark, tasks, library, player, flags))
 
 
-def reward_figures(groups: list[list[Episode]], flags: TrainGrpo) -> dict[str, float]:
-    rewards = [[reward(episode, flags) for episode in group] for group in groups]
+def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
     return {"reward": fmean(chain(*rewards)), "flat_groups": fmean(len(set(group)) == 1 for group in rewards)}
 
 
@@ -247,11 +254,22 @@ def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
     )
     valid = f"  valid {metrics['valid_success']:.1%}" if "valid_success" in metrics else ""
     ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}{valid}")
-    if metrics["gap"] > flags.gap_warning:
-        ranks.say(f"WARNING: sampler and learner disagree by {metrics['gap']:.2f} a token: training is off-policy")
+    warn_of_gap(metrics["gap"], flags)
 
 
-def check_setup(flags: TrainGrpo) -> None:
+def warn_of_gap(gap: float, flags: Grpo) -> None:
+    if gap > flags.gap_warning:
+        ranks.say(f"WARNING: sampler and learner disagree by {gap:.2f} a token: training is off-policy")
+
+
+def check_groups(temperature: float, *sizes: int) -> None:
+    if temperature == 0 or min(sizes) < 2:
+        raise UserError(
+            "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
+        )
+
+
+def check_setup(flags: Grpo) -> None:
     """Refuse what cannot work, before any weights load."""
     from skillforge.learner import uses_lora
     from skillforge.sampler import wants_vllm
@@ -260,33 +278,32 @@ def check_setup(flags: TrainGrpo) -> None:
     wants_vllm(flags)
 
 
-def load_policy(flags: TrainGrpo, tokens: Tokens, checkpoint: Path | None = None) -> tuple[Learner, Sampler]:
+def load_learner(flags: Grpo, tokens: Tokens, checkpoint: Path | None = None) -> Learner:
     from skillforge.learner import Learner, uses_lora
+
+    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
+    return Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
+
+
+def load_policy(flags: Grpo, tokens: Tokens, checkpoint: Path | None = None) -> tuple[Learner, Sampler]:
     from skillforge.sampler import load_sampler, wants_vllm
 
     engine = load_sampler(flags, asleep=True) if wants_vllm(flags) else None  # first, while the card is empty
-    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
-    learner = Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
+    learner = load_learner(flags, tokens, checkpoint)
     sampler = engine or load_sampler(flags, learner.model)
     sampler.sync(learner.weights())
     return learner, sampler
 
 
 def main(flags: TrainGrpo) -> None:
-    if flags.temperature == 0 or flags.group_size < 2:
-        raise UserError(
-            "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
-        )
+    check_groups(flags.temperature, flags.group_size)
     run, benchmark = Run(flags), envs.from_flags(flags)
     train = scores.choose_tasks(benchmark, benchmark.train_split, None)
     valid = scores.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
     checkpoint, done = run.last_checkpoint()
-    ended = saved.note_in(run.folder / "final").get("step", 0)
-    if ended >= max(done, flags.steps) and run.finished("final"):
+    if run.trained_for(flags.steps):
         return
-    if ended > done:
-        raise UserError(f"{run.folder} ended at step {ended} and has no checkpoint to go on from: name a new --out")
-    library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else load_library(flags, benchmark)
+    library = load_library(flags, benchmark, checkpoint)
     evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
     warn_of_stray_types(library, train)
     forging = flags.library != "fixed" and flags.top_k > 0
@@ -320,7 +337,7 @@ def main(flags: TrainGrpo) -> None:
 
             # Compute advantages, update, and send the new weights to the sampler.
             groups = into_groups(episodes, flags.group_size)
-            metrics = scores.figures(episodes) | reward_figures(groups, flags)
+            metrics = scores.figures(episodes) | reward_figures([[reward(x, flags) for x in group] for group in groups])
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= update(learner, training_rows(groups, flags), flags)

@@ -13,18 +13,18 @@ import time
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
 import envs
-from skillforge import files, furnace, ranks, saved
+from skillforge import files, furnace, ranks, saved, streams
 from skillforge.episodes import Benchmark, Episode
 from skillforge.errors import UserError
 from skillforge.flags import Training, launch
 from skillforge.prompts import Form
 from skillforge.rollout import ExpertPlayer, Job, derive_seed, draw_tasks, play
-from skillforge.runs import Run, load_library, pre_retirement_episodes, pre_retirement_flags
+from skillforge.runs import Run, load_library, pre_retirement_episodes, pre_retirement_flags, retirement_filter
 from skillforge.skills import Library
 from skillforge.tokens import Tokens
 
@@ -37,6 +37,8 @@ class TrainSft(Training):
     """A pre-retirement folder or furnace export. Its prompt form is used, and its library unless --skills is given."""
     expert_episodes: int | None = None
     """Let the benchmark's expert play this many episodes, in place of --from."""
+    role: Literal["agent", "curator", "selfplay"] = "agent"
+    """Whose replies those episodes show: the agent's, a curator's, or those of self-play's three games."""
     epochs: int = 3
     """Passes over the kept episodes."""
     episodes_per_step: int = 16
@@ -48,6 +50,12 @@ class TrainSft(Training):
 def expert_episodes(
     flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
 ) -> list[Episode]:
+    if flags.role == "curator":
+        return streams.demonstrations(benchmark, tokens, flags, count)
+    if flags.role == "selfplay":
+        from skillforge.tasks import almanac
+
+        return almanac.demonstrations(benchmark, library, tokens, flags, count)
     rng = random.Random(derive_seed(flags.seed, "practice"))
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
     jobs = []
@@ -60,7 +68,7 @@ def expert_episodes(
 def with_form_of(folder: Path, flags: TrainSft) -> TrainSft:
     """The prompts are already built, so the model learns, and must remember, the form that they were played in."""
     played = furnace.played_with(folder) if furnace.is_export(folder) else pre_retirement_flags(folder)
-    form = {field.name: played[field.name] for field in fields(Form) if field.name != "max_turns"}
+    form = {field.name: played[field.name] for field in fields(Form) if field.name in set(played) - {"max_turns"}}
     form["prompt"] = form["prompt"] and folder / saved.WORDING
     return replace(flags, **form)
 
@@ -77,14 +85,6 @@ def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> lis
     if not {episode.task for episode in episodes} <= set(benchmark.tasks(benchmark.train_split)):
         raise UserError(f"{folder} has tasks that are not training tasks of {benchmark.name}: check --env and --data")
     return episodes
-
-
-def retirement_filter(episodes: list[Episode], library: Library) -> list[Episode]:
-    """The wins that owe nothing to a retired skill."""
-    retired = {skill.id for skill in library.in_state("retired")}
-    return [
-        episode for episode in episodes if episode.success and episode.rows and retired.isdisjoint(episode.skill_ids)
-    ]
 
 
 def schedule(step: int, steps: int) -> float:

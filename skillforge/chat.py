@@ -101,14 +101,16 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
             return [error] * len(prompts)
         begun = [messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in conversations]
         return [
-            Reply(start + tokens.decode(x.ids), finished=x.ids[-1] in tokens.stop, usage=(len(prompt), len(x.ids)))
-            for start, prompt, x in zip(begun, prompts, samples, strict=True)
+            Reply(
+                start + tokens.decode(x.ids), x.ids, x.logprobs, x.ids[-1] in tokens.stop, (len(ids), len(x.ids)), ids
+            )
+            for start, ids, x in zip(begun, prompts, samples, strict=True)
         ]
 
     return chat
 
 
-def local_chat(model: str, compute: Compute) -> Chat:
+def local_chat(model: str, compute: Compute, think: bool = False) -> Chat:
     """Checks the name now, and loads the weights when they are first needed."""
 
     @functools.cache
@@ -119,13 +121,40 @@ def local_chat(model: str, compute: Compute) -> Chat:
         device = models.pick_device(compute.device)
         return TransformersSampler(models.load_model(model, models.pick_dtype(compute.precision, device), device))
 
-    return sampler_chat(get_sampler, Tokens(model))
+    return sampler_chat(get_sampler, Tokens(model, think))
 
 
-def frozen_agent(flags: Frozen) -> tuple[Player, Chat]:
+def connect(role: str, source: str, api_model: str | None, compute: Compute, think: bool = False) -> Chat:
+    """For the flags --ROLE and --ROLE-model."""
+    if saved.is_url(source):
+        return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency)
+    return local_chat(source, compute, think)
+
+
+def ask_all(
+    chat: Chat,
+    role: str,
+    requests: Sequence[str],
+    seeds: Sequence[int],
+    limit: int,
+    temperature: float,
+    begin: str = "",
+) -> list[Reply]:
+    """For replies that a reward or a score depends on: a failed call ends the run, and is never a zero."""
+    opening = [{"role": "assistant", "content": begin}] if begin else []
+    conversations = [[{"role": "user", "content": request}, *opening] for request in requests]
+    replies = []
+    for reply in chat(conversations, seeds, limit, temperature) if requests else []:
+        if isinstance(reply, Exception):
+            raise UserError(f"the {role} failed ({reply}): check it, and use --resume")
+        replies.append(reply)
+    return replies
+
+
+def frozen_agent(flags: Frozen, role: str = "model") -> tuple[Player, Chat]:
     """--model, local or behind a URL: as a player, and to be asked other things."""
     if saved.is_url(flags.model):
-        chat = api_chat(flags.model, flags.api_model, "model", "--api-model", flags.concurrency)
+        chat = api_chat(flags.model, flags.api_model, role, "--api-model", flags.concurrency)
         return ChatPlayer(chat, flags.temperature), chat
     tokens = Tokens(flags.model, flags.think)
     from skillforge.sampler import load_sampler

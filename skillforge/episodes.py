@@ -59,6 +59,7 @@ class Benchmark:
     train_split, valid_split, test_split = "train", "valid", "test"
     seed_skills: Path | None = None  # the default of --skills
     score_name = "score"  # what Step.score is called in tables
+    shows_reward = False  # True if the last observation gives the score away, so that a self-judge must not see it
     settings: Mapping[str, Any] = MappingProxyType({})  # the choices that a result depends on, for results.json
 
     def __init__(self, data: Path | None = None) -> None:
@@ -105,6 +106,10 @@ class Benchmark:
     def practice(self, rng: random.Random) -> tuple[Task, list[Skill]] | None:
         """A warm-up task with skills of its own. None means: a training task, with skills from the library."""
         return None
+
+    def lessons(self, episode: Episode) -> list[Skill]:
+        """What a reader of this episode could note down, for a small curator's warm-up to imitate."""
+        raise UserError(f"{self.name} has nothing for a curator to imitate: give the benchmark `lessons`")
 
     def begin_step(self, step: int) -> None:
         """Told of each training step, for worlds that change."""

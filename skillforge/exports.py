@@ -16,7 +16,7 @@ from skillforge import agent_skills, files, furnace, saved, teacher
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
 from skillforge.prompts import Form
-from skillforge.runs import pre_retirement_episodes
+from skillforge.runs import pre_retirement_episodes, retirement_filter
 from skillforge.skills import Library
 from skillforge.tokens import Tokens
 
@@ -127,11 +127,9 @@ def write_cold_start(source: Path, out: Path) -> tuple[list[Record], Record]:
     tokens = Tokens(str(stage.place_of("model") or stage.flags["model"]), stage.flags["think"])
     if files.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
         raise UserError(f"{stage.flags['model']} no longer has the tokenizer that {source} was played with: restore it")
-    retired = {skill.id for skill in library.in_state("retired")}
-    kept = [x for x in episodes if x.success and x.rows and retired.isdisjoint(x.skill_ids)]
-    form = {field.name: stage.flags[field.name] for field in fields(Form)}
+    form = {field.name: stage.flags.get(field.name, field.default) for field in fields(Form)}
     form["prompt"] = form["prompt"] and saved.WORDING
-    return [furnace.trajectory(episode, tokens) for episode in kept], form
+    return [furnace.trajectory(episode, tokens) for episode in retirement_filter(episodes, library)], form
 
 
 def training_episodes(stage: Stage, source: Path | None) -> list[Episode]:

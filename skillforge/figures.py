@@ -111,9 +111,9 @@ def stacked(title: str, steps: list[int], layers: dict[str, list[float]]) -> byt
     end = steps[-1] + max(1, (steps[-1] - steps[0]) / 40)  # or the last value would have no width
     axes.stackplot([*steps, end], heights, labels=list(layers), colors=colours, step="post", linewidth=0)
     axes.margins(x=0)
-    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=axes.get_ylim()[1] > 3, steps=[1, 2, 5, 10]))
     over_steps(axes)
-    figure.legend(loc="outside lower center", ncols=6, columnspacing=1, handlelength=1, handletextpad=0.4)
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1, handletextpad=0.4)
     return png(figure)
 
 

@@ -19,7 +19,8 @@ AT_LEAST_ONE = {
     *("steps", "tasks_per_step", "group_size", "batch_size", "episodes", "expert_episodes", "epochs", "limit"),
     *("max_turns", "max_prompt_tokens", "max_reply_tokens", "micro_batch_tokens", "updates_per_batch"),
     *("save_every", "keep_checkpoints", "forge_every", "valid_limit", "teacher_tokens", "episodes_per_step"),
-    *("concurrency", "withhold", "jobs", "gpus", "max_calls", "max_total_tokens"),
+    *("concurrency", "withhold", "jobs", "gpus", "max_calls", "max_total_tokens", "orders", "judge_tokens"),
+    *("curator_tokens", "curator_prompt_tokens", "tagged", "max_hops", "distil_every", "buffer_steps", "queue_size"),
 }
 AT_MOST_ONE = {"gpu_memory", "gamma", "significance"}  # and all that end in _below, _above or _decay
 
@@ -64,6 +65,10 @@ class Common(Form, Compute):
     """Hold the frozen base in 4 bits. For LoRA."""
     dry_run: bool = False
     """Check the flags, data, skills and teacher, then stop."""
+
+    def agent(self) -> str:
+        """The model that plays the benchmark."""
+        return self.model
 
 
 @dataclass(kw_only=True)
@@ -113,8 +118,8 @@ def check_ranges(flags: Any) -> None:
 def inherit_form(flags: Common, args: Sequence[str]) -> None:
     """A model that was trained here is prompted as it was then, except where the command line says otherwise."""
     given = {arg.split("=")[0][2:].replace("-", "_").removeprefix("no_") for arg in args if arg.startswith("--")}
-    for name, value in saved.form_of(flags.model, flags.env).items():
-        if name not in given:
+    for name, value in saved.form_of(flags.agent(), flags.env).items():
+        if name not in given and (name != "load_in_4bit" or flags.agent() == flags.model):
             setattr(flags, name, value)
 
 

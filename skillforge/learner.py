@@ -129,6 +129,12 @@ class Learner:
         for module in modules:
             fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=in_4bit)
 
+    def share_base(self, other: "Learner") -> None:
+        """Two adapters need their frozen base only once. Sharded, each keeps its own part of it."""
+        for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            if ranks.count() == 1 and not own.requires_grad:
+                own.data = theirs.data
+
     def micro_batches(self, rows: Sequence[Row]) -> list[list[Row]]:
         """Sharded passes are collectives, so a rank with fewer of them adds some that weigh nothing."""
         batches = split_rows(rows, self.flags.micro_batch_tokens, self.model.config._attn_implementation == "packed")

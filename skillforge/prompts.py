@@ -36,6 +36,8 @@ class Form:
     """A file of your own wording, with $instructions $format $goal $skills $history $observation $actions."""
     top_k: int = 6
     """Skills retrieved for an episode."""
+    embedder: str | None = None
+    """Retrieve by the cosine of this embedding model, such as intfloat/e5-base-v2. Default: BM25."""
     max_turns: int | None = None
     """Turn limit. Default: the benchmark's."""
     max_prompt_tokens: int = 4096

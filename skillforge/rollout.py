@@ -54,6 +54,7 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     finished: bool = True  # False when the token limit cut it off
     usage: tuple[int, int] = (0, 0)  # tokens of the prompt and of the reply; an API may not say
+    prompt: list[int] = field(default_factory=list)  # from a local chat, for training on the reply
 
 
 @dataclass

@@ -27,13 +27,17 @@ def play_on_all_ranks(
 ) -> list[Episode]:
     shown = label if ranks.rank() == 0 else None
     episodes = ranks.spread(lambda share: play(benchmark, share, player, flags, flags.batch_size, shown), jobs)
+    check_errors(episodes)
+    return episodes
+
+
+def check_errors(episodes: Sequence[Episode]) -> None:
     if errors := [episode.error for episode in episodes if episode.error]:
         if len(errors) == len(episodes):
             raise UserError(
                 f"all {len(errors)} episodes ended in an error; mend it and use --resume. The first: {errors[0]}"
             )
         ranks.say(f"warning: {len(errors)} of {len(episodes)} episodes ended in an error, not counted: {errors[0]}")
-    return episodes
 
 
 def play_each_once(

@@ -66,6 +66,7 @@ class Library:
     skills: list[Skill] = field(default_factory=list)  # the retired too
     events: list[dict[str, Any]] = field(default_factory=list)  # every birth and change of state, oldest first
     extra: dict[str, Any] = field(default_factory=dict)
+    embedder: str | None = field(default=None, compare=False)  # a model to retrieve by, in place of BM25
 
     def __post_init__(self) -> None:
         self._indexed: list[tuple[str, str, str]] = []
@@ -87,10 +88,10 @@ class Library:
     def in_state(self, state: str) -> list[Skill]:
         return [skill for skill in self.skills if skill.state == state]
 
-    def add(self, step: int, reason: str, **fields: Any) -> Skill:
-        """A new skill, on trial, under an id that this library has never used."""
+    def add(self, step: int, reason: str, state: str = "trial", **fields: Any) -> Skill:
+        """A new skill, under an id that this library has never used."""
         numbers = [int(skill.id[1:]) for skill in self.skills if re.fullmatch(r"s\d{1,18}", skill.id)]
-        skill = Skill(id=f"s{max(numbers, default=0) + 1}", state="trial", **fields)
+        skill = Skill(id=f"s{max(numbers, default=0) + 1}", state=state, **fields)
         self.skills.append(skill)
         self._log(skill, None, step, reason)
         return skill
@@ -98,6 +99,12 @@ class Library:
     def move(self, skill: Skill, state: str, step: int, reason: str) -> None:
         before, skill.state = skill.state, state
         self._log(skill, before, step, reason)
+
+    def rewrite(self, skill: Skill, step: int, **changes: Any) -> Skill:
+        """A child with the same counts takes the skill's place, so that its earlier text stays on record."""
+        self.move(skill, "retired", step, "rewritten")
+        kept = {key: getattr(skill, key) for key in ("title", "principle", "when_to_apply", "uses", "successes")}
+        return self.add(step, "rewritten", "active", parent=skill.id, generation=skill.generation + 1, **kept | changes)
 
     def _log(self, skill: Skill, before: str | None, step: int, reason: str) -> None:
         change = {"step": step, "skill": skill.id, "from": before, "to": skill.state, "reason": reason}
@@ -116,6 +123,11 @@ class Library:
     def relevance(self, query: str) -> dict[str, float]:
         """BM25 of each live skill, by id. Unlike BM25Okapi, BM25Plus keeps the IDF positive in a small library."""
         live = self.live()
+        if self.embedder:
+            from skillforge.embeddings import similarities
+
+            cosines = similarities(self.embedder, query, [skill.text for skill in live])
+            return {skill.id: max(0.0, cosine) for skill, cosine in zip(live, cosines, strict=True)}
         texts = [(skill.title, skill.principle, skill.when_to_apply) for skill in live]
         if texts != self._indexed:
             documents = [terms(skill.text) or [""] for skill in live]
@@ -124,6 +136,11 @@ class Library:
             self._bm25.get_scores([word for word in terms(query) if word in self._bm25.idf]).tolist() if live else []
         )
         return {skill.id: score for skill, score in zip(live, scores, strict=True)}
+
+    def nearest(self, query: str, k: int) -> list[Skill]:
+        """The k most relevant, and nothing else: how SkillOS and SESA retrieve."""
+        relevance = self.relevance(query)
+        return sorted(self.live(), key=lambda skill: -relevance[skill.id])[:k]
 
     def candidates(self, task: Task) -> list[Skill]:
         """General skills and those of the task's type; all live skills if the library never knew that type."""
@@ -141,6 +158,8 @@ class Library:
         """
         if k < 0:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
+        if self.extra.get("retrieval") == "relevance":  # a library of SkillOS or SESA says so in its file
+            return self.nearest(task.goal, k)
         candidates, relevance = self.candidates(task), self.relevance(task.goal)
         top = max((relevance[skill.id] for skill in candidates), default=0) or 1
         ranked = sorted(candidates, key=lambda skill: -(relevance[skill.id] / top + skill.fitness()))

@@ -1,18 +1,31 @@
-"""A recipe's closing table, and its summary.json: `python -m skillforge.summary OUT ROW...`."""
+"""A recipe's closing table, and its summary.json: `python -m skillforge.summary OUT ROW... [ROW:BASELINE...]`."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
-from skillforge import files
+from skillforge import files, scores
+from skillforge.episodes import Episode
+
+
+def by_order(folder: Path) -> list[list[Episode]]:
+    """An evaluation's episodes. A stream's come order after order."""
+    episodes = list(map(Episode.from_json, files.read_jsonl(folder / "episodes.jsonl")))
+    size = len(episodes) // files.read_json(folder / "results.json").get("stream", {"orders": 1})["orders"]
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
 
 def summarise(out: Path, names: list[str]) -> None:
-    results = {name: files.read_json(out / f"test-{name}" / "results.json") for name in names}
+    results = {name: files.read_json(out / f"test-{name}" / "results.json") for name in names if ":" not in name}
     table = {name: {key: result[key] for key in ("n", "success", "interval")} for name, result in results.items()}
-    files.write_json(out / "summary.json", table)
-    print(f"\n{'model':<10} {'n':>5} {'success':>8}  95% interval")
+    print(f"\n{'model':<16} {'n':>5} {'success':>8}  95% interval")
     for name, row in table.items():
-        print(f"{name:<10} {row['n']:>5} {row['success']:>8.1%}  {row['interval'][0]:.1%} to {row['interval'][1]:.1%}")
+        print(f"{name:<16} {row['n']:>5} {row['success']:>8.1%}  {row['interval'][0]:.1%} to {row['interval'][1]:.1%}")
+    for name, baseline in (pair.split(":") for pair in names if ":" in pair):
+        difference = scores.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"))
+        table[name].setdefault("against", {})[baseline] = asdict(difference)
+        print(f"{name} against {baseline}, paired, in points: {difference}")
+    files.write_json(out / "summary.json", table)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from skillforge import saved
-from skillforge.chat import Chat, Messages, api_chat, local_chat
+from skillforge import chat
+from skillforge.chat import Chat, Messages
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
 from skillforge.flags import Compute
@@ -48,9 +48,7 @@ class TeacherFlags(Compute):
 def connect(flags: TeacherFlags) -> Chat:
     if flags.teacher == "policy":
         raise UserError("there is no policy here to teach: give --teacher (a URL or a model), or --max-mutations 0")
-    if saved.is_url(flags.teacher):
-        return api_chat(flags.teacher, flags.teacher_model, "teacher", "--teacher-model", flags.concurrency)
-    return local_chat(flags.teacher, flags)
+    return chat.connect("teacher", flags.teacher, flags.teacher_model, flags)
 
 
 def describe_episode(episode: Episode) -> str:

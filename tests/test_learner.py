@@ -6,7 +6,7 @@ import torch
 import transformers
 from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
-from skillforge import packing
+from skillforge import models, packing
 from skillforge.errors import UserError
 from skillforge.learner import split_rows, uses_lora
 

@@ -133,7 +133,9 @@ def default_corpus(data: Path) -> Path:
     return next((path for path in beside if path.exists()), data)
 
 
-class Search(Benchmark):
+class Corpus(Benchmark):
+    """Passages to search, and the way to reply. Self-play needs no more."""
+
     name = "search"
     instructions = "Answer the question in a few words. A search returns passages inside <information> </information>."
     max_turns = 4
@@ -150,38 +152,25 @@ class Search(Benchmark):
         timeout: str | int = 60,
     ) -> None:
         super().__init__(data)
-        if data is None:
-            raise UserError(f"search needs --data: give your own questions (docs/search.md), or run `{GET_DATA}`")
         if corpus and retriever:
             raise UserError("the options corpus and retriever exclude each other: give one")
         self.passages, seconds = whole_number("passages", passages, 100), whole_number("timeout", timeout, 3600)
-        paths = [path for path in find_files(data, SUFFIXES) if not is_passage_file(path)]
-        if not paths:
-            raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
-        self.questions = Questions(paths)
+        self.settings = self.read_questions() | {"passages": self.passages}  # first, since an index takes long
         self.retriever: Retriever
         if retriever:
             self.retriever = server = Server(retriever, protocol, seconds)
-            searched: dict[str, Any] = {"retriever": server.url, "protocol": protocol}
-        else:
-            source = Path(corpus).expanduser() if corpus else default_corpus(data)
+            self.settings |= {"retriever": server.url, "protocol": protocol}
+        elif source := Path(corpus).expanduser() if corpus else data and default_corpus(data):
             self.retriever = index = LocalIndex(source)
-            searched = {"retriever": "bm25", "corpus": str(source), "corpus_passages": len(index)}
-        self.settings = {"questions": self.questions.sizes(), "passages": self.passages, **searched}
+            self.settings |= {"retriever": "bm25", "corpus": str(source), "corpus_passages": len(index)}
+        else:
+            raise UserError("there is nothing to search: give --data, a folder of documents")
 
-    def tasks(self, split: str) -> list[Task]:
-        return self.questions.tasks(split)
-
-    def start(self, task: Task) -> SearchEnv:
-        return SearchEnv(self.retriever, self.questions.by_id[task.id].answers, self.passages)
+    def read_questions(self) -> dict[str, Any]:
+        return {}
 
     def step_all(self, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
         return list(step_together(envs, actions))
-
-    def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
-        if self.questions.by_id[task.id].split != self.train_split:
-            raise UserError(f"the expert knows the answers, and {task.id} is held out: give it training tasks only")
-        return Reader(task.goal, self.start(task))
 
     def reply_format(self, think: bool) -> str:
         opening = "Reason inside <think> </think>, then give" if think else "Reply with"
@@ -193,3 +182,25 @@ class Search(Benchmark):
 
     def write_action(self, action: str, think: bool) -> str:
         return action
+
+
+class Search(Corpus):
+    def read_questions(self) -> dict[str, Any]:
+        if (data := self.data) is None:
+            raise UserError(f"search needs --data: give your own questions (docs/search.md), or run `{GET_DATA}`")
+        paths = [path for path in find_files(data, SUFFIXES) if not is_passage_file(path)]
+        if not paths:
+            raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
+        self.questions = Questions(paths)
+        return {"questions": self.questions.sizes()}
+
+    def tasks(self, split: str) -> list[Task]:
+        return self.questions.tasks(split)
+
+    def start(self, task: Task) -> SearchEnv:
+        return SearchEnv(self.retriever, self.questions.by_id[task.id].answers, self.passages)
+
+    def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
+        if self.questions.by_id[task.id].split != self.train_split:
+            raise UserError(f"the expert knows the answers, and {task.id} is held out: give it training tasks only")
+        return Reader(task.goal, self.start(task))

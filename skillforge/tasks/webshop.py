@@ -261,6 +261,7 @@ class WebShop(Benchmark):
     name = "webshop"
     instructions = "Buy the product that fits the task. Commands: search[words], click[text]. End with click[buy now]."
     max_turns = 15
+    shows_reward = True
     seed_skills = Path(__file__).parent.parent / "seeds" / "webshop.json"
 
     def __init__(

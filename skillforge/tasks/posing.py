@@ -1,0 +1,139 @@
+"""The three games of self-play on a corpus: posing a question, checking it against its evidence, and solving it."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skillforge.episodes import Episode, Step, Task, after_thinking
+from skillforge.tasks.questions import digest
+from skillforge.tasks.search import NO_MATCH, Corpus, SearchEnv, as_plain, normalise, parse
+
+MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)
+MIN_WORDS, MAX_CHARACTERS = 10, 1000
+FAULTS = ("no_question", "too_short", "too_long", "leaks_answer", "no_search", "repeated_query", "unanswerable")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+
+    def task(self) -> Task:
+        return Task(digest(f"{self.text}\n{self.answer}"), self.text)
+
+
+def moves(episode: Episode, kind: str) -> list[str]:
+    """What the episode's actions held inside this tag."""
+    actions = (turn.action or "" for turn in episode.turns)
+    return [x.removeprefix(f"<{kind}>").removesuffix(f"</{kind}>") for x in actions if x.startswith(f"<{kind}>")]
+
+
+def evidence(episode: Episode) -> list[str]:
+    """The distinct passages that its searches returned, a line each."""
+    results = [turn.result for turn in episode.turns if (turn.action or "").startswith("<search>")]
+    return list(dict.fromkeys(line for result in results for line in result.split("\n")[1:-1] if line != NO_MATCH))
+
+
+def question_in(episode: Episode, target: str) -> Question:
+    return Question(as_plain("".join(moves(episode, "question"))), target)
+
+
+def rule_fault(episode: Episode, target: str) -> str | None:
+    """The first of SSP's rules that a challenger's episode breaks."""
+    text, queries = question_in(episode, target).text, [normalise(query) for query in moves(episode, "search")]
+
+    def spelled(words: str) -> str:
+        return " " + normalise(re.sub(r"[\W_]", " ", words)) + " "  # so that "Ines's" gives away "Ines"
+
+    broken = {
+        "no_question": not text,
+        "too_short": len(text.split()) < MIN_WORDS,
+        "too_long": len(text) > MAX_CHARACTERS,
+        "leaks_answer": spelled(target) in spelled(text) or f" {normalise(target)} " in f" {normalise(text)} ",
+        "no_search": not queries,
+        "repeated_query": len(set(queries)) < len(queries),
+    }
+    return next((fault for fault in broken if broken[fault]), None)
+
+
+def with_distractors(own: list[str], pool: Sequence[str], count: int, rng: random.Random) -> list[str]:
+    others = [passage for passage in dict.fromkeys(pool) if passage not in own]
+    passages = own + rng.sample(others, min(count, len(others)))
+    return rng.sample(passages, len(passages))
+
+
+class PosingEnv(SearchEnv):
+    def reset(self) -> Step:
+        return Step("Search, or ask.")
+
+    def step(self, action: str) -> Step:
+        return Step("Asked.", done=True) if action.startswith("<question>") else super().step(action)
+
+
+class Game(Corpus):
+    """On the retriever of a corpus that is already open."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.retriever, self.passages = corpus.retriever, corpus.passages
+
+
+class Posing(Game):
+    """The challenger's. It is never given a skill."""
+
+    instructions = "Search backwards from the answer, then write a question that only it answers. Do not name it."
+
+    @staticmethod
+    def task(target: str, hops: int) -> Task:
+        return Task(f"{hops}/{target}", f"The answer is {as_plain(target)}. Searches needed to find it: {hops}.")
+
+    def start(self, task: Task) -> PosingEnv:
+        return PosingEnv(self.retriever, [], self.passages)
+
+    def reply_format(self, think: bool) -> str:
+        return super().reply_format(think).replace("answer", "question")
+
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        found = [(kind, as_plain(text)) for kind, text in MOVE.findall(after_thinking(reply)) if text.strip()]
+        return "<{0}>{1}</{0}>".format(*found[0]) if found else None
+
+
+class Solving(Game):
+    def __init__(self, corpus: Corpus, questions: Sequence[Question]) -> None:
+        super().__init__(corpus)
+        self.answers = {question.task().id: question.answer for question in questions}
+
+    def start(self, task: Task) -> SearchEnv:
+        return SearchEnv(self.retriever, [self.answers[task.id]], self.passages)
+
+
+@dataclass
+class Quiz:
+    env: SearchEnv
+    passages: list[str]
+
+    def reset(self) -> Step:
+        return Step(
+            "\n".join(["<information>", *self.passages, "</information>", "Answer from this, without a search."])
+        )
+
+    def step(self, action: str) -> Step:
+        return self.env.step(action) if parse(action)[0] == "answer" else Step("Searching is not allowed.", done=True)
+
+
+class Checking(Game):
+    """The evidence check. A task's id is its question's place."""
+
+    def __init__(self, corpus: Corpus, questions: Sequence[Question], passages: Sequence[list[str]]) -> None:
+        super().__init__(corpus)
+        self.questions, self.shown = questions, passages
+
+    def tasks(self, split: str = "") -> list[Task]:
+        return [Task(str(place), question.text) for place, question in enumerate(self.questions)]
+
+    def start(self, task: Task) -> Quiz:
+        return Quiz(SearchEnv(self.retriever, [self.questions[int(task.id)].answer]), self.shown[int(task.id)])
+
+    def step_all(self, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
+        return [env.step(action) for env, action in zip(envs, actions, strict=True)]

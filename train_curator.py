@@ -1,0 +1,248 @@
+"""SkillOS (arXiv 2605.06614): train a curator that keeps the skills of a frozen agent, the executor.
+
+    python train_curator.py --env alfworld --model Qwen/Qwen3-8B --executor URL --judge URL --out runs/curator
+
+--model is the curator. A group is one sequence of related tasks, and each of its rollouts starts from an empty
+repository. Defaults are the paper's. Ours: the rollouts of a group share the executor's random numbers, so that
+their rewards differ by what the curator wrote, and less by luck.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import envs
+import train_grpo
+from skillforge import chat, curation, files, judge, ranks, saved, scores, streams, task_groups
+from skillforge.chat import Chat, sampler_chat
+from skillforge.episodes import Benchmark, Episode
+from skillforge.errors import UserError
+from skillforge.flags import Frozen, launch
+from skillforge.meter import Meter
+from skillforge.rollout import derive_seed
+from skillforge.runs import Run
+from skillforge.skills import Library
+from skillforge.streams import Stream, Visit
+from skillforge.tokens import Tokens
+
+
+@dataclass(kw_only=True)
+class TrainCurator(train_grpo.Grpo, streams.Curating, Frozen):
+    model: str = "Qwen/Qwen3-8B"
+    """The curator: a hub name, a model folder or a run folder."""
+    executor: str | None = None
+    """The frozen agent: a local model or an OpenAI-compatible URL. Default: a frozen copy of --model."""
+    api_model: str | None = None
+    """The executor's name at that URL. Default: the only one that it serves."""
+    judge: str | None = None
+    """Who judges the skills and tags problems: a local model or a URL. Default: the executor's model."""
+    steps: int = 60
+    """Each plays one batch and learns from it."""
+    tasks_per_step: int = 32
+    """Groups in a batch."""
+    group_size: int = 8
+    """Rollouts of one sequence."""
+    stream_length: int = 10
+    """Tasks in a sequence, at most."""
+    groups: Literal["type", "tags", "random"] = "type"
+    """What relates the tasks of a sequence. tags: the paper's for reasoning. random: its ablation."""
+    tagged: int = 2000
+    """Under --groups tags, the training problems that are tagged and drawn from."""
+    tags: Path | None = None
+    """Where the tags are cached, to share them between runs. Default: tags.jsonl in --out."""
+    task_weight: float = 1.0
+    """Of r_task, the success on every task but the first."""
+    call_weight: float = 1.0
+    """Of r_fc, the share of calls that were valid."""
+    content_weight: float = 0.1
+    """Of r_cnt, the judge's approval. At 0 the judge is not asked."""
+    compression_weight: float = 0.05
+    """Of r_comp, how much shorter the repository is than what the curator read."""
+    divide_by_std: bool = False
+    """Divide advantages by the group's standard deviation."""
+    history: int | Literal["all"] = 3
+    """The executor's. N: each turn is a fresh prompt with the last N turns. all: a transcript."""
+    top_k: int = 5
+    """Skills retrieved for a task."""
+
+    def agent(self) -> str:
+        return self.executor or self.model
+
+
+def curated(stream: Stream) -> list[Visit]:
+    return [visit for visit in stream.visits if visit.episode.error is None]
+
+
+def r_task(stream: Stream) -> float:
+    """No skill can have helped with the first task."""
+    return fmean(visit.episode.success for visit in curated(stream) if visit.number > 1)
+
+
+def r_fc(stream: Stream) -> float:
+    """A reply without a call scores 0."""
+    return fmean(fmean([call.fault is None for call in visit.calls] or [0]) for visit in curated(stream))
+
+
+def r_comp(stream: Stream, tokens: Tokens) -> float:
+    def saving(visit: Visit) -> float:
+        repository = "\n".join(map(curation.markdown, stream.repository_after(visit.number)))
+        return max(0.0, 1 - len(tokens.encode(repository)) / len(visit.reply.prompt))
+
+    return fmean(map(saving, curated(stream)))
+
+
+def content_question(visit: Visit) -> str:
+    """Empty if the curator wrote no skill, which earns nothing."""
+    written = "\n\n".join(call.content for call in visit.calls if call.content)
+    wanted = "Are they abstract, reusable, actionable and faithful to the attempt?"
+    return written and f"An agent's attempt:\n{visit.story()}\n\nSkills written from it:\n{written}\n\n{wanted}"
+
+
+def r_cnt(stream: Stream, verdicts: dict[str, bool | None]) -> float:
+    return fmean(bool(verdicts.get(content_question(visit))) for visit in curated(stream))
+
+
+def reward_terms(stream: Stream, verdicts: dict[str, bool | None] | None, tokens: Tokens) -> dict[str, float]:
+    """Without a judge r_cnt is left out, and not logged as 0."""
+    judged = {} if verdicts is None else {"r_cnt": r_cnt(stream, verdicts)}
+    return {"r_task": r_task(stream), "r_fc": r_fc(stream), **judged, "r_comp": r_comp(stream, tokens)}
+
+
+def reward(terms: dict[str, float], flags: TrainCurator) -> float:
+    weights = {"r_task": flags.task_weight, "r_fc": flags.call_weight}
+    weights |= {"r_cnt": flags.content_weight, "r_comp": flags.compression_weight}
+    return sum(weights[name] * value for name, value in terms.items())
+
+
+def draw_streams(draw: task_groups.Draw, step: int, flags: TrainCurator) -> list[Stream]:
+    """Group after group. The rollouts of one share its tasks, and nothing of their repositories."""
+    seeds = [derive_seed(flags.seed, "curator", step, group) for group in range(flags.tasks_per_step)]
+    sequences = [draw(random.Random(seed)) for seed in seeds]
+    pairs = zip(sequences, seeds, strict=True)
+    return [Stream(tasks, seed, derive_seed(seed, n)) for tasks, seed in pairs for n in range(flags.group_size)]
+
+
+def into_groups(played: list[Stream], size: int) -> list[list[Stream]]:
+    """A rollout whose later tasks all ended in errors has no reward, and leaves its group."""
+    groups = [played[start : start + size] for start in range(0, len(played), size)]
+    scored = [[x for x in group if any(visit.number > 1 for visit in curated(x))] for group in groups]
+    if not any(scored):
+        cause = next(episode.error for episode in streams.episodes_of(played) if episode.error)
+        raise UserError(f"no rollout could be scored; mend it and use --resume. The first error: {cause}")
+    return [group for group in scored if group]
+
+
+def as_episode(stream: Stream) -> Episode:
+    """All that the curator wrote in one rollout, which shares one advantage."""
+    return Episode(stream.tasks[0], rows=[row for visit in curated(stream) for row in visit.as_episode().rows])
+
+
+def ask_judge(played: list[Stream], model: Chat, flags: TrainCurator) -> dict[str, bool | None]:
+    questions = list(dict.fromkeys(filter(None, (content_question(x) for stream in played for x in curated(stream)))))
+    return dict(zip(questions, ranks.spread(lambda share: judge.ask(model, share, flags), questions), strict=True))
+
+
+def call_figures(played: Sequence[Stream]) -> dict[str, float]:
+    """Calls a task, by kind, and the size of a repository at the end."""
+    visits = [visit for stream in played for visit in curated(stream)]
+    counts = Counter("invalid" if call.fault else call.name for visit in visits for call in visit.calls)
+    kinds = {"inserts": curation.INSERT, "updates": curation.UPDATE, "deletes": curation.DELETE, "invalid": "invalid"}
+    figures = {f"calls_{name}": counts[kind] / len(visits) for name, kind in kinds.items()}
+    return figures | {"skills": fmean(len(stream.library.live()) for stream in played)}
+
+
+def record_sample(run: Run, step: int, stream: Stream) -> None:
+    """One rollout, to read: its episodes, the curator's replies, and its repository as Markdown."""
+    run.log("samples.jsonl", step, *(visit.episode.readable() for visit in stream.visits[-2:]))
+    run.log("curator.jsonl", step, *(visit.record() for visit in curated(stream)))
+    with files.whole_folder(run.folder / "repository") as folder:
+        ranks.on_first(lambda: streams.write_repository(stream, folder))
+
+
+def related_tasks(benchmark: Benchmark, tagger: Chat, flags: TrainCurator) -> task_groups.Draw:
+    tasks = scores.choose_tasks(benchmark, benchmark.train_split, flags.tagged if flags.groups == "tags" else None)
+    if flags.groups != "tags":
+        return task_groups.by_type(tasks, flags.stream_length, mixed=flags.groups == "random")
+    tags = ranks.on_first(lambda: task_groups.tag(tasks, tagger, flags.tags or flags.out / "tags.jsonl"))
+    return task_groups.by_tags(tasks, tags, flags.stream_length)
+
+
+def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
+    terms = "  ".join(f"{name} {value:.2f}" for name, value in metrics.items() if name.startswith("r_"))
+    line = "reward {reward:.3f}  {terms}  skills {skills:.1f}  gap {gap:.4f}  {seconds:.1f}s"
+    ranks.say(f"step {step:>3}/{flags.steps}  {line.format(terms=terms, **metrics)}")
+    train_grpo.warn_of_gap(metrics["gap"], flags)
+    if metrics["errors"]:
+        ranks.say(f"warning: {metrics['errors']} episodes ended in an error, and were neither scored nor curated")
+    if metrics["unclear_verdicts"]:
+        ranks.say(f"warning: {metrics['unclear_verdicts']} replies of the judge were neither yes nor no: counted as no")
+
+
+def main(flags: TrainCurator) -> None:
+    train_grpo.check_groups(flags.temperature, flags.group_size)
+    if flags.skills or flags.stream_length < 2:
+        raise UserError("a rollout starts empty and is scored from its second task: no --skills, --stream-length 2+")
+    run, benchmark = Run(flags), envs.from_flags(flags)
+    scores.choose_tasks(benchmark, benchmark.train_split, None)
+    checkpoint, done = run.last_checkpoint()
+    if run.trained_for(flags.steps):
+        return
+    tokens, judge_chat = Tokens(flags.model, flags.think), judge.connect(flags)
+    train_grpo.check_setup(flags)
+    if flags.dry_run:
+        chat.connect("executor", flags.agent(), flags.api_model, flags)
+        return
+    # A process has one vLLM engine, and that is the curator's.
+    frozen = replace(flags, model=flags.agent(), sampler="transformers", load_in_4bit=False)
+    executor, executor_chat = chat.frozen_agent(frozen, "executor")
+    run.start()
+    draw = related_tasks(benchmark, judge_chat or executor_chat, flags)
+    limits = replace(flags, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
+    learner, sampler = train_grpo.load_policy(limits, tokens, checkpoint)
+    write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
+    play = partial(streams.play_streams, benchmark, player=executor, memory=streams.MEMORIES["curator"], write=write)
+    library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else Library()  # a sample: no rollout reads it
+
+    with run.catching_signals():
+        for step in ranks.progress("SkillOS", done, flags.steps):
+            meter = Meter(learner.device)
+            benchmark.begin_step(step)
+
+            # Retrieve, execute, curate and apply, in all rollouts together.
+            with meter.phase("play"):
+                played = ranks.spread(partial(play, flags=flags), draw_streams(draw, step, flags))
+            groups = into_groups(played, flags.group_size)
+
+            # The four terms of the reward.
+            with meter.phase("judge"):
+                verdicts = ask_judge(played, judge_chat or executor_chat, flags) if flags.content_weight else None
+            terms = [[reward_terms(stream, verdicts, tokens) for stream in group] for group in groups]
+            rewards = [[reward(own, flags) for own in group] for group in terms]
+
+            rollouts = [list(map(as_episode, group)) for group in groups]
+            metrics = scores.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
+            with meter.phase("update"):
+                sampler.sleep()
+                metrics |= train_grpo.update(learner, train_grpo.weighted_rows(rollouts, rewards, flags), flags)
+            with meter.phase("sync"):
+                sampler.sync(learner.weights())
+
+            metrics |= {name: fmean(own[name] for own in chain(*terms)) for name in terms[0][0]}
+            metrics |= train_grpo.reward_figures(rewards) | meter.figures(list(chain(*rollouts)))
+            metrics["unclear_verdicts"] = list((verdicts or {}).values()).count(None)
+            run.log("metrics.jsonl", step, metrics)
+            record_sample(run, step, groups[0][0])
+            report(step, metrics, flags)
+            library = groups[0][0].library
+            run.end_step(step, learner, library, state={}, force=step == flags.steps)
+        run.save_model("final", learner, library, step=max(done, flags.steps))
+
+
+if __name__ == "__main__":
+    launch({TrainCurator: main}, __doc__)
