@@ -32,7 +32,7 @@ from skillforge.tokens import Tokens
 
 CPU = torch.device("cpu")
 PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS = 8, 8, 400, 16
-TRL_SETTINGS = ((8, False), (4, False), (4, True))  # rows a micro-batch, continuous batching; the fastest counts
+TRL_SETTINGS = ((4, False), (4, True))  # rows a micro-batch, continuous batching; the fastest counts
 Part = Literal["trl", "update", "sampler", "scale"]
 
 
@@ -45,6 +45,8 @@ class Speed:
     parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
     groups: int = 1
     """Of 8 episodes, for the update."""
+    turns: int = 20
+    """Their turn limit."""
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
         settings: Any = saved.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes
@@ -165,7 +167,7 @@ def row_per_turn(row: Row) -> list[Row]:
 
 def real_rows(speed: Speed, form: dict[str, Any]) -> list[Row]:
     """Groups that the model played at temperature 1, with every row given an advantage so that none is skipped."""
-    own, tokens = speed.flags(sampler="transformers", max_turns=20), Tokens(speed.model)
+    own, tokens = speed.flags(sampler="transformers", max_turns=speed.turns), Tokens(speed.model)
     benchmark, jobs = alfworld_jobs(speed, speed.groups, GROUP, own.top_k)
     played = play(benchmark, jobs, ModelPlayer(load_sampler(own), tokens, 1.0), own)
     flags = replace(own, **form)

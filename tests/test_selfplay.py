@@ -1,0 +1,327 @@
+"""SESA: the filters, the rewards, the memory of cards, and train_selfplay.py."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SMALL, Scripted, as_args, rows_of, run, weights_of
+
+import report
+import train_selfplay
+import train_sft
+from skillforge import cards, embeddings, files
+from skillforge.episodes import Episode, Task, Turn
+from skillforge.errors import UserError
+from skillforge.rollout import ModelPlayer, Reply
+from skillforge.skills import Library, Skill
+from skillforge.tasks import almanac, posing
+from skillforge.tasks.posing import Question
+from skillforge.tasks.search import Corpus, Search
+from skillforge.tokens import Tokens
+from train_selfplay import Posed
+
+FACTS = almanac.draw_facts("main")
+LONG = "Which person is it that the famous painter from the north once hired?"
+SIZES = {"steps": 2, "tasks_per_step": 2, "group_size": 4, "solver_tasks": 6, "max_turns": 3, "lr": 1e-4}
+MEMORY = {"distil_every": 2, "min_queued": 1, "max_distilled": 1, "teacher_tokens": 4}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    almanac.write("main", folder := tmp_path_factory.mktemp("almanac"))
+    return folder
+
+
+def flags_of(model="", out="unused", **changes):
+    return train_selfplay.TrainSelfplay(model=model, out=Path(out), **SMALL | SIZES | MEMORY | changes)
+
+
+def played(*actions, success=False, skill_ids=(), found="A passage."):
+    turns = [Turn("", action or "", action, f"<information>\n{found}\n</information>") for action in actions]
+    return Episode(Task("t", ""), list(skill_ids), turns, success=success)
+
+
+def asking(text, *queries):
+    return played(*(f"<search>{query}</search>" for query in queries), f"<question>{text}</question>")
+
+
+@pytest.mark.parametrize(
+    ("episode", "fault"),
+    [
+        (asking(LONG, "a b", "c"), None),
+        (played("<search>x</search>", None), "no_question"),
+        (asking("word " * 9, "x"), "too_short"),
+        (asking("word " * 10, "x"), None),
+        (asking(LONG.ljust(1000, "?"), "x"), None),
+        (asking(LONG.ljust(1001, "?"), "x"), "too_long"),
+        (asking(f"{LONG} Is it INES ROCA?", "x"), "leaks_answer"),
+        (asking(f"{LONG} Think of Ines-Roca's hat.", "x"), "leaks_answer"),
+        (asking(f"{LONG} Not Ines Rocamora.", "x"), None),
+        (asking(LONG), "no_search"),
+        (asking(LONG, "the painter", "Painter!"), "repeated_query"),
+    ],
+)
+def test_each_filter(episode, fault):
+    assert posing.rule_fault(episode, "Ines Roca") == fault
+
+
+def test_the_challengers_reward_at_each_p():
+    rates = [None, 0, 0.2, 0.4, 0.6, 0.8, 1]
+    shaped = [train_selfplay.challenger_reward(p, flags_of()) for p in rates]
+    assert shaped == pytest.approx([-0.1, -0.1, 0.64, 0.96, 0.96, 0.64, -0.1])
+    for flags in flags_of(ssp=True), flags_of(shaping=False):
+        assert [train_selfplay.challenger_reward(p, flags) for p in rates] == pytest.approx(
+            [0, 1, 0.8, 0.6, 0.4, 0.2, 0]
+        )
+
+
+def reader(live):
+    """Answers "... that SUBJECT RELATION?" from the passages in its prompt."""
+    asked = " ".join(live.job.task.goal.rstrip("?").split()[-2:])
+    found = re.search(rf"{asked} (\w+)\.", str(live.dialogue.messages))
+    return f"<answer>{found[1] if found else 'nobody'}</answer>"
+
+
+def checked(data, player, *cases, judge=None):
+    posed = [Posed(played("<search>x</search>", found=found), question, None) for question, found in cases]
+    train_selfplay.check_evidence(Corpus(data), posed, player, judge, 1, flags_of())
+    return posed
+
+
+def test_a_question_that_leaks_or_lacks_evidence_earns_nothing(data):
+    good, unsupported, leaking = (almanac.question([fact]) for fact in FACTS[:6:2])
+    player = Scripted(reader)
+    posed = checked(data, player, (good, str(FACTS[0])), (unsupported, "It rained."))
+    assert [x.fault for x in posed] == [None, "unanswerable"]
+    assert "It rained." in str(player.prompts[0]) and "Skills" not in str(player.prompts)
+    episode = asking(f"{leaking.text} {leaking.answer}", "x")
+    posed.append(Posed(episode, leaking, posing.rule_fault(episode, leaking.answer)))
+    _, rewards = train_selfplay.challenger_groups(posed, dict.fromkeys((good, unsupported, leaking), 0.5), flags_of())
+    assert rewards == [[1.0, -0.1, -0.1]]
+
+
+@pytest.mark.parametrize("reply", [ValueError("too long"), "<search>more</search>"])
+def test_an_error_or_a_search_in_the_check_is_no_pass(data, reply):
+    player = Scripted(None)
+    player.reply = lambda batch, _: [Reply(reply) if isinstance(reply, str) else reply for _ in batch]
+    assert checked(data, player, (almanac.question(FACTS[:1]), str(FACTS[0])))[0].fault == "unanswerable"
+
+
+@pytest.mark.parametrize(("verdict", "fault"), [("Correct.", None), ("Incorrect.", "unanswerable")])
+def test_a_judges_incorrect_is_not_correct(data, verdict, fault):
+    def judge(conversations, *_):
+        return [Reply(verdict) for _ in conversations]
+
+    assert checked(data, Scripted(reader), (Question(LONG, "Ines"), "It rained."), judge=judge)[0].fault == fault
+
+
+def test_recent_questions_fill_the_places_that_are_left():
+    a, b, c, d = (Question(name, "") for name in "abcd")
+    assert train_selfplay.fill([a], [a, b], 3, 0) == [a, b]
+    assert len(set(train_selfplay.fill([a], [a, b, c, d], 3, 0))) == 3
+    assert train_selfplay.fill([a, b], [c], 1, 0) == [a, b]
+
+
+WRONG = played("<search>x</search>", "<answer>no</answer>", skill_ids=["s1"])
+RIGHT, MALFORMED = replace(WRONG, success=True), played(None, skill_ids=["s1"])
+
+
+def bank_of(count=1):
+    return Library([Skill(f"s{n + 1}", "Card", f"Seed text {n}.") for n in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("attempts", "counts"),
+    [
+        ([RIGHT, RIGHT, WRONG], (1, 1)),
+        ([RIGHT, WRONG, WRONG], (1, 0)),
+        ([RIGHT, MALFORMED, MALFORMED], (1, 1)),
+        ([RIGHT, WRONG], (0, 0)),
+        ([MALFORMED], (0, 0)),
+    ],
+)
+def test_a_question_counts_once_by_its_well_formed_attempts(attempts, counts):
+    cards.credit(bank := bank_of(), attempts)
+    assert (bank.skills[0].uses, bank.skills[0].successes) == counts
+
+
+def test_the_queue_keeps_the_informative_failures():
+    queue, bank = [], bank_of()
+
+    def add(name, *attempts):
+        cards.enqueue(queue, Question(name, "Ines"), attempts, bank, size=2)
+        return {failure.question: failure.priority() for failure in queue}
+
+    assert add("a", RIGHT, MALFORMED, played("<answer>no search</answer>")) == {}
+    assert add("a", WRONG) == {"a": 10}
+    assert add("a", WRONG) == {"a": 15}
+    assert add("b", played("<search>x</search>", "<answer>no</answer>", found="x" * 1001)) == {"a": 15, "b": 3}
+    assert add("c", WRONG) == {"a": 15, "c": 10}
+
+
+def failures(count):
+    return [
+        cards.Failure(f"Whom did Mira Voss hire in {n}?", "Ines", "> x", ["- Old card"], 0, 1) for n in range(count)
+    ]
+
+
+def test_a_teachers_outage_loses_no_failure():
+    queue, bank, rules = failures(3), bank_of(), cards.CardRules(min_queued=3)
+    assert cards.distil(bank, queue[:2], None, rules, 1) == []
+    replies = [ConnectionError("down"), Reply("Rule: Search for the employer first."), ConnectionError("down")]
+    cards.distil(bank, queue, lambda *_: replies, rules, 1)
+    assert queue == failures(3)[::2] and len(bank.live()) == 2
+
+
+def test_distillation_refuses_entities_and_near_duplicates():
+    replies = {
+        "Title: Hiring\nConfusion: Who hired whom.\nRule: Check the direction.\nWhen: hire\nQuery: X hired": "usable",
+        "Title: Hiring\nConfusion: Who hired whom.\nRule: Check that direction.\nWhen: hire\nQuery: X hired": "copy",
+        "Rule: Search for Mira Voss first.": "unusable",
+        "Rule: The answer is Ines.": "unusable",
+        "Rule: Read every passage before answering.": "usable",
+    }
+    queue, bank = failures(5), Library()
+    exchanges = cards.distil(bank, queue, lambda *_: list(map(Reply, replies)), cards.CardRules(min_queued=1), 1)
+    assert [x["outcome"] for x in exchanges] == list(replies.values()) and not queue
+    assert "- Old card" in exchanges[0]["request"]
+    assert bank.skills[0].principle == "Check the direction. Usual confusion: Who hired whom. Query: X hired"
+
+
+def test_eviction_spares_seeds_and_the_cap_takes_the_lowest_net_score():
+    bank = bank_of(5)
+    for card, (uses, successes) in zip(bank.skills, [(9, 0), (3, 1), (2, 0), (4, 2), (3, 3)], strict=True):
+        card.uses, card.successes, card.extra = uses, successes, {"distilled": card.id != "s1"}
+    cards.evict(bank, cards.CardRules(), 1)
+    assert [card.id for card in bank.live()] == ["s1", "s3", "s4", "s5"]
+    cards.evict(bank, cards.CardRules(cap=2), 1)
+    assert [card.id for card in bank.live()] == ["s4", "s5"]
+
+
+def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(tiny):
+    bank = Library([Skill("a", "Iron", "Quench iron in oil."), Skill("b", "Axe", "Use the file.")], embedder=tiny)
+    query = bank.skills[1].text
+    cosines = embeddings.similarities(tiny, query, [skill.text for skill in bank.skills])
+    assert cosines[0] < 0.9 and cosines[1] == pytest.approx(1)
+    assert bank.relevance(query) == {"a": max(0, cosines[0]), "b": cosines[1]}
+    assert bank.retrieve(Task("", query), 1) == bank.nearest(query, 1) == bank.skills[1:]
+    assert cards.nearly_same(query, bank, cards.CardRules())
+    assert not cards.nearly_same("Never rush.", bank, cards.CardRules())
+    with pytest.raises(UserError, match="cannot load the embedding model"):
+        Library(bank.skills, embedder="/no/such/model").relevance("")
+
+
+def test_the_almanacs_editions_share_nothing_and_its_questions_have_one_answer(data):
+    warm_up = {word for fact in almanac.draw_facts("warm-up") for word in str(fact).rstrip(".").split()}
+    assert warm_up.isdisjoint(word for fact in FACTS for word in str(fact).rstrip(".").split())
+    questions = [almanac.question(chain) for chain in almanac.chains(FACTS)]
+    assert len({x.text for x in questions}) == len(questions)
+    assert len(Search(data).tasks("test")) == 200
+
+
+def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
+    almanac.write("warm-up", tmp_path)
+    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
+    shown = almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 30)
+    for posed, check, solved in zip(shown[::3], shown[1::3], shown[2::3], strict=True):
+        assert posing.rule_fault(posed, posing.moves(solved, "answer")[0]) is None and not posed.skill_ids
+        assert check.score == solved.score == 1
+
+
+@pytest.fixture
+def fluent(monkeypatch):
+    """The tiny model samples and is trained. What its tokens are taken to say is scripted, and varies with them."""
+    real, seen = ModelPlayer.reply, []
+
+    def meaning(live, luck):
+        goal, first = live.job.task.goal, not live.episode.turns
+        if goal.startswith("The answer is"):
+            fact = next(x for x in FACTS if f"is {x.object}." in goal)
+            question = almanac.question([fact]).text if luck % 4 else "Who?"
+            return f"<search>{fact.subject}</search>" if first else f"<question>{question}</question>"
+        if "without a search" in live.dialogue.step.observation:
+            return reader(live)
+        return f"<search>{goal.split()[-2]}</search>" if first else reader(live) if luck % 2 else "<answer>no</answer>"
+
+    def reply(player, batch, max_tokens):
+        seen.extend((live.job.task.goal, str(live.dialogue.messages)) for live in batch)
+        pairs = zip(batch, real(player, batch, max_tokens), strict=True)
+        return [replace(x, text=meaning(live, sum(x.ids))) for live, x in pairs]
+
+    monkeypatch.setattr(ModelPlayer, "reply", reply)
+    return seen
+
+
+def test_both_roles_learn_and_only_the_solver_sees_skills(tiny, data, tmp_path, api, fluent):
+    train_selfplay.main(flags_of(tiny, tmp_path, data=data, teacher=api.url))
+    assert {"Skills:" in prompt for goal, prompt in fluent if goal.startswith("The answer is")} == {False}
+    assert any("Skills:" in prompt for _, prompt in fluent)
+    start, solver, challenger = map(weights_of, (tiny, tmp_path / "final", tmp_path / "final/challenger"))
+    for a, b in (start, solver), (start, challenger), (solver, challenger):
+        assert not any(torch.equal(a[name], b[name]) for name in a)
+    metrics = rows_of(tmp_path / "metrics.jsonl")
+    assert max(row[key] for row in metrics for key in ("gap", "challenger_gap")) < 1e-3  # each sampled its own weights
+    assert metrics[1]["teacher_usable"] == 1 and metrics[1]["skills"] == metrics[0]["skills"] + 1
+
+    written = rows_of(tmp_path / "questions.jsonl")
+    reused = Search(tmp_path / "questions.jsonl", corpus=data)
+    assert {x.goal for x in reused.tasks("train")} <= {row["question"] for row in written} != set()
+    report.main(report.Report([tmp_path]))
+    page = (tmp_path / "report.html").read_text()
+    assert "What became of the questions" in page and rows_of(tmp_path / "posed.jsonl")[0]["answer"] in page
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}, {"precision": "bf16"}], ids=["full", "lora", "one sampler"])
+def test_one_roles_update_leaves_the_other_unchanged(tiny, data, fluent, settings):
+    flags = flags_of(tiny, **settings | {"lr": 1e-2})
+    roles = train_selfplay.load_roles(flags, Tokens(tiny), None)
+
+    def state(role):
+        sample = role.player().sampler.sample([[5, 6, 7]], [0], 4, 1.0, [])
+        return sample, [weight.sum().item() for _, weight in role.learner.weights()]
+
+    group = [x.episode for x in train_selfplay.pose(Corpus(data), [FACTS[0].object], roles[0].player(), 1, flags)][:2]
+    for learning, other in roles, roles[::-1]:
+        before = state(learning), state(other)
+        learning.learn([group], [[1.0, 0.0]], flags)
+        assert state(learning)[0] != before[0][0] and state(other) == before[1]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path, api, fluent, lora_rank):
+    settings = {"data": data, "teacher": api.url, "lora_rank": lora_rank, "resume": True}
+    train_selfplay.main(flags_of(tiny, tmp_path / "whole", steps=3, **settings))
+    for steps in 1, 2, 3:
+        train_selfplay.main(flags_of(tiny, tmp_path / "broken", steps=steps, **settings))
+    whole, broken = (tmp_path / name / "checkpoints/step-000003" for name in ("whole", "broken"))
+    for role in "", "challenger":
+        a, b = weights_of(whole / role), weights_of(broken / role)
+        assert all(torch.equal(a[name], b[name]) for name in a)
+    for name in "skills.json", "state.json":
+        assert files.read_json(whole / name) == files.read_json(broken / name)
+    assert all(files.read_json(broken / "state.json").values())
+
+
+@pytest.mark.parametrize(
+    ("flag", "seeds", "new"),
+    [({"ssp": True}, False, 0), ({"seed_bank": False}, False, 1), ({"distil": False}, True, 0)],
+)
+def test_the_baseline_and_the_ablations(tiny, data, tmp_path, api, fluent, flag, seeds, new):
+    train_selfplay.main(flags_of(tiny, tmp_path, data=data, teacher=api.url, **flag))
+    distilled = [bool(card.extra.get("distilled")) for card in Library.load(tmp_path / "final/skills.json").skills]
+    assert (False in distilled, distilled.count(True)) == (seeds, new)
+
+
+def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, tmp_path):
+    files.write_text(tmp_path / "documents" / "Ines Roca.md", "She paints ships.")
+    args = as_args(model=tiny, data=tmp_path / "documents", out=tmp_path / "out", device="cpu", **SMALL | SIZES)
+    assert run("train_selfplay.py", *args, ranks=2).stdout.count("no valid question") == 2
+    assert [row["posed_no_question"] for row in rows_of(tmp_path / "out/metrics.jsonl")] == [1, 1]
+    assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(tiny).keys()
