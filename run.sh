@@ -14,6 +14,7 @@
 set -eo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 bin=$root/.venv/bin
+py=${SKILLFORGE_PYTHON:-$bin/python} # `skillforge run` names its own, and then nothing is set up
 small=HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Each recipe says how it departs from the scripts' defaults, which are the paper's settings.
@@ -51,24 +52,24 @@ recipe() {
       model=$small
       all=(--env webshop --history all --no-think --no-show-actions --top-k 2 --max-reply-tokens 72 --max-turns 6)
       all+=(--batch-size 16)
-      warm=(--expert-episodes 160 --epochs 1 --episodes-per-step 1 --lr 2e-4)
+      warm=(--expert-episodes 100 --epochs 1 --episodes-per-step 1 --lr 2e-4)
       learn=(--micro-batch-tokens 1536)
       pre=(--episodes 32 --temperature 0.7)
       sft=(--epochs 1 --lr 2e-5 --episodes-per-step 4)
-      grpo=(--steps 4 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 2)
+      grpo=(--steps 2 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 2)
       grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 2 --max-mutations 2)
-      evaluate=(--temperature 0.4 --limit 50)
+      evaluate=(--temperature 0.4 --limit 30)
       ;;
     search-cpu)
       model=$small
       all=(--env search --history all --no-think --top-k 2 --max-reply-tokens 48 --max-turns 3 --batch-size 32)
-      warm=(--expert-episodes 300 --epochs 1 --episodes-per-step 2 --lr 2e-4)
+      warm=(--expert-episodes 120 --epochs 1 --episodes-per-step 1 --lr 2e-4)
       learn=(--micro-batch-tokens 1536)
-      pre=(--episodes 64 --temperature 0.7)
+      pre=(--episodes 48 --temperature 0.7)
       sft=(--epochs 1 --lr 2e-5 --episodes-per-step 4)
-      grpo=(--steps 6 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 3)
+      grpo=(--steps 2 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0 --forge-every 2)
       grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 2 --max-mutations 2)
-      evaluate=(--temperature 0 --limit 100)
+      evaluate=(--temperature 0 --limit 50)
       ;;
     webshop)
       model=Qwen/Qwen2.5-7B-Instruct gpus=8
@@ -97,7 +98,7 @@ recipe() {
       warm=(--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4)
       worlds=(--env-options worlds=8)
       format=(--role curator --expert-episodes 400 --epochs 1 --episodes-per-step 4 --lr 3e-4)
-      grpo=(--steps 12 --tasks-per-step 2 --stream-length 6 --lr 2e-5 --kl 0 --curator-tokens 144)
+      grpo=(--steps 12 --tasks-per-step 2 --stream-length 4 --lr 2e-5 --kl 0 --curator-tokens 144)
       grpo+=(--judge "$small" --judge-tokens 3)
       evaluate=(--stream-per-type --outcome true --curator-tokens 144)
       ;;
@@ -138,6 +139,7 @@ usage() { sed -n '2,12s/^# \{0,1\}//p' "$0"; exit; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
 install() {
+  [ -z "$SKILLFORGE_PYTHON" ] || return 0
   local wanted python=${PYTHON:-python3}
   wanted=$(cksum <"$root/requirements.txt")
   if [ "$(cat "$root/.venv/installed" 2>/dev/null)" != "$wanted" ]; then
@@ -193,13 +195,13 @@ route() {
 
 # stage FOLDER SCRIPT [flags]: echo the command and run it. A signal is passed on, and the stage is given time to save.
 stage() {
-  local folder=$1 script=("$2") launcher=(python) child status=0 stopped=
+  local folder=$1 script=("$2") launcher=(python) module=() child status=0 stopped=
   shift 2
   [ "${script[0]}" != forge.py ] || script+=(pre-retire)
-  [ "$gpus" -le 1 ] || launcher=(torchrun --nproc-per-node "$gpus" --shutdown-timeout 1800)
+  [ "$gpus" -le 1 ] || launcher=(torchrun --nproc-per-node "$gpus" --shutdown-timeout 1800) module=(-m torch.distributed.run)
   set -- "${script[@]:1}" "${all[@]}" "$@" "${data[@]}" "${shared[@]}" "${last[@]}" "${resume[@]}" --out "$out/$folder"
   printf '\n$ %s %s%s\n' "${launcher[*]}" "${script[0]}" "$(printf ' %q' "$@")"
-  "$bin/${launcher[0]}" "${launcher[@]:1}" "$root/${script[0]}" "$@" &
+  "$py" "${module[@]}" "${launcher[@]:1}" "$root/${script[0]}" "$@" &
   child=$!
   trap 'stopped=143; kill -TERM $child 2>/dev/null || true' TERM INT
   wait $child || status=$?
@@ -232,8 +234,8 @@ check_flags() {
 dry() { gpus=1 stage dry-run "$1" --model "$model" "${@:2}" --dry-run >/dev/null; }
 
 finish() {
-  "$bin/python" "$root/report.py" "$out"
-  [ $# = 0 ] || PYTHONPATH=$root "$bin/python" -m skillforge.summary "$out" "$@"
+  "$py" "$root/report.py" "$out"
+  [ $# = 0 ] || PYTHONPATH=$root "$py" -m skillforge.summary "$out" "$@"
   echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s."
 }
 
@@ -254,7 +256,7 @@ run_forge() {
   stage sft train_sft.py --model "$model" --from "$out/pre-retire" "${learn[@]}" "${sft[@]}"
   if [ -n "$ablate" ]; then
     gpus=1 stage ablation ablate.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
-    "$bin/python" "$root/report.py" "$out/ablation"
+    "$py" "$root/report.py" "$out/ablation"
     return
   fi
   stage grpo train_grpo.py --model "$out/sft" "${learn[@]}" "${grpo[@]}"
@@ -262,7 +264,7 @@ run_forge() {
     stage "test-$row" evaluate.py --model "$out/$row" "${evaluate[@]}"
   done
   finish "${rows[@]}"
-  echo "The skills: python forge.py show $out/grpo"
+  echo "The skills: forge.py show $out/grpo"
 }
 
 check_curator() {
@@ -293,9 +295,9 @@ run_curator() {
 
 check_selfplay() {
   if [ ${#warm[@]} -gt 0 ]; then
-    "$bin/python" "$root/envs.py" almanac --edition warm-up --out "$out/almanac-warm-up"
+    "$py" "$root/envs.py" almanac --edition warm-up --out "$out/almanac-warm-up"
     case " ${data[*]} " in *" --data "*) ;; *)
-      "$bin/python" "$root/envs.py" almanac --out "$out/almanac"
+      "$py" "$root/envs.py" almanac --out "$out/almanac"
       data+=(--data "$out/almanac")
       ;;
     esac
@@ -333,12 +335,12 @@ run_selfplay() {
 
 fetch() {
   # By the calls that will load it, which also work through a mirror that lists no files.
-  [ -d "$model" ] || "$bin/python" -c 'import sys, transformers as t
+  [ -d "$model" ] || "$py" -c 'import sys, transformers as t
 t.AutoTokenizer.from_pretrained(sys.argv[1])
 t.AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="meta")' "$model"
-  case $name in selfplay*) return ;; *alfworld*) "$bin/python" "$root/envs.py" download alfworld "${data[@]}" ;; esac
+  case $name in selfplay*) return ;; *alfworld*) "$py" "$root/envs.py" download alfworld "${data[@]}" ;; esac
   # Starting one task builds the benchmark's index, or says how to get its data.
-  "$bin/python" "$root/envs.py" play "${all[@]:0:2}" "${data[@]}" </dev/null >/dev/null
+  "$py" "$root/envs.py" play "${all[@]:0:2}" "${data[@]}" </dev/null >/dev/null
 }
 
 # glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
@@ -350,12 +352,13 @@ all=() shared=() learn=() warm=() pre=() sft=() grpo=() evaluate=() skills=() da
 case $1 in
   -h | --help) usage ;;
   test)
+    [ -d "$root/tests" ] || fail "the tests are not installed with the package: run ./run.sh test in a checkout"
     install
     cd "$root"
     "$bin/ruff" check .
     "$bin/ruff" format --check .
     "$bin/mypy"
-    exec "$bin/python" -m pytest --numprocesses 2 "${@:2}"
+    exec "$py" -m pytest --numprocesses 2 "${@:2}"
     ;;
   setup) action=setup; shift ;;
 esac

@@ -45,8 +45,8 @@ class Speed:
     parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
     groups: int = 1
     """Of 8 episodes, for the update."""
-    turns: int = 20
-    """Their turn limit."""
+    turns: int = 8
+    """Their turn limit. The expert needs about this many."""
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
         settings: Any = saved.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes

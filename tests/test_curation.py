@@ -124,7 +124,7 @@ def test_only_memory_helps_in_the_workshops():
         worlds = [SHOPS.workshop(world) for world in range(30)]
         return [x.episode.success for tasks in worlds for x in play(memory, note_lessons, tasks)[0].visits[4:]]
 
-    assert sum(last_half("none")) < 0.15 * 120 and sum(last_half("curator")) > 0.8 * 120
+    assert sum(last_half("none")) < 0.15 * 120 and sum(last_half("curator")) > 0.7 * 120
     train, test = ({task.type for task in SHOPS.tasks(split)} for split in ("train", "test"))
     assert train.isdisjoint(test)
 

@@ -109,9 +109,10 @@ def test_only_the_curator_is_trained(tiny, warm, tmp_path, api, writing, monkeyp
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_resumed_run_equals_an_unbroken_one(warm, tmp_path, writing, lora_rank):
-    train_curator.main(flags_of(warm, tmp_path / "whole", lora_rank=lora_rank))
+    settings = {"lora_rank": lora_rank, "temperature": 3.0}  # so that no group's replies are all alike
+    train_curator.main(flags_of(warm, tmp_path / "whole", **settings))
     for steps in 1, 2:
-        train_curator.main(flags_of(warm, tmp_path / "broken", lora_rank=lora_rank, steps=steps, resume=True))
+        train_curator.main(flags_of(warm, tmp_path / "broken", steps=steps, resume=True, **settings))
     whole, broken = (weights_of(tmp_path / name / "final") for name in ("whole", "broken"))
     assert all(torch.equal(whole[name], broken[name]) for name in whole)
     assert rows_of(tmp_path / "whole/curator.jsonl") == rows_of(tmp_path / "broken/curator.jsonl")
@@ -151,7 +152,7 @@ def stream(model, out, **changes):
 
 
 def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
-    api.answer = lambda messages: "Rule: Keep the fire hot.\n" + insert("Fire")
+    api.answer = lambda messages: insert("Fire") if curation.INSERT in messages[0]["content"] else "Rule: Keep it hot."
     results = {
         memory: stream(warm, tmp_path / memory, memory=memory, curator=api.url, outcome="true", orders=2)
         for memory in streams.MEMORIES

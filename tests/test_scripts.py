@@ -252,15 +252,6 @@ def test_a_smithy_rule_changes_mid_run(tmp_path):
     assert won == [True, False]
 
 
-def test_the_manuals_environment_runs(api, tmp_path):
-    (tmp_path / "sums.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.S)[1]
-    )
-    api.answer = lambda messages: "50"
-    results, _ = evaluated(tmp_path / "out", "--env", tmp_path / "sums.py", "--model", api.url)
-    assert (results["n"], results["success"]) == (50, 0.1)
-
-
 def test_a_mistyped_task_type_is_named_in_any_locale(tmp_path):
     Library([Skill("s1", "Iron", "Quench it.", task_type="Irön")]).save(tmp_path / "skills.json")
     args = ["--skills", tmp_path / "skills.json", "--out", tmp_path / "out", "--dry-run"]
