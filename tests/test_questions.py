@@ -43,6 +43,7 @@ SAVED = {
     "semicolons.csv": "answer;question;\nZoë;Who runs the café?;\n25;How many, in all?;\n",
     "tabs.tsv": "question\tanswer\nWho runs the café?\tZoë\nHow many, in all?\t25",
     "decomposed accents.csv": unicodedata.normalize("NFD", CLEAN),
+    "no-break spaces.csv": CLEAN.replace(" ", "\u00a0"),
     "list in a cell.csv": CLEAN.replace("Zoë", '"[""Zoë""]"'),
     "leading zero.csv": CLEAN.replace("25", "025"),
     "decimal.csv": CLEAN.replace("25", "25.0"),

@@ -22,6 +22,7 @@ from skillforge.errors import UserError
 MAX_BYTES = 2 * 2**30  # of a question file
 MAX_LINE = 16 * 2**20  # characters
 MAX_HELD_OUT = 1000  # of a split that has to be taken from the training questions
+TYPESET = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ")
 SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 SPLITS = {"train": "train", "dev": "dev", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 # Where each format keeps a field. Letter case, spaces and underscores do not count.
@@ -167,8 +168,8 @@ def as_text(value: Any) -> str:
 
 
 def one_spelling(text: str) -> str:
-    """Composed accents and straight quotes, whichever way an editor saved them."""
-    return re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", unicodedata.normalize("NFC", text)))
+    """Composed accents, straight quotes and plain spaces, whichever way an editor saved them."""
+    return unicodedata.normalize("NFC", text).translate(TYPESET)
 
 
 def as_answers(value: Any) -> tuple[str, ...]:
