@@ -235,7 +235,7 @@ dry() { gpus=1 stage dry-run "$1" --model "$model" "${@:2}" --dry-run >/dev/null
 
 finish() {
   "$py" "$root/report.py" "$out"
-  [ $# = 0 ] || PYTHONPATH=$root "$py" -m skillforge.summary "$out" "$@"
+  [ $# = 0 ] || PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$py" -m skillforge.summary "$out" "$@"
   echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s."
 }
 

@@ -20,7 +20,7 @@ SUBCOMMANDS = {
     "forge.py": ["pre-retire", "cycle", "show", "seed", "evolve", "export"],
     "envs.py": ["play", "download", "almanac"],
 }
-OTHERS_FLAGS = {"--nproc-per-node", "--served-model-name", "--dtype", "--max-model-len", "--port"}
+OTHERS_FLAGS = {"--nproc-per-node", "--served-model-name", "--dtype", "--max-model-len", "--port", "--repo-type", "--local-dir"}
 
 
 class Parsed(Exception):
@@ -73,7 +73,7 @@ def test_each_documented_recipe_exists():
 
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
-        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.S)):
             assert (path.parent / target).exists(), (path, target)
 
 
@@ -103,7 +103,8 @@ def test_the_environment_with_tools_runs(api, tmp_path):
         text = messages[-1]["content"]
         prices = dict(re.findall(r"(\w+) costs (\d+)", text))
         calls = [("steal", {})] if "Bad call" not in text else []
-        calls += [("price", {"item": x}) for x in re.search(r"do (\w+) and (\w+)", text).groups() if x not in prices]
+        items = [item for pair in re.findall(r"do (\w+) and (\w+)", text) for item in pair]
+        calls += [("price", {"item": item}) for item in items if item not in prices]
         name, arguments = [*calls, ("submit", {"total": sum(map(int, prices.values()))})][0]
         return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
