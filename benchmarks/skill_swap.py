@@ -1,0 +1,35 @@
+"""Does a model follow its skills? Play the smithy's test with its true seed skills about metals, then with false ones.
+
+python -m benchmarks.skill_swap --model runs/smithy/warm-up --out runs/swap
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import tyro
+
+import envs
+import evaluate
+from skillforge import files, saved
+from skillforge.skills import Library, words
+
+
+def main(model: str, out: Path) -> None:
+    rules, seeds = envs.draw_rules(0), Library.load(envs.Smithy.seed_skills).skills
+    true = {x.task_type: x for x in seeds if x.task_type and rules[x.task_type] in words(x.principle)}
+    false = {
+        skill.id: replace(skill, principle=skill.principle.replace(rules[metal], "brine"))  # which none of them needs
+        for metal, skill in true.items()
+    }
+    for name, changed in ("true", {}), ("false", false):
+        path = out / f"{name}.json"
+        Library([changed.get(skill.id, skill) for skill in seeds]).save(path)
+        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **saved.form_of(model, "smithy")))
+        types = files.read_json(out / name / "results.json")["per_type"]
+        rows = [types[metal] for metal in true]
+        wins, count = sum(row["success"] * row["n"] for row in rows), sum(row["n"] for row in rows)
+        print(f"With {name} skills about {', '.join(map(str, true))}: {wins:.0f} of {count} orders of those metals")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
