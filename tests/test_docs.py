@@ -20,7 +20,8 @@ SUBCOMMANDS = {
     "forge.py": ["pre-retire", "cycle", "show", "seed", "evolve", "export"],
     "envs.py": ["play", "download", "almanac"],
 }
-OTHERS_FLAGS = {"--nproc-per-node", "--served-model-name", "--dtype", "--max-model-len", "--port", "--repo-type", "--local-dir"}
+OTHERS_FLAGS = {"--nproc-per-node", "--served-model-name", "--dtype", "--max-model-len", "--port"}
+OTHERS_FLAGS |= {"--repo-type", "--local-dir"}  # of torchrun, vllm serve and hf
 
 
 class Parsed(Exception):
