@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated, Literal
 
 import tyro
@@ -116,7 +117,8 @@ def main(flags: TrainSft) -> None:
             f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first"
         )
     per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
-    ranks.say(f"kept {len(kept)} of {len(played)} episodes: {', '.join(f'{n} {name}' for name, n in per_type.items())}")
+    counts = shorten(", ".join(f"{n} {name}" for name, n in per_type.items()), 200)
+    ranks.say(f"kept {len(kept)} of {len(played)} episodes: {counts}")
 
     from skillforge.learner import Learner, uses_lora
 

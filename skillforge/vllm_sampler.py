@@ -25,6 +25,7 @@ def start_engine(model: str, dtype: torch.dtype, device: torch.device, flags: Co
     options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": flags.gpu_memory}
     if device.type == "cpu":
         options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.1}
+        options["enable_chunked_prefill"] = False  # vLLM 0.32 on a CPU crashes when it splits a prompt that has a seed
     if ranks.count() > 1:
         ranks.join()
         options["distributed_executor_backend"] = "external_launcher"

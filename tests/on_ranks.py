@@ -84,12 +84,12 @@ def stale_vllm(model, out):
     learner, sampler = train_grpo.load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
     prompt = list(range(2, 402))  # long enough to fill some blocks of the cache
 
-    def gap():
-        samples = sampler.sample([prompt] * 4, range(4), 6, 0.6, [])
-        rows = [Row(prompt + x.ids, list(range(len(prompt), len(prompt) + 6)), x.logprobs) for x in samples]
+    def gap(prompts=(prompt,) * 4):
+        pairs = zip(prompts, sampler.sample(prompts, range(len(prompts)), 6, 0.6, []), strict=True)
+        rows = [Row(ids + x.ids, list(range(len(ids), len(ids) + 6)), x.logprobs) for ids, x in pairs]
         return check.gap(learner, rows)
 
-    gaps = {"start": gap()}
+    gaps = {"more than one batch": gap([[first, *prompt] for first in range(3, 43)]), "start": gap()}
     with torch.no_grad():
         for weight in learner.trained.values():
             weight.add_(torch.randn_like(weight) * 0.1)

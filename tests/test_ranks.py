@@ -72,6 +72,7 @@ def test_vllm_is_stale_without_the_sync_or_the_reset(tiny, tmp_path):  # pitfall
     run("tests/on_ranks.py", "stale_vllm", tiny, tmp_path / "found.json", python=VLLM, env=VLLM_ENV)
     found = files.read_json(tmp_path / "found.json")
     gaps = found["gaps"]
-    assert max(gaps["start"], gaps["synced"]) < 1e-3 and min(gaps["no sync"], gaps["no reset"]) > 0.05, gaps
+    assert max(gaps["more than one batch"], gaps["start"], gaps["synced"]) < 1e-3, gaps
+    assert min(gaps["no sync"], gaps["no reset"]) > 0.05, gaps
     assert found["first"] == found["again"] and len(set(map(tuple, found["first"]))) == 4
     assert found["stopped"] == found["first"][0][:1]
