@@ -98,7 +98,7 @@ recipe() {
       warm=(--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4)
       worlds=(--env-options worlds=8)
       format=(--role curator --expert-episodes 400 --epochs 1 --episodes-per-step 4 --lr 3e-4)
-      grpo=(--steps 36 --tasks-per-step 2 --stream-length 4 --lr 2e-5 --kl 0 --curator-tokens 144)
+      grpo=(--steps 20 --tasks-per-step 2 --stream-length 4 --lr 2e-5 --kl 0 --curator-tokens 144)
       grpo+=(--judge "$small" --judge-tokens 3)
       evaluate=(--stream-per-type --outcome true --curator-tokens 144)
       ;;
