@@ -33,6 +33,8 @@ class Evaluate(Frozen, streams.Curating):
     """Default: the benchmark's test split."""
     limit: int | None = None
     """Only this many tasks, spread evenly over the split."""
+    repeats: int = 1
+    """Play each task under this many sampling seeds, from --seed up."""
     memory: Literal["library", "none", "curator", "reasoningbank", "memp"] = "library"
     """library: --skills, unchanged. The others are streams, with no memory or with one that is kept in that way."""
     curator: str | None = None
@@ -90,10 +92,14 @@ def stream_results(played: list[Stream], flags: Evaluate) -> dict[str, Any]:
 
 
 def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict[str, Any], flags: Evaluate) -> Any:
-    per_type = {name or "untyped": scores.with_interval(group) for name, group in scores.by_type(episodes).items()}
+    figures = partial(scores.with_interval, repeats=flags.repeats)
+    per_type = {name or "untyped": figures(group) for name, group in scores.by_type(episodes).items()}
     over_types = {key: fmean(row[key] for row in per_type.values()) for key in ("success", "score")}
     settings = {name: getattr(flags, name) for name in ("api_model", "top_k", "temperature", "seed", "limit")}
-    results = scores.with_interval(episodes) | more
+    results = figures(episodes) | more
+    if flags.repeats > 1:
+        per_seed = [scores.success_rate(part) for part in scores.in_parts(episodes, flags.repeats)]
+        results |= {"repeats": flags.repeats, "per_seed": per_seed}
     results |= {"per_type": per_type, "mean_over_types": over_types, "evaluated": evaluated | settings}
     files.write_jsonl(flags.out / "episodes.jsonl", map(Episode.readable, episodes))
     files.write_json(flags.out / "results.json", results)
@@ -109,6 +115,8 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
         score = f"{score_name} {row['score']:.3f}" if partial_credit else ""
         print(f"{name:<24} {count:<7} {row['success']:6.1%}  {interval:<17} {score}".rstrip())
     print("{turns:.1f} turns an episode, {malformed:.1%} malformed replies, {errors} errors".format(**results))
+    if "per_seed" in results:
+        print(f"by seed: {', '.join(f'{rate:.1%}' for rate in results['per_seed'])}")
     if stream := results.get("stream"):
         print(f"by order: {', '.join(f'{rate:.1%}' for rate in stream['per_order'])}", end="; ")
         print(
@@ -120,6 +128,8 @@ def main(flags: Evaluate) -> None:
     streaming = flags.memory != "library"
     if flags.skills if streaming else flags.curator:
         raise UserError("a stream starts empty, and only a stream is curated: give --skills, or --memory and --curator")
+    if streaming and flags.repeats > 1:
+        raise UserError("a stream is repeated in other orders: use --orders in place of --repeats")
     run, benchmark = Run(flags), envs.from_flags(flags)
     split = flags.split or benchmark.test_split
     tasks, library = scores.choose_tasks(benchmark, split, flags.limit), load_library(flags, benchmark)
@@ -149,7 +159,7 @@ def main(flags: Evaluate) -> None:
         played = play_streams(benchmark, tasks, player, curator or own, judge_chat or own, flags)
         episodes, more = streams.episodes_of(played), {"stream": stream_results(played, flags)}
     else:
-        episodes, more = scores.play_each_once(benchmark, tasks, library, player, flags), {}
+        episodes, more = scores.play_each_once(benchmark, tasks, library, player, flags, flags.repeats), {}
     if ranks.rank() == 0:
         print_results(write_results(episodes, evaluated, more, flags), benchmark.score_name)
 

@@ -187,7 +187,7 @@ route() {
       --expert-episodes) warm+=("${flag[@]}") format+=("${flag[@]}") ;;
       --episodes | --max-pre-retired | --significance | --pre-retire-*) pre+=("${flag[@]}") ;;
       --epochs | --episodes-per-step) sft+=("${flag[@]}") ;;
-      --split | --limit | --orders | --outcome) evaluate+=("${flag[@]}") ;;
+      --split | --limit | --repeats | --orders | --outcome) evaluate+=("${flag[@]}") ;;
       *) grpo+=("${flag[@]}") ;;
     esac
   done

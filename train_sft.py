@@ -62,6 +62,7 @@ def expert_episodes(
     jobs = []
     for task, retrieved in zip(tasks, library.retrieve_for_training(tasks, flags.top_k), strict=True):
         task, skills = benchmark.practice(rng) or (task, retrieved)
+        skills = library.retrieve(task, flags.top_k) if skills is None else skills
         jobs.append(Job(task, skills[: flags.top_k], rng.getrandbits(62)))
     return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), flags)
 

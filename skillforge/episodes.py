@@ -44,6 +44,10 @@ class Env(Protocol):
 Expert = Callable[[Step], str]  # sees what a player sees, one step after another, and names the next action
 
 
+class Slip(str):
+    """An expert's deliberate mistake. It is played and stays in the transcript, but is not imitated."""
+
+
 def after_thinking(reply: str) -> str:
     """What follows the reasoning: nothing, if the reply never left it."""
     answer = reply.rpartition("</think>")[2].strip()
@@ -103,8 +107,8 @@ class Benchmark:
         """A scripted player for the warm-up to imitate."""
         raise UserError(f"{self.name} has no expert to imitate: use --from, or give the benchmark an `expert`")
 
-    def practice(self, rng: random.Random) -> tuple[Task, list[Skill]] | None:
-        """A warm-up task with skills of its own. None means: a training task, with skills from the library."""
+    def practice(self, rng: random.Random) -> tuple[Task, list[Skill] | None] | None:
+        """A warm-up task, and its own skills or None for the library's. Without one, a training task is played."""
         return None
 
     def lessons(self, episode: Episode) -> list[Skill]:

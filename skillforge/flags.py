@@ -21,6 +21,7 @@ AT_LEAST_ONE = {
     *("save_every", "keep_checkpoints", "forge_every", "valid_limit", "teacher_tokens", "episodes_per_step"),
     *("concurrency", "withhold", "jobs", "gpus", "max_calls", "max_total_tokens", "orders", "judge_tokens"),
     *("curator_tokens", "curator_prompt_tokens", "tagged", "max_hops", "distil_every", "buffer_steps", "queue_size"),
+    "repeats",
 }
 AT_MOST_ONE = {"gpu_memory", "gamma", "significance"}  # and all that end in _below, _above or _decay
 

@@ -137,10 +137,12 @@ class Dialogue:
         if self.tokens:
             self.ids = self.tokens.opening(text)
 
-    def record(self, text: str, ids: list[int], logprobs: list[float]) -> None:
+    def record(self, text: str, ids: list[int], logprobs: list[float], learnt: bool = True) -> None:
         """Add a reply exactly as it was sampled."""
         self.messages = [*self.messages, {"role": "assistant", "content": text}]
-        if ids:
+        if not learnt:
+            self.ids = self.ids + ids
+        elif ids:
             if not self.row.sampled:
                 self.episode.rows.append(self.row)
             self.row.sampled += range(len(self.ids), len(self.ids) + len(ids))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tqdm import tqdm
 
-from skillforge.episodes import Benchmark, Env, Episode, Expert, Step, Task, Turn
+from skillforge.episodes import Benchmark, Env, Episode, Expert, Slip, Step, Task, Turn
 from skillforge.errors import UserError
 from skillforge.prompts import Dialogue, Form
 from skillforge.skills import Skill
@@ -55,6 +55,7 @@ class Reply:
     finished: bool = True  # False when the token limit cut it off
     usage: tuple[int, int] = (0, 0)  # tokens of the prompt and of the reply; an API may not say
     prompt: list[int] = field(default_factory=list)  # from a local chat, for training on the reply
+    learnt: bool = True  # False for an expert's slip
 
 
 @dataclass
@@ -135,7 +136,9 @@ class ExpertPlayer:
             )
             action = live.expert(live.dialogue.step)
             text = self.benchmark.write_action(action, live.dialogue.form.think)
-            replies.append(Reply(text, [*self.tokens.encode(text), self.tokens.end]))
+            replies.append(
+                Reply(text, [*self.tokens.encode(text), self.tokens.end], learnt=not isinstance(action, Slip))
+            )
         return replies
 
 
@@ -189,7 +192,7 @@ def act(
             continue
         action = benchmark.read_action(reply.text, reply.finished)
         seen = live.dialogue.step
-        live.dialogue.record(reply.text, reply.ids, reply.logprobs)
+        live.dialogue.record(reply.text, reply.ids, reply.logprobs, reply.learnt)
         live.episode.turns.append(Turn(seen.observation, reply.text, action))
         if action is None:
             yield live, replace(seen, observation=f"{NO_ACTION} {seen.observation.removeprefix(NO_ACTION).lstrip()}")

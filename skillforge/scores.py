@@ -41,12 +41,21 @@ def check_errors(episodes: Sequence[Episode]) -> None:
 
 
 def play_each_once(
-    benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Common
+    benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Common, repeats: int = 1
 ) -> list[Episode]:
+    """All tasks under --seed, then under each next seed. A task's repeats play side by side, to share their tokens."""
     jobs = [
-        Job(task, library.retrieve(task, flags.top_k), derive_seed(flags.seed, "evaluate", task.id)) for task in tasks
+        Job(task, library.retrieve(task, flags.top_k), derive_seed(flags.seed + repeat, "evaluate", task.id))
+        for task in tasks
+        for repeat in range(repeats)
     ]
-    return play_on_all_ranks(benchmark, jobs, player, flags, "evaluating")
+    episodes = play_on_all_ranks(benchmark, jobs, player, flags, "evaluating")
+    return [episode for repeat in range(repeats) for episode in episodes[repeat::repeats]]
+
+
+def in_parts(episodes: list[Episode], parts: int) -> list[list[Episode]]:
+    size = len(episodes) // parts
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
 
 def by_type(episodes: Sequence[Episode]) -> dict[str | None, list[Episode]]:
@@ -76,12 +85,13 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def with_interval(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """The figures, and Wilson's 95% interval of the success rate."""
+def with_interval(episodes: Sequence[Episode], repeats: int = 1) -> dict[str, Any]:
+    """The figures, and Wilson's 95% interval of the success rate. Repeats of a task tend to agree, so count as one."""
     from scipy.stats import binomtest
 
     result = figures(episodes)
-    interval = binomtest(round(result["success"] * result["n"]), result["n"]).proportion_ci(method="wilson")
+    trials = max(result["n"] // repeats, 1)
+    interval = binomtest(round(result["success"] * trials), trials).proportion_ci(method="wilson")
     return result | {"interval": [float(interval.low), float(interval.high)]}
 
 

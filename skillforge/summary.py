@@ -9,10 +9,10 @@ from skillforge.episodes import Episode
 
 
 def by_order(folder: Path) -> list[list[Episode]]:
-    """An evaluation's episodes. A stream's come order after order."""
+    """An evaluation's episodes. A stream's come order after order, and others seed after seed."""
     episodes = list(map(Episode.from_json, files.read_jsonl(folder / "episodes.jsonl")))
-    size = len(episodes) // files.read_json(folder / "results.json").get("stream", {"orders": 1})["orders"]
-    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    results = files.read_json(folder / "results.json")
+    return scores.in_parts(episodes, results["stream"]["orders"] if "stream" in results else results.get("repeats", 1))
 
 
 def summarise(out: Path, names: list[str]) -> None:

@@ -17,7 +17,8 @@ import evaluate
 import forge
 import train_grpo
 import train_sft
-from skillforge import files, saved
+from skillforge import files, saved, scores, summary
+from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 from skillforge.flags import launch
 from skillforge.runs import Run
@@ -83,6 +84,20 @@ def test_an_api_that_dies_is_no_score_of_zero(api, tmp_path):
     assert not (tmp_path / "results.json").exists()
     api.answer = lambda messages: "OK"
     assert evaluated(tmp_path, *args, 2)[0]["n"] == 2  # nothing was done yet, so a flag may still change
+
+
+def test_repeats_are_the_evaluations_of_the_next_seeds(warm, tmp_path):
+    same = ["--model", warm, "--limit", 8, "--precision", "fp32"]
+    singles = [evaluated(tmp_path / str(seed), *same, "--seed", seed) for seed in (3, 4)]
+    results, rows = evaluated(tmp_path / "test-both", *same, "--seed", 3, "--repeats", 2)
+    assert rows == singles[0][1] + singles[1][1] and singles[0][1] != singles[1][1]
+    assert results["per_seed"] == [single["success"] for single, _ in singles] and results["n"] == 16
+    assert [len(part) for part in summary.by_order(tmp_path / "test-both")] == [8, 8]
+
+
+def test_repeats_do_not_narrow_the_interval():
+    played = [Episode(Task(str(n), ""), success=n < 9) for n in range(10)]
+    assert scores.with_interval(played * 3, repeats=3)["interval"] == scores.with_interval(played)["interval"]
 
 
 def test_an_evaluation_is_done_again_when_its_model_has_trained_on(warm, tmp_path):

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import random
+import re
 import tempfile
 import urllib.request
 import zipfile
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from skillforge.episodes import Benchmark, Expert, Task
 from skillforge.errors import UserError
+from skillforge.tasks.alfworld_drills import drill
 from skillforge.tasks.alfworld_expert import Odds, Searcher
 from skillforge.tasks.alfworld_game import Game, Problem, read_problem, read_sentence, read_wording
 
@@ -26,7 +28,9 @@ if TYPE_CHECKING:
 GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
 MAX_BYTES = 2 * 10**9  # for the archive, and again for the games in it
 GAMES_FOLDER, GAME_FILE = "json_2.1.1", "game.tw-pddl"
+SLIPS, WITH_SKILLS = 0.07, 0.25  # in a drill: the expert's chance of each mistake, and the chance of seeing skills
 SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
+DRILL = re.compile(r"drill-(?P<seed>\d+)/(?P<game>.+)")  # its task's id
 TASK_TYPES = {  # how a task folder's name begins
     "pick_and_place_simple": "pick_and_place",
     "look_at_obj_in_light": "look_at_obj_in_light",
@@ -65,8 +69,11 @@ class ALFWorld(Benchmark):
     valid_split, test_split = "valid_seen", "valid_unseen"
     seed_skills = Path(__file__).parent.parent / "seeds" / "alfworld.json"
 
-    def __init__(self, data: Path | None = None) -> None:
+    def __init__(self, data: Path | None = None, warm_up: str = "games") -> None:
         super().__init__(data)
+        if warm_up not in ("games", "drills"):
+            raise UserError(f"the option warm_up is {warm_up!r}: choose games or drills")
+        self.warm_up = warm_up
         self.folder = games_folder(data)
         sample = any_game(self.folder)
         if sample is None:
@@ -97,22 +104,35 @@ class ALFWorld(Benchmark):
         return tasks
 
     def load_problem(self, task_id: str) -> Problem:
+        if seeded := DRILL.fullmatch(task_id):
+            return drill(self.problem(seeded["game"]), int(seeded["seed"]))
         return read_game(self.folder / task_id / GAME_FILE, read_problem)
 
     def start(self, task: Task) -> Game:
         return Game(self.problem(task.id))
 
     @cached_property
+    def training_tasks(self) -> list[Task]:
+        return self.tasks(self.train_split)
+
+    def practice(self, rng: random.Random) -> tuple[Task, list[Skill] | None] | None:
+        if self.warm_up == "games":
+            return None
+        game = rng.choice(self.training_tasks)
+        name = f"drill-{rng.getrandbits(32)}/{game.id}"
+        return Task(name, self.problem(name).sentence, game.type), None if rng.random() < WITH_SKILLS else []
+
+    @cached_property
     def odds(self) -> Odds:
         """Where things tend to be. Counted on training games only, so that held-out rooms teach nothing."""
         odds = Odds()
-        for task in self.tasks(self.train_split):
+        for task in self.training_tasks:
             facts = self.problem(task.id).facts
             odds.count_room([receptacle for receptacle, _ in facts["receptacleatlocation"]], facts["inreceptacle"])
         return odds
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
-        return Searcher(task.goal, self.odds, rng)
+        return Searcher(task.goal, self.odds, rng, SLIPS if DRILL.fullmatch(task.id) else 0.0)
 
 
 def fetch(url: str, archive: Path) -> None:

@@ -19,7 +19,7 @@ from skillforge.episodes import Step
 
 TREATMENTS = {"clean": "isclean", "heat": "ishot", "cool": "iscool"}
 OPPOSITES = {"ishot": "iscool", "iscool": "ishot"}
-AGENT = "agent1"
+AGENT, NOTHING = "agent1", "Nothing happens."
 
 Atom = tuple[str, ...]  # a predicate, then its arguments
 Facts = defaultdict[str, set[tuple[str, ...]]]  # predicate -> the arguments that it is true of
@@ -159,7 +159,7 @@ class Game:
 
     def step(self, action: str) -> Step:
         command = self.commands.get(action.strip())
-        return self.report(command() if command else "Nothing happens.")
+        return self.report(command() if command else NOTHING)
 
     def report(self, observation: str) -> Step:
         self.commands = dict(self.admissible())
