@@ -31,12 +31,12 @@ recipe() {
     alfworld-cpu)
       model=$small
       all=(--env alfworld --history all --no-think --no-show-actions --top-k 4 --max-reply-tokens 16 --batch-size 48)
-      warm=(--expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 3e-4)
-      pre=(--episodes 100 --max-turns 25 --temperature 0.7)
-      sft=(--epochs 1 --lr 2e-5 --episodes-per-step 8)
-      grpo=(--steps 20 --tasks-per-step 4 --group-size 4 --lr 5e-6 --max-turns 20 --valid-every 10 --valid-limit 48)
+      warm=(--env-options warm_up=drills --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4)
+      pre=(--episodes 48 --max-turns 25 --temperature 0.4)
+      sft=(--epochs 1 --lr 5e-6 --episodes-per-step 8)
+      grpo=(--steps 10 --tasks-per-step 4 --group-size 4 --lr 3e-6 --max-turns 25 --valid-every 0 --forge-every 5)
       grpo+=(--teacher "$small" --teacher-tokens 40 --max-failures 3)
-      evaluate=(--temperature 0.4 --max-turns 50)
+      evaluate=(--temperature 0.4 --max-turns 50 --repeats 3 --batch-size 144)
       ;;
     alfworld-lora)
       model=Qwen/Qwen2.5-3B-Instruct

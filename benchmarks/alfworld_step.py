@@ -14,7 +14,7 @@ from time import perf_counter
 from skillforge.errors import UserError
 from skillforge.tasks.alfworld import ALFWorld
 
-PLAYS = 3  # of each game, for a steadier time
+PLAYS = 3  # of each game, as the expert's search order is random
 
 
 def measure(benchmark: ALFWorld, split: str) -> None:

@@ -136,9 +136,8 @@ class ExpertPlayer:
             )
             action = live.expert(live.dialogue.step)
             text = self.benchmark.write_action(action, live.dialogue.form.think)
-            replies.append(
-                Reply(text, [*self.tokens.encode(text), self.tokens.end], learnt=not isinstance(action, Slip))
-            )
+            ids = [*self.tokens.encode(text), self.tokens.end]
+            replies.append(Reply(text, ids, learnt=not isinstance(action, Slip)))
         return replies
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 from alfworld_games import GAMES, write_game, write_games
+from test_alfworld_drills import drills
 
 from skillforge.episodes import Task
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-from skillforge.rollout import ExpertPlayer, Job, play
 from skillforge.tasks import alfworld
 from skillforge.tasks.alfworld import ALFWorld, download
 from skillforge.tokens import Tokens
@@ -74,7 +73,7 @@ def expert_play(benchmark, task, seed=0):
     step, actions = env.reset(), []
     while not step.done and len(actions) < benchmark.max_turns:
         actions.append(expert(step))
-        assert actions[-1] in step.actions or actions[-1].startswith("go to")  # which fails at a shared location
+        assert actions[-1] in step.actions
         step = env.step(actions[-1])
     return actions, step.success
 
@@ -244,14 +243,13 @@ def play_with_moved(root, kind, moved, seed=0):
 
 def test_expert_cannot_know_where_a_thing_is_before_seeing_it(tmp_path):
     root = write_games(tmp_path)
-    near, near_won = play_with_moved(root, "pick_and_place_simple", {"book 1": "cabinet 2"})
-    far, far_won = play_with_moved(root, "pick_and_place_simple", {"book 1": "cabinet 1"})
-    seen = near.index("open cabinet 2") + 1
+    near, near_won = play_with_moved(root, "pick_and_place_simple", {"book 1": "cabinet 1"})
+    far, far_won = play_with_moved(root, "pick_and_place_simple", {"book 1": "cabinet 2"})
+    seen = near.index("open cabinet 1") + 1
     assert near_won and far_won
     assert near[:seen] == far[:seen]
-    assert near[:2] == ["go to countertop 1", "go to desk 1"]  # they held the most in training
-    assert near[2:5] == ["go to cabinet 2", "open cabinet 2", "take book 1 from cabinet 2"]
-    assert far[seen : seen + 2] == ["go to cabinet 1", "open cabinet 1"]
+    assert near[0] == "go to shelf 1"  # books were on shelves in training
+    assert far[seen : seen + 2] == ["go to cabinet 2", "open cabinet 2"]
 
 
 def test_expert_does_not_deliver_one_thing_twice(tmp_path):
@@ -259,9 +257,10 @@ def test_expert_does_not_deliver_one_thing_twice(tmp_path):
     assert play_with_moved(write_games(tmp_path), "pick_two_obj_and_place", moved)[1]
 
 
-def test_expert_looks_at_a_receptacle_that_it_cannot_go_to(tmp_path):
-    actions, won = play_with_moved(write_games(tmp_path), "pick_and_place_simple", {"book 1": "shelf 1"})
-    assert won and actions[-6:-2] == ["go to shelf 2", "go to shelf 1", "examine shelf 1", "take book 1 from shelf 1"]
+def test_expert_varies_with_its_seed_only(tmp_path):
+    root = write_games(tmp_path)
+    plays = [play_with_moved(root, "pick_and_place_simple", {"book 1": "cabinet 2"}, seed)[0] for seed in (0, 0, 1)]
+    assert plays[0] == plays[1] != plays[2]
 
 
 @pytest.mark.parametrize("split", ["train", "valid_train", "valid_seen", "valid_unseen"])
@@ -271,14 +270,6 @@ def test_odds_come_from_the_training_split_only(tmp_path, split):
     for kind in GAMES:
         write_game(root / split / f"{kind}-Tiny" / "trial_2", kind, moved={"book 1": "fridge 1"})
     assert (ALFWorld(root).odds.of("book", "fridge") != before) == (split == "train")
-
-
-def drills(benchmark, tokens, count, history="all"):
-    rng = random.Random(0)
-    jobs = [Job(benchmark.practice(rng)[0], [], seed) for seed in range(count)]
-    return play(
-        benchmark, jobs, ExpertPlayer(benchmark, tokens), Form(history=history, think=False, show_actions=False)
-    )
 
 
 @both_wordings
@@ -294,31 +285,6 @@ def test_drills_are_new_training_games_that_can_be_won(official, wording, tiny):
         assert not benchmark.start(episode.task).reset().done
         assert benchmark.problem(game.id) == official[wording].load_problem(game.id)  # the game itself is unharmed
         assert official[wording].problem(episode.task.id) == benchmark.problem(episode.task.id)
-
-
-@pytest.mark.parametrize("history", [2, "all"])
-def test_a_slip_stays_in_the_transcript_and_is_not_imitated(tmp_path, tiny, history):
-    tokens, slips = Tokens(tiny), 0
-    for episode in drills(ALFWorld(write_games(tmp_path), warm_up="drills"), tokens, 120, history):
-        learnt = {turn for row in episode.rows for turn in row.turns}
-        wanted = [token for n in sorted(learnt) for token in [*tokens.encode(episode.turns[n].reply), tokens.end]]
-        assert [row.ids[at] for row in episode.rows for at in row.sampled] == wanted
-        for number, turn in enumerate(episode.turns):
-            if (
-                episode.success
-                and turn.result == "Nothing happens."
-                and not turn.action.startswith(("go to", "examine"))
-            ):
-                slips += 1
-                assert number not in learnt
-                assert any(tokens.decode(tokens.encode(turn.result)) in tokens.decode(x.ids) for x in episode.rows)
-    assert slips > 5
-
-
-def test_drills_have_to_be_asked_for(tmp_path):
-    assert ALFWorld(write_games(tmp_path)).practice(random.Random(0)) is None
-    with pytest.raises(UserError, match="choose games or drills"):
-        ALFWorld(tmp_path, warm_up="drill")
 
 
 def test_seed_skills_cover_each_type_and_fit_both_wordings():

@@ -61,6 +61,7 @@ def test_each_flag_that_the_manual_names_exists(monkeypatch):
     known = set(re.findall(r"--[\w-]+", helps.getvalue())) | OTHERS_FLAGS | {"--check", "--ablate"}
     for path in [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/lift_simulation.py"]:
         known |= {"--" + name.replace("_", "-") for name in re.findall(r"(\w+): ", path.read_text())}
+        known |= set(re.findall(r'add_argument\("(--[\w-]+)"', path.read_text()))
     recipes = (ROOT / "run.sh").read_text().partition("\nrecipe() {")[2].partition("\n}")[0]
     for name, text in [*PAGES.items(), ("run.sh", recipes)]:
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= known, name

@@ -21,6 +21,7 @@ from skillforge.errors import UserError
 from skillforge.tasks.alfworld_drills import drill
 from skillforge.tasks.alfworld_expert import Odds, Searcher
 from skillforge.tasks.alfworld_game import Game, Problem, read_problem, read_sentence, read_wording
+from skillforge.tasks.alfworld_sweeper import Sweeper
 
 if TYPE_CHECKING:
     from skillforge.skills import Skill
@@ -118,7 +119,8 @@ class ALFWorld(Benchmark):
     def practice(self, rng: random.Random) -> tuple[Task, list[Skill] | None] | None:
         if self.warm_up == "games":
             return None
-        game = rng.choice(self.training_tasks)
+        task_type = rng.choice(sorted({str(task.type) for task in self.training_tasks}))  # rare types get their share
+        game = rng.choice([task for task in self.training_tasks if task.type == task_type])
         name = f"drill-{rng.getrandbits(32)}/{game.id}"
         return Task(name, self.problem(name).sentence, game.type), None if rng.random() < WITH_SKILLS else []
 
@@ -132,7 +134,9 @@ class ALFWorld(Benchmark):
         return odds
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
-        return Searcher(task.goal, self.odds, rng, SLIPS if DRILL.fullmatch(task.id) else 0.0)
+        if self.warm_up == "drills":
+            return Sweeper(task.goal, self.odds, rng, SLIPS if DRILL.fullmatch(task.id) else 0.0)
+        return Searcher(task.goal, self.odds, rng)
 
 
 def fetch(url: str, archive: Path) -> None:

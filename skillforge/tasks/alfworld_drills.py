@@ -11,10 +11,8 @@ from skillforge.tasks.alfworld_expert import APPLIANCES, GOAL, kind
 from skillforge.tasks.alfworld_game import Facts, Problem
 
 LAMP = "desklamp"
-KEPT_TYPES, MOVED = (
-    0.8,
-    0.3,
-)  # the chances that a type of receptacle stays, and that the wanted things are put elsewhere
+KEPT_TYPES = 0.8  # the chance that a type of receptacle stays
+MOVED = 0.3  # the chance that the wanted things are put elsewhere
 TRIES = 20
 
 

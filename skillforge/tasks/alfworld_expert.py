@@ -1,8 +1,7 @@
 """A scripted ALFWorld player for the warm-up to imitate.
 
-It sees only the goal, the observations and the admissible actions, so it has to search as the model will. It searches
-every room in one fixed order, whatever it is looking for. Each move then follows from the last one, which a small model
-can learn from a few hundred transcripts without going round in circles.
+It sees only the goal, the observations and the admissible actions, so it has to search as the model will. Its habits
+are few and fixed, because a small model learns them from a few hundred transcripts.
 """
 
 from __future__ import annotations
@@ -11,18 +10,17 @@ import random
 import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from difflib import get_close_matches
 
-from skillforge.episodes import Slip, Step
+from skillforge.episodes import Step
 from skillforge.errors import UserError
-from skillforge.tasks.alfworld_game import NOTHING
 
-ANYTHING = "*"
+ANYTHING = "*"  # in `Odds`, stands for an object of any type
 APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
 GOAL = re.compile(
     r"(?:put|find|look at|examine|clean|heat|cool) (?:(?:a|some|two|the) )?(?:(?:clean|hot|cool) )?"
     r"(?P<wanted>\w+) .*?(?P<target>\w+)\.?"
 )
+NOISE = 1.0  # the spread of the log-normal factor on each type's odds, so that transcripts of one game differ
 
 
 def kind(name: str) -> str:
@@ -61,14 +59,11 @@ class Odds:
 
 
 class Searcher:
-    """Call it with each step of one episode, from the reset on. The plan is a generator of actions.
+    """Call it with each step of one episode, from the reset on. The plan is a generator of actions."""
 
-    `slips` is its chance of each mistake that a small model makes, so that transcripts show how to go on after one.
-    """
-
-    def __init__(self, goal: str, odds: Odds, rng: random.Random, slips: float = 0.0) -> None:
-        self.goal, self.odds, self.rng, self.slips = goal, odds, rng, slips
-        self.at, self.contents = "", list[str]()  # the receptacle that it went to last, and what a search last showed
+    def __init__(self, goal: str, odds: Odds, rng: random.Random) -> None:
+        self.goal, self.odds, self.rng = goal, odds, rng
+        self.seen: dict[str, list[str]] = {}  # receptacle -> what was in it, in the order of the visits
         self.taken: set[str] = set()  # a thing can be listed in two receptacles, and must not count twice
         self.plan = self.play()
 
@@ -87,97 +82,67 @@ class Searcher:
             yield from self.carry(goal["wanted"], goal["target"])
 
     def look_in_light(self, wanted: str, lamp: str) -> Iterator[str]:
-        yield from self.take(wanted, self.search_order())
-        others = [receptacle for receptacle in self.search_order() if receptacle != self.at]
-        if found := self.in_view(lamp) or (yield from self.find(lamp, others)):
-            yield f"use {found}"
+        yield from self.take(wanted, self.search_order(wanted))
+        found = yield from self.find(lamp, self.search_order(lamp))
+        if found:
+            yield f"use {found[0]}"
 
     def carry(self, wanted: str, target: str) -> Iterator[str]:
         words = self.goal.replace("hot ", "heat ").split()
         verb = next((word for word in words if word in APPLIANCES), None)
-        order, destination = self.search_order(), f"{target} 1"
-        if "two" in words:  # or the second search could come upon the first thing
+        destination = f"{target} 1"
+        order = self.search_order(wanted)
+        if verb is None:  # a thing that only has to be carried seldom starts where it should end
+            order = [receptacle for receptacle in order if receptacle != destination]
             order.sort(key=lambda receptacle: kind(receptacle) == target)
         for _ in range(2 if "two" in words else 1):
             thing = yield from self.take(wanted, order)
             if thing is None:
                 return
-            order = order[order.index(self.at) :]  # the second search goes on from where the first one ended
             if verb:
                 appliance = f"{APPLIANCES[verb]} 1"
-                if self.at != appliance:
-                    yield from self.slip(f"{verb} {thing} with {appliance}")
-                    yield from self.go(appliance)
+                yield from self.if_possible(f"go to {appliance}")
                 yield f"{verb} {thing} with {appliance}"
-            if self.at != destination:
-                yield from self.go(destination)
-            if f"open {destination}" in self.step.actions:
-                yield from self.slip(self.placing(thing))
-                yield f"open {destination}"
-            yield self.placing(thing)
+            yield from self.if_possible(f"go to {destination}")
+            yield from self.if_possible(f"open {destination}")
+            old_wording = f"put {thing} in/on {destination}"
+            yield old_wording if old_wording in self.step.actions else f"move {thing} to {destination}"
 
-    def search_order(self, wanted: str = ANYTHING) -> list[str]:
-        """The likeliest type first, and within a type 3, 2, 1, as the room's description lists them."""
-        places = self.odds.ranked(map(kind, self.receptacles), wanted)
-        return [receptacle for place in places for receptacle in self.receptacles[::-1] if kind(receptacle) == place]
+    def search_order(self, wanted: str) -> list[str]:
+        """The likeliest type first, and within a type 1, 2, 3."""
+        places = sorted({kind(receptacle) for receptacle in self.receptacles})
+        weights = {place: self.odds.of(wanted, place) * self.rng.lognormvariate(0, NOISE) for place in places}
+        return sorted(self.receptacles, key=lambda receptacle: -weights[kind(receptacle)])
 
-    def placing(self, thing: str) -> str:
-        old_wording = f"put {thing} in/on {self.at}"
-        return old_wording if old_wording in self.step.actions else f"move {thing} to {self.at}"
+    def if_possible(self, action: str) -> Iterator[str]:
+        """Skips a `go to` where we stand already, and an `open` where there is no closed door."""
+        if action in self.step.actions:
+            yield action
 
-    def go(self, receptacle: str) -> Iterator[str]:
-        """Nothing happens if it shares our location, which no text shows beforehand."""
-        self.at = receptacle
-        yield f"go to {receptacle}"
-        if self.step.observation == NOTHING:
+    def look_into(self, receptacle: str) -> Iterator[str]:
+        if f"go to {receptacle}" in self.step.actions:
+            yield f"go to {receptacle}"
+        elif f"open {receptacle}" not in self.step.actions:  # it shares our location, and no text has shown it yet
             yield f"examine {receptacle}"
+        yield from self.if_possible(f"open {receptacle}")
+        self.seen[receptacle] = re.findall(r"\ba (\w+ \d+)", self.step.observation)
 
-    def in_view(self, wanted: str) -> str | None:
-        return next((thing for thing in self.contents if kind(thing) == wanted and thing not in self.taken), None)
-
-    def find(self, wanted: str, order: list[str]) -> Generator[str, None, str | None]:
-        """Ends in front of a thing of the wanted type, and returns it."""
-        for receptacle in order:
-            yield from self.slip_to_nowhere(receptacle)
-            yield from self.go(receptacle)
-            if f"open {receptacle}" in self.step.actions:
-                yield f"open {receptacle}"
-            self.contents = re.findall(r"\ba (\w+ \d+)", self.step.observation)
-            if thing := self.in_view(wanted):
-                return thing
-            yield from self.slip_in_taking(wanted)
+    def find(self, wanted: str, order: list[str]) -> Generator[str, None, tuple[str, str] | None]:
+        """Ends in front of a thing of the wanted type, and returns it with its receptacle."""
+        for receptacle in list(self.seen) + order:  # memory first, which costs no turn
+            if receptacle not in self.seen:
+                yield from self.look_into(receptacle)
+            for thing in self.seen[receptacle]:
+                if kind(thing) == wanted and thing not in self.taken:
+                    yield from self.if_possible(f"go to {receptacle}")
+                    return thing, receptacle
         return None
 
     def take(self, wanted: str, order: list[str]) -> Generator[str, None, str | None]:
-        thing = yield from self.find(wanted, order)
-        if thing:
-            yield from self.slip_in_taking(wanted)
-            self.taken.add(thing)
-            yield f"take {thing} from {self.at}"
+        found = yield from self.find(wanted, order)
+        if found is None:
+            return None
+        thing, receptacle = found
+        self.taken.add(thing)
+        yield f"take {thing} from {receptacle}"
         return thing
-
-    def slip(self, action: str) -> Generator[str, None, bool]:
-        if slipped := self.rng.random() < self.slips and action not in self.step.actions:
-            yield Slip(action)
-        return slipped
-
-    def slip_to_nowhere(self, before: str) -> Iterator[str]:
-        """To a receptacle that the room lacks: one number too high, or the type before it in a room like it."""
-        (place, number), types = before.split(), set(map(kind, self.receptacles))
-        similar = max(self.odds.rooms, key=lambda room: (len(room & types), len(room)), default=types)
-        places = self.odds.ranked(types | similar)
-        above = places[: places.index(place)][-1:]
-        absent = self.rng.choice([f"{place} {int(number) + 1}", *(f"{x} 1" for x in above)])
-        if absent not in self.receptacles and (yield from self.slip(f"go to {absent}")):
-            yield f"examine {absent}"
-
-    def slip_in_taking(self, wanted: str) -> Iterator[str]:
-        """A thing that is not there, or a wrong one, which goes back at once. Look-alikes tempt most."""
-        others = [x for x in self.contents if f"take {x} from {self.at}" in self.step.actions and kind(x) != wanted]
-        alike = get_close_matches(wanted, others, n=1, cutoff=0.45)
-        if others and self.rng.random() < self.slips * (2 if alike else 0.3):
-            wrong = self.rng.choice(alike or others)
-            yield Slip(f"take {wrong} from {self.at}")
-            yield self.placing(wrong)
-        else:
-            yield from self.slip(f"take {wanted} {self.rng.randint(1, 3)} from {self.at}")
