@@ -64,6 +64,8 @@ class TrainSelfplay(train_grpo.Grpo, cards.CardRules, judge.JudgeFlags):
     """Those recent questions are forgotten every so many steps."""
     penalty: float = 0.1
     """Lambda: the challenger's loss for a question that is invalid, always solved or never solved."""
+    invalid_penalty: float | None = None
+    """A larger loss for an invalid question keeps the challenger from drifting to them. Default: --penalty."""
     judge: str | None = None
     """Decides on answers that are no exact match: a local model or a URL. Default: they are wrong."""
     ssp: bool = False
@@ -207,6 +209,8 @@ def challenger_reward(p: float | None, flags: TrainSelfplay) -> float:
     """p is the solver's success rate, and None for an invalid question."""
     if flags.ssp or not flags.shaping:
         return 0.0 if p is None else 1 - p
+    if p is None and flags.invalid_penalty is not None:
+        return -flags.invalid_penalty
     return 4 * p * (1 - p) if p and p < 1 else -flags.penalty
 
 

@@ -76,7 +76,9 @@ def test_the_challengers_reward_at_each_p():
     rates = [None, 0, 0.2, 0.4, 0.6, 0.8, 1]
     shaped = [train_selfplay.challenger_reward(p, flags_of()) for p in rates]
     assert shaped == pytest.approx([-0.1, -0.1, 0.64, 0.96, 0.96, 0.64, -0.1])
-    for flags in flags_of(ssp=True), flags_of(shaping=False):
+    stricter = [train_selfplay.challenger_reward(p, flags_of(invalid_penalty=0.3)) for p in rates]
+    assert stricter == pytest.approx([-0.3, *shaped[1:]])
+    for flags in flags_of(ssp=True), flags_of(shaping=False), flags_of(ssp=True, invalid_penalty=0.3):
         assert [train_selfplay.challenger_reward(p, flags) for p in rates] == pytest.approx(
             [0, 1, 0.8, 0.6, 0.4, 0.2, 0]
         )
