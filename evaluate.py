@@ -92,7 +92,7 @@ def stream_results(played: list[Stream], flags: Evaluate) -> dict[str, Any]:
 
 
 def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict[str, Any], flags: Evaluate) -> Any:
-    figures = partial(scores.with_interval, repeats=flags.repeats)
+    figures = partial(scores.with_interval, repeats=flags.repeats if flags.memory == "library" else flags.orders)
     per_type = {name or "untyped": figures(group) for name, group in scores.by_type(episodes).items()}
     over_types = {key: fmean(row[key] for row in per_type.values()) for key in ("success", "score")}
     settings = {name: getattr(flags, name) for name in ("api_model", "top_k", "temperature", "seed", "limit")}

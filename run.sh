@@ -225,7 +225,7 @@ check_gpus() {
 
 # Each script checks its flags, data and teacher now, and not an hour from now.
 check_flags() {
-  if [ ${#resume[@]} = 0 ] && ls -A "$out" 2>/dev/null | grep -qv ^almanac; then
+  if [ ${#resume[@]} = 0 ] && ls -A "$out" 2>/dev/null | grep -Eqv '^\.?almanac'; then
     fail "--out $out is not empty: name a new folder, or add --resume to go on with it"
   fi
   check_gpus
@@ -296,10 +296,11 @@ run_curator() {
 
 check_selfplay() {
   if [ ${#warm[@]} -gt 0 ]; then
-    "$py" "$root/envs.py" almanac --edition warm-up --out "$out/almanac-warm-up"
+    "$py" "$root/envs.py" almanac --edition warm-up --out "$out/.almanac-warm-up" # hidden from a --data that holds --out
     case " ${data[*]} " in *" --data "*) ;; *)
       "$py" "$root/envs.py" almanac --out "$out/almanac"
       data+=(--data "$out/almanac")
+      grpo=(--targets "$out/almanac/targets.txt" "${grpo[@]}") # no test question has one of these as its answer
       ;;
     esac
   fi
@@ -315,7 +316,7 @@ run_selfplay() {
   local last=()
   if [ ${#warm[@]} -gt 0 ]; then
     local own=("${data[@]}")
-    data=(--data "$out/almanac-warm-up")
+    data=(--data "$out/.almanac-warm-up")
     stage warm-up train_sft.py --model "$model" "${skills[@]}" "${learn[@]}" "${warm[@]}"
     model=$out/warm-up data=("${own[@]}")
   fi

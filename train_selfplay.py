@@ -9,6 +9,7 @@ saved model is the solver, with the bank beside it and the challenger inside it.
 from __future__ import annotations
 
 import random
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -137,7 +138,8 @@ def read_targets(corpus: Corpus, path: Path | None) -> list[str]:
     if not path and not isinstance(corpus.retriever, LocalIndex):
         raise UserError("a retrieval server does not list its titles: give --targets, a file with one answer a line")
     index: Any = corpus.retriever
-    names = files.read_text(path).splitlines() if path else (passage.title for passage in index)
+    # A title such as "Titanic (1997 film)" stands for the answer Titanic.
+    names = files.read_text(path).splitlines() if path else (re.sub(r" \([^()]*\)$", "", x.title) for x in index)
     if not (targets := list(dict.fromkeys(filter(None, map(str.strip, names))))):
         raise UserError(f"{path or 'the corpus'} has no titles to ask about: give --targets, with one answer a line")
     return targets
@@ -269,7 +271,9 @@ def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
 
 
 def main(flags: TrainSelfplay) -> None:
-    train_grpo.check_groups(flags.temperature, flags.group_size, flags.questions_per_target)
+    train_grpo.check_groups(flags.temperature, flags.group_size)
+    if flags.questions_per_target < 2:
+        raise UserError("GRPO compares the challenger's questions for a target: use --questions-per-target 2 or more")
     if flags.env != "search":
         raise UserError(f"self-play needs a corpus to search, which {flags.env} is not: drop --env")
     run, corpus = Run(flags), envs.build(Corpus, flags.data, envs.options(flags))

@@ -101,12 +101,14 @@ def main(flags: TrainSft) -> None:
     if flags.source and not flags.dry_run:
         flags = with_form_of(flags.source, flags)
     run, benchmark = Run(flags), envs.from_flags(flags)
-    if flags.dry_run or run.finished("final"):
+    inherits = flags.source and not flags.skills  # a dry run comes before --from has been made
+    if run.finished("final") or (flags.dry_run and inherits):
         return
-    if flags.source and not flags.skills:
-        library = Library.load(flags.source / saved.LIBRARY)
-    else:
-        library = load_library(flags, benchmark)
+    library = (
+        Library.load(flags.source / saved.LIBRARY) if flags.source and inherits else load_library(flags, benchmark)
+    )
+    if flags.dry_run:
+        return
     tokens = Tokens(flags.model, flags.think)
     if flags.source:
         played = recorded_episodes(flags.source, benchmark, tokens)

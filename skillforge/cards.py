@@ -14,10 +14,11 @@ from skillforge.chat import Chat
 from skillforge.episodes import Episode
 from skillforge.prompts import describe, shorten
 from skillforge.rollout import Reply, derive_seed
-from skillforge.skills import Library, Skill, terms, words
+from skillforge.skills import STOP_WORDS, Library, Skill, terms, words
 from skillforge.tasks import posing
 
 LONG_EVIDENCE, MAX_TEMPLATES = 1000, 3  # characters, and queries on a card
+OPENERS = STOP_WORDS | {"how", "if", "name", "this", "what", "when", "where", "which", "who", "whom", "whose", "why"}
 DETAIL = re.compile(r"^[\W\d]*(confusion|query)[*_]*:[*_ ]*(.+)$", re.IGNORECASE | re.MULTILINE)
 ASK = (
     "Write a card that helps with other questions of this kind, and name no person, place or thing of this one. "
@@ -56,9 +57,11 @@ class Failure:
     cards: list[str]  # those that were shown, as text
     evidence: int  # characters
     times: int
+    refusals: int = 0  # of the request itself, such as for its length. It then waits behind the others
 
     def priority(self) -> int:
-        return 10 * bool(self.cards) + 5 * (self.times > 1) + 3 * (self.evidence > LONG_EVIDENCE)
+        informative = 10 * bool(self.cards) + 5 * (self.times > 1) + 3 * (self.evidence > LONG_EVIDENCE)
+        return informative - 20 * self.refusals
 
 
 def answered(episode: Episode) -> bool:
@@ -103,11 +106,17 @@ def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
     confusions, queries = ([text for kind, text in details if kind == wanted] for wanted in ("confusion", "query"))
     parts = [f"Usual confusion: {text}" for text in confusions[:1]] + [f"Query: {x}" for x in queries[:MAX_TEMPLATES]]
     card["principle"] = " ".join([card["principle"], *(shorten(part, teacher.MAX_CHARACTERS) for part in parts)])
-    names = re.findall(r"(?<=[\w,] )[A-Z]\w+(?: [A-Z]\w+)*", failure.question)  # capitals that open no sentence
-    text = f" {' '.join(words(' '.join(card.values())))} "
-    if any(f" {' '.join(words(name))} " in text for name in [*names, failure.answer]):
+    if names_entity(" ".join(card.values()), failure):
         raise ValueError("it names an entity of the question")
     return card
+
+
+def names_entity(text: str, failure: Failure) -> bool:
+    """The answer, or a word that both the question and the card write with a capital."""
+    names = {word for word in re.findall(r"\w+", failure.question) if word[0].isupper()}
+    shared = names.intersection(re.findall(r"\w+", text))
+    has_answer = f" {' '.join(words(failure.answer))} " in f" {' '.join(words(text))} "
+    return has_answer or any(word.casefold() not in OPENERS for word in shared)
 
 
 def nearly_same(text: str, bank: Library, rules: CardRules) -> bool:
@@ -131,6 +140,7 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
         exchanges.append(exchange := {"request": request(failure)})
         if isinstance(reply, Exception):
             exchange.update(outcome="failed", cause=str(reply))
+            failure.refusals += isinstance(reply, ValueError)
             continue
         queue.remove(failure)
         exchange["reply"] = reply.text
@@ -139,7 +149,7 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
         except ValueError as error:
             exchange.update(outcome="unusable", cause=str(error))
             continue
-        if nearly_same(" ".join(card.values()), bank, rules):
+        if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             exchange.update(outcome="copy")
         else:
             added = bank.add(step, "distilled", "active", extra={"distilled": True}, **card)

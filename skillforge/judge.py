@@ -10,6 +10,9 @@ from skillforge.episodes import after_thinking
 from skillforge.flags import Compute
 
 VERDICT = re.compile(r"\W*(?:(?:verdict|answer)\W+)?(yes|correct|no|not|incorrect)\b", re.IGNORECASE)
+NO_VERDICT = re.compile(
+    r"\s*[?/]|\s+(?:or|answer)\b|\W*:\W*(?:no|false)\b", re.IGNORECASE
+)  # as in "Correct answer: ..."
 
 
 @dataclass(kw_only=True)
@@ -29,7 +32,9 @@ def connect(flags: JudgeFlags) -> Chat | None:
 def verdict(reply: str) -> bool | None:
     """By the first word alone: "incorrect" and "not correct" both contain "correct". None if it is neither."""
     match = VERDICT.match(after_thinking(reply))
-    return match[1].lower() in ("yes", "correct") if match else None
+    if match and match[1].lower() in ("yes", "correct"):
+        return None if NO_VERDICT.match(match.string, match.end()) else True
+    return False if match else None
 
 
 def ask(judge: Chat, questions: Sequence[str], flags: JudgeFlags) -> list[bool | None]:

@@ -21,6 +21,9 @@ def summarise(out: Path, names: list[str]) -> None:
     print(f"\n{'model':<16} {'n':>5} {'success':>8}  95% interval")
     for name, row in table.items():
         print(f"{name:<16} {row['n']:>5} {row['success']:>8.1%}  {row['interval'][0]:.1%} to {row['interval'][1]:.1%}")
+    if any(len(result["per_type"]) > 1 for result in results.values()):  # what the papers report for search QA
+        means = (f"{name} {result['mean_over_types']['success']:.1%}" for name, result in results.items())
+        print(f"mean over types: {', '.join(means)}")
     for name, baseline in (pair.split(":") for pair in names if ":" in pair):
         difference = scores.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"))
         table[name].setdefault("against", {})[baseline] = asdict(difference)

@@ -199,6 +199,8 @@ def test_a_self_judge_informs_the_memory_and_never_the_score():
         **dict.fromkeys(["Yes.", "**Correct**", "Verdict: yes", "<think>no</think> YES"], True),
         **dict.fromkeys(["No", "Incorrect.", "Not correct", "no, though partly correct"], False),
         **dict.fromkeys(["", "Nobody knows", "It is incorrect", "<think>yes"], None),
+        **dict.fromkeys(["Correct? No.", "**Correct answer:** Paris. Incorrect.", "Yes/No: No", "Correct: no"], None),
+        **dict.fromkeys(["Correct: both name Paris.", "Yes, the answer is right."], True),
     }.items(),
 )
 def test_a_verdict_is_its_first_word(reply, expected):

@@ -160,6 +160,8 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
     sizes = {memory: result["stream"]["repository_size"] for memory, result in results.items()}
     assert sizes | {"memp": 0} == {"none": 0, "curator": 1, "reasoningbank": 8, "memp": 0}
     assert {result["n"] for result in results.values()} == {16}
+    low, high = results["none"]["interval"]
+    assert high - low > 0.32  # 8 tasks allow no less. Their second order brings no new one
     orders = [[row["task"]["id"] for row in rows_of(tmp_path / x / "episodes.jsonl")] for x in results]
     assert all(order == orders[0] for order in orders)
     assert orders[0][:8] != orders[0][8:] and set(orders[0][:8]) == set(orders[0][8:])

@@ -209,6 +209,8 @@ def without_torch(script, *args, **options):
         ("train_grpo.py --out new --steps 0", "--steps is 0.*1 or more"),
         ("train_grpo.py --out new --retire-below 40", "from 0 to 1"),
         ("train_grpo.py --out new --group-size 1", "--group-size 2"),
+        ("train_selfplay.py --out new --questions-per-target 1", "--questions-per-target 2"),
+        ("train_sft.py --out new --expert-episodes 5 --skills missing.json --dry-run", "missing.json"),
         ("train_grpo.py --out new --teacher DEAD", "cannot reach the teacher.*server is up"),
         ("train_grpo.py --out new --teacher http://me:secret@127.0.0.1/v1", "OPENAI_API_KEY"),
     ],

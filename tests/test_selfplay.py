@@ -15,6 +15,7 @@ from skillforge import cards, embeddings, files
 from skillforge.episodes import Episode, Task, Turn
 from skillforge.errors import UserError
 from skillforge.rollout import ModelPlayer, Reply
+from skillforge.runs import Run
 from skillforge.skills import Library, Skill
 from skillforge.tasks import almanac, posing
 from skillforge.tasks.posing import Question
@@ -182,6 +183,30 @@ def test_a_teachers_outage_loses_no_failure():
     assert queue == failures(3)[::2] and len(bank.live()) == 2
 
 
+def test_a_request_that_the_teacher_refuses_does_not_block_the_queue():
+    queue, bank, rules = failures(2), Library(), cards.CardRules(min_queued=1, max_distilled=1)
+
+    def chat(conversations, *_):
+        return [ValueError("too long") if "in 0?" in str(conversations) else Reply("Rule: Search for the employer.")]
+
+    assert [cards.distil(bank, queue, chat, rules, step)[0]["outcome"] for step in (1, 2)] == ["failed", "usable"]
+    assert [x.question for x in queue] == [failures(1)[0].question]
+
+
+@pytest.mark.parametrize(
+    ("question", "card", "named"),
+    [
+        ("Venta coached someone. Who?", "Search for Venta first.", True),
+        ('Who wrote "Inception"?', "Search for Inception.", True),
+        ("Whom did Émile hire?", "Look for Émile.", True),
+        ("Whom did Mira Voss hire?", "Start from Voss.", True),
+        ("What happened in May?", "What you need may be a date.", False),
+    ],
+)
+def test_a_cards_entities(question, card, named):
+    assert cards.names_entity(card, replace(failures(1)[0], question=question)) == named
+
+
 def test_distillation_refuses_entities_and_near_duplicates():
     replies = {
         "Title: Hiring\nConfusion: Who hired whom.\nRule: Check the direction.\nWhen: hire\nQuery: X hired": "usable",
@@ -226,6 +251,26 @@ def test_the_almanacs_editions_share_nothing_and_its_questions_have_one_answer(d
     questions = [almanac.question(chain) for chain in almanac.chains(FACTS)]
     assert len({x.text for x in questions}) == len(questions)
     assert len(Search(data).tasks("test")) == 200
+
+
+def test_no_test_question_has_a_target_as_its_answer(data):
+    targets = train_selfplay.read_targets(Corpus(data), data / "targets.txt")
+    answers = {row["answer"] for path in data.glob("*_test.jsonl") for row in rows_of(path)}
+    assert len(targets) == 60 and answers.isdisjoint(targets)
+
+
+def test_a_title_is_a_target_without_its_bracket_and_a_runs_log_is_no_passage(tmp_path):
+    files.write_text(tmp_path / "Titanic (1997 film).md", "A ship sinks.")
+    Run(flags_of("a/model", tmp_path / "runs/old")).start()
+    files.write_jsonl(tmp_path / "runs/old/posed.jsonl", [{"text": "Who?"}])
+    assert train_selfplay.read_targets(Corpus(tmp_path), None) == ["Titanic"]
+
+
+def test_a_warm_up_that_can_find_no_evidence_says_so(tiny, tmp_path):
+    almanac.write("warm-up", tmp_path)
+    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
+    with pytest.raises(UserError, match="raise passages"):
+        almanac.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(tiny), flags, 3)
 
 
 def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
@@ -309,6 +354,12 @@ def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path,
     for name in "skills.json", "state.json":
         assert files.read_json(whole / name) == files.read_json(broken / name)
     assert all(files.read_json(broken / "state.json").values())
+
+
+def test_recent_questions_are_forgotten(tiny, data, tmp_path, fluent):
+    for steps, kept in (1, True), (2, False):
+        train_selfplay.main(flags_of(tiny, tmp_path, data=data, ssp=True, steps=steps, buffer_steps=2, resume=True))
+        assert bool(train_selfplay.Waiting.load(tmp_path / f"checkpoints/step-{steps:06}").buffer) == kept
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The almanac: a small generated corpus of facts about invented people, with one- and two-hop questions.
 
-Self-play reads only the passages. The questions are for evaluation, and another edition, with other people and other
-relations, gives a small model its warm-up.
+Self-play reads the passages, and poses questions whose answers are one half of the people. The test's answers are the
+other half. Another edition, with other people and other relations, gives a small model its warm-up.
 """
 
 import random
@@ -26,6 +26,7 @@ RELATIONS = {
 OPENINGS = "Bal Cor Dun Fen Gar Hal Jor Kel Lam Mor Nor Pel Ros Sal Tor Ven Wil Yar"  # of names
 ENDINGS = "ton by den ford ley man ric son ta vin wick ard berg field"
 PEOPLE = 120
+MAX_MISSES = 200  # in a row
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,21 @@ def question(chain: Sequence[Fact]) -> posing.Question:
 
 
 def write(edition: str, folder: Path) -> None:
-    """corpus.jsonl, and 100 test questions of each length. Writing an edition again changes nothing."""
+    """corpus.jsonl, targets.txt and 100 test questions of each length. Writing an edition again changes nothing."""
     facts, rng = draw_facts(edition), random.Random(edition)
-    people = dict.fromkeys(fact.subject for fact in facts)
+    people = list(dict.fromkeys(fact.subject for fact in facts))
     texts = {name: " ".join(str(fact) for fact in facts if fact.subject == name) for name in people}
-    content = {"corpus.jsonl": [{"id": name, "title": name, "text": text} for name, text in texts.items()]}
+    passages, targets = [{"id": x, "title": x, "text": text} for x, text in texts.items()], people[: PEOPLE // 2]
+    content = {"corpus.jsonl": files.as_lines(passages), "targets.txt": "".join(f"{name}\n" for name in targets)}
     for hops in (1, 2):
-        asked = [question(chain) for chain in rng.sample([x for x in chains(facts) if len(x) == hops], 100)]
-        content[f"{hops}-hop_test.jsonl"] = [{"question": x.text, "answer": x.answer} for x in asked]
+        held_out = [question(x) for x in chains(facts) if len(x) == hops and x[-1].object not in targets]
+        rows = [{"question": x.text, "answer": x.answer} for x in rng.sample(held_out, 100)]
+        content[f"{hops}-hop_test.jsonl"] = files.as_lines(rows)
     for path in folder.glob("[!.]*"):
-        if path.name not in content or files.read_text(path) != files.as_lines(content[path.name]):
+        if path.name not in content or files.read_text(path) != content[path.name]:
             raise UserError(f"--out {folder} holds other files: name a new folder")
     for name in (name for name in content if not (folder / name).exists()):
-        files.write_jsonl(folder / name, content[name])
+        files.write_text(folder / name, content[name])
 
 
 @dataclass
@@ -105,13 +108,18 @@ def demonstrations(corpus: Benchmark, library: Library, tokens: Tokens, flags: C
         script = Script({job.task.id: [*(f"<search>{query}</search>" for query in searches), last]}, tokens)
         return replace(play(game, [job], script, replace(flags, max_turns=3))[0], success=True)
 
+    misses = 0
     while len(episodes) < count:
+        if misses == MAX_MISSES:
+            raise UserError("the warm-up's searches never bring up their facts: raise passages or --max-prompt-tokens")
         chain = rng.choice(by_length[rng.choice((1, 2))])
         asked = question(chain)
         job = Job(posing.Posing.task(asked.answer, len(chain)), [], 0)
         posed = show(posing.Posing(corpus), job, [x.object for x in chain[::-1]], f"<question>{asked.text}</question>")
         if not all(str(fact) in " ".join(posing.evidence(posed)) for fact in chain):
+            misses += 1
             continue  # a challenger can only ask about what its searches brought up
+        misses = 0
         pool = [passage for episode in episodes[-30:] for passage in posing.evidence(episode)]
         checking = posing.Checking(corpus, [asked], [posing.with_distractors(posing.evidence(posed), pool, 4, rng)])
         answer, skills = f"<answer>{asked.answer}</answer>", library.nearest(asked.text, rng.choice((0, flags.top_k)))

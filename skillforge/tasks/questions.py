@@ -109,12 +109,14 @@ def hold_out(keys: set[str], tenth: int) -> set[str]:
 
 
 def find_files(data: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """The file itself, or a folder's files of these kinds at any depth, without the hidden ones."""
+    """The file itself, or a folder's files of these kinds at any depth, without hidden ones and our runs' logs."""
     if not data.exists():
         raise UserError(f"there is no file or folder {data}: check the path")
     if not data.is_dir():
         return [data]
     paths = (path for path in data.rglob("*") if path.suffix.lower() in suffixes and path.is_file())
+    runs = {path.parent for path in data.glob("*/**/config.json") if b'"model_step":' in path.read_bytes()}
+    paths = (path for path in paths if runs.isdisjoint(path.parents))
     return sorted(path for path in paths if not any(part.startswith(".") for part in path.relative_to(data).parts))
 
 
