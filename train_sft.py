@@ -120,8 +120,8 @@ def main(flags: TrainSft) -> None:
             f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first"
         )
     per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
-    counts = shorten(", ".join(f"{n} {name}" for name, n in per_type.items()), 200)
-    ranks.say(f"kept {len(kept)} of {len(played)} episodes: {counts}")
+    counts = shorten(", ".join(f"{n} {name}" for name, n in per_type.items() if name != "None"), 200)
+    ranks.say(f"kept {len(kept)} of {len(played)} episodes" + (f": {counts}" if counts else ""))
 
     from skillforge.learner import Learner, uses_lora
 

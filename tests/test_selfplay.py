@@ -282,6 +282,14 @@ def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
         assert check.score == solved.score == 1
 
 
+def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(tiny, tmp_path, capsys):
+    almanac.write("warm-up", data := tmp_path / "almanac")
+    changes = {"env": "search", "data": data, "role": "selfplay", "expert_episodes": 3, "epochs": 1}
+    train_sft.main(train_sft.TrainSft(model=tiny, out=tmp_path / "out", **SMALL | changes))
+    assert "kept 3 of 3 episodes\n" in capsys.readouterr().out
+    assert (tmp_path / "out/final/model.safetensors").exists()
+
+
 @pytest.fixture
 def fluent(monkeypatch):
     """The tiny model samples and is trained. What its tokens are taken to say is scripted, and varies with them."""
