@@ -256,7 +256,7 @@ def draw_mixes(stage: Stage) -> list[Picture]:
     pictures, steps = [], [row["step"] for row in stage.metrics]
     for prefix, title in MIXES.items():
         keys = dict.fromkeys(key for row in stage.metrics for key in row if key.startswith(prefix) and row[key])
-        layers = {key.removeprefix(prefix).replace("_", " "): [row[key] for row in stage.metrics] for key in keys}
+        layers = {key.removeprefix(prefix).replace("_", " "): [x.get(key, 0) for x in stage.metrics] for key in keys}
         pictures += [Picture(prefix, title, figures.stacked(title, steps, layers))] if layers else []
     return pictures
 

@@ -118,7 +118,7 @@ recipe() {
       learn=(--micro-batch-tokens 1536)
       warm=(--role selfplay --expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 2e-4)
       grpo=(--steps 30 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10)
-      grpo+=(--lr 1e-5 --kl 0 --invalid-penalty 0.3)
+      grpo+=(--lr 1e-5 --kl 0 --invalid-penalty 0.3 --enforce-hops)
       grpo+=(--distil-every 5 --min-queued 4 --max-distilled 6 --teacher "$small" --teacher-tokens 40)
       evaluate=(--temperature 0)
       ;;

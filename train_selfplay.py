@@ -55,6 +55,8 @@ class TrainSelfplay(train_grpo.Grpo, cards.CardRules, judge.JudgeFlags):
     """The challenger's group."""
     max_hops: int = 3
     """Targets are split evenly over 1 to this many hops."""
+    enforce_hops: bool = False
+    """A question is invalid after fewer searches than its hops. Else the challenger may settle on one-hop questions."""
     distractors: int = 4
     """Passages from other episodes that the evidence check mixes in."""
     group_size: int = 5
@@ -149,11 +151,12 @@ def pose(corpus: Corpus, targets: list[str], player: Player, step: int, flags: T
     """Group after group, with the rule filters applied."""
     start, size = (step - 1) * flags.tasks_per_step, flags.questions_per_target
     drawn = draw_tasks(targets, start, flags.tasks_per_step, derive_seed(flags.seed, "targets"))
-    tasks = [posing.Posing.task(target, 1 + (start + t) % flags.max_hops) for t, target in enumerate(drawn)]
+    hops = [1 + (start + t) % flags.max_hops for t in range(len(drawn))]
+    tasks = list(map(posing.Posing.task, drawn, hops))
     jobs = [Job(tasks[n // size], [], derive_seed(flags.seed, "pose", step, n)) for n in range(len(tasks) * size)]
     episodes = scores.play_on_all_ranks(posing.Posing(corpus), jobs, player, flags)
-    pairs = [(episode, drawn[n // size]) for n, episode in enumerate(episodes)]
-    return [Posed(x, posing.question_in(x, target), posing.rule_fault(x, target)) for x, target in pairs]
+    cases = [(x, drawn[n // size], hops[n // size] if flags.enforce_hops else 1) for n, x in enumerate(episodes)]
+    return [Posed(x, posing.question_in(x, target), posing.rule_fault(x, target, least)) for x, target, least in cases]
 
 
 def second_opinion(attempts: list[tuple[Question, Episode]], model: Chat | None, flags: TrainSelfplay) -> None:
@@ -249,15 +252,15 @@ def question_figures(posed: list[Posed], rates: dict[Question, float]) -> dict[s
 
 
 def record_questions(run: Run, step: int, posed: list[Posed], rates: dict[Question, float]) -> None:
-    """The valid ones in FlashRAG's format, and the first group whole, to read."""
+    """The valid ones in FlashRAG's format, and one group whole, to read: at random, so that all hops show."""
     valid = dict.fromkeys(x.question for x in posed if not x.fault)
     rows = [
         {"id": f"{step}-{n}", "question": x.text, "golden_answers": [x.answer], "metadata": {"p": rates.get(x)}}
         for n, x in enumerate(valid)
     ]
     run.log("questions.jsonl", step, *rows)
-    first = [x for x in posed if x.episode.task == posed[0].episode.task]
-    for x in first:
+    shown = random.Random(step).choice(posed).episode.task
+    for x in (x for x in posed if x.episode.task == shown):
         outcome = {"fault": x.fault, "p": None if x.fault else rates.get(x.question)}
         run.log("posed.jsonl", step, asdict(x.question) | outcome | {"episode": x.episode.readable()})
 

@@ -60,6 +60,12 @@ def write_results(folder, success, **flags):
     files.write_json(write_stage(folder, "Evaluate", **flags) / "results.json", results | by_type)
 
 
+def test_a_stacked_metric_may_begin_when_a_run_is_resumed(drawn, tmp_path):
+    metrics = [{"posed_valid": 1.0}, {"posed_valid": 0.5, "posed_too_few_hops": 0.5}]
+    page_of(write_stage(tmp_path, "TrainSelfplay", metrics))
+    assert drawn["What became of the questions"].get_legend_handles_labels()[1] == ["valid", "too few hops"]
+
+
 def test_a_recipes_page_shows_what_happened(recipe, drawn, tmp_path):  # noqa: F811
     folder = Path(shutil.copytree(recipe, tmp_path / "run"))
     write_results(folder / "test-grpo", 0.75, model=str(folder / "grpo"))

@@ -73,6 +73,14 @@ def test_each_filter(episode, fault):
     assert posing.rule_fault(episode, "Ines Roca") == fault
 
 
+@pytest.mark.parametrize(("enforce", "faults"), [(False, [None] * 3), (True, [None, None, "too_few_hops"])])
+def test_hops_are_enforced_only_when_asked(data, enforce, faults):
+    moves = ["<search>one</search>", "<search>two</search>", f"<question>{LONG}</question>"]
+    player = Scripted(lambda live: moves[len(live.episode.turns)])
+    flags = flags_of(tasks_per_step=3, questions_per_target=2, enforce_hops=enforce)
+    assert [x.fault for x in train_selfplay.pose(Corpus(data), ["Ines"], player, 1, flags)[::2]] == faults
+
+
 def test_the_challengers_reward_at_each_p():
     rates = [None, 0, 0.2, 0.4, 0.6, 0.8, 1]
     shaped = [train_selfplay.challenger_reward(p, flags_of()) for p in rates]
@@ -280,6 +288,15 @@ def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
     for posed, check, solved in zip(shown[::3], shown[1::3], shown[2::3], strict=True):
         assert posing.rule_fault(posed, posing.moves(solved, "answer")[0]) is None and not posed.skill_ids
         assert check.score == solved.score == 1
+    assert [len(posing.moves(posed, "search")) for posed in shown[::3]] == [1, 2] * 5
+
+
+def test_the_warm_up_searches_for_no_name_that_it_has_not_seen(tiny, tmp_path):
+    almanac.write("warm-up", tmp_path)
+    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
+    for episode in almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 90):
+        seen = [episode.task.goal, *(turn.result for turn in episode.turns)]
+        assert all(query in text for query, text in zip(posing.moves(episode, "search"), seen, strict=False))
 
 
 def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(tiny, tmp_path, capsys):

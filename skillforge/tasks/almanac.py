@@ -112,13 +112,13 @@ def demonstrations(corpus: Benchmark, library: Library, tokens: Tokens, flags: C
     while len(episodes) < count:
         if misses == MAX_MISSES:
             raise UserError("the warm-up's searches never bring up their facts: raise passages or --max-prompt-tokens")
-        chain = rng.choice(by_length[rng.choice((1, 2))])
+        chain = rng.choice(by_length[1 + len(episodes) // 3 % 2])  # in turn, or misses would favour one hop
         asked = question(chain)
         job = Job(posing.Posing.task(asked.answer, len(chain)), [], 0)
         posed = show(posing.Posing(corpus), job, [x.object for x in chain[::-1]], f"<question>{asked.text}</question>")
-        if not all(str(fact) in " ".join(posing.evidence(posed)) for fact in chain):
+        if not all(str(fact) in turn.result for fact, turn in zip(chain[::-1], posed.turns, strict=False)):
             misses += 1
-            continue  # a challenger can only ask about what its searches brought up
+            continue  # a challenger can only go on from what its last search brought up
         misses = 0
         pool = [passage for episode in episodes[-30:] for passage in posing.evidence(episode)]
         checking = posing.Checking(corpus, [asked], [posing.with_distractors(posing.evidence(posed), pool, 4, rng)])

@@ -12,7 +12,16 @@ from skillforge.tasks.search import NO_MATCH, Corpus, SearchEnv, as_plain, norma
 
 MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)
 MIN_WORDS, MAX_CHARACTERS = 10, 1000
-FAULTS = ("no_question", "too_short", "too_long", "leaks_answer", "no_search", "repeated_query", "unanswerable")
+FAULTS = (
+    "no_question",
+    "too_short",
+    "too_long",
+    "leaks_answer",
+    "no_search",
+    "repeated_query",
+    "too_few_hops",
+    "unanswerable",
+)
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,8 @@ def question_in(episode: Episode, target: str) -> Question:
     return Question(as_plain("".join(moves(episode, "question"))), target)
 
 
-def rule_fault(episode: Episode, target: str) -> str | None:
-    """The first of SSP's rules that a challenger's episode breaks."""
+def rule_fault(episode: Episode, target: str, min_searches: int = 1) -> str | None:
+    """The first rule that a challenger's episode breaks. All but the last are SSP's."""
     text, queries = question_in(episode, target).text, [normalise(query) for query in moves(episode, "search")]
 
     def spelled(words: str) -> str:
@@ -54,6 +63,7 @@ def rule_fault(episode: Episode, target: str) -> str | None:
         "leaks_answer": spelled(target) in spelled(text) or f" {normalise(target)} " in f" {normalise(text)} ",
         "no_search": not queries,
         "repeated_query": len(set(queries)) < len(queries),
+        "too_few_hops": len(queries) < min_searches,
     }
     return next((fault for fault in broken if broken[fault]), None)
 
