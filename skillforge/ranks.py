@@ -1,6 +1,8 @@
 """Several processes under torchrun. With one process, every function here does nothing and torch is not loaded."""
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -35,6 +37,9 @@ def join() -> None:
             torch.cuda.set_device(local_rank())
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         torch.distributed.init_process_group(backend, timeout=timedelta(hours=2))
+        # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down by
+        # then. Under FSDP2 they outlive destroy_process_group, so give them a moment.
+        atexit.register(time.sleep, 1)
 
 
 def gather(value: T) -> list[T]:

@@ -29,6 +29,11 @@ def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):  # pitfall 20
     assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
 
 
+def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
+    run("tests/on_ranks.py", "exit_while_gloo_holds_a_tensor", tmp_path, ranks=2)
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["['freed']"] * 2
+
+
 def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):  # pitfalls 4 and 24
     run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
     first, second = files.read_json(tmp_path / "libraries.json")["whole"]
