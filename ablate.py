@@ -22,11 +22,12 @@ import tyro
 
 import evaluate
 import train_grpo
-from skillforge import files, ranks, saved, scores
-from skillforge.episodes import Episode
+from skillforge import files, inputs, intervals, ranks, saved, scores
+from skillforge.command_line import launch
 from skillforge.errors import UserError
-from skillforge.flags import Common, check_ranges, launch
-from skillforge.prompts import Form
+from skillforge.flags import Common, settle
+from skillforge.prompt_form import PromptForm
+from skillforge.ranges import AtLeastOne, check_ranges
 from skillforge.runs import Run
 from train_grpo import TrainGrpo
 
@@ -47,33 +48,40 @@ VARIANTS = {
 
 @dataclass(kw_only=True)
 class Ablate(TrainGrpo):
+    HEADING = "ablation"
+    MAIN_FLAGS = "out resume env data model variants seeds steps tasks_per_step lr teacher jobs"
+
     variants: tuple[str, ...] = ("forge", "no-skills", "fixed", "append", "lift")
-    """Names from VARIANTS in this file, or your own as "NAME=FLAGS". With --resume you can add more."""
+    """What to compare: names from VARIANTS in ablate.py, or your own as "NAME=FLAGS". --resume accepts more."""
     seeds: tuple[int, ...] = ()
-    """Default: three, from --seed on."""
+    """The seeds that each variant is trained with. Default: three, from --seed on."""
     split: str | None = None
-    """To compare on. Default: the benchmark's test split."""
-    limit: int | None = None
-    """Only this many of its tasks."""
+    """The split to compare the variants on. Default: the benchmark's test split."""
+    limit: AtLeastOne | None = None
+    """Compare on only this many tasks, spread evenly over the split."""
     test_flags: str = ""
     """Further flags for evaluate.py alone, as in --test-flags="--temperature 0.4"."""
-    gpus: int = 1
-    """Ranks of each run."""
-    jobs: int = 1
+    gpus: AtLeastOne = 1
+    """The ranks that each run is trained on."""
+    jobs: AtLeastOne = 1
     """Runs at once, each with its own cards or its share of the cores. Their output then goes to log files."""
 
 
 def as_args(flags: Common) -> list[str]:
     """The command line for these flags. The form is always in it, or the model would bring its own."""
+    always = {"load_in_4bit", *(field.name for field in fields(PromptForm))}
     args = []
     for field in fields(flags):
-        value, name = getattr(flags, field.name), field.name.replace("_", "-")
-        if value == field.default and field.name not in {"load_in_4bit", *(x.name for x in fields(Form))}:
+        value = getattr(flags, field.name)
+        if value == field.default and field.name not in always:
             continue
+        name = field.name.replace("_", "-")
         if isinstance(value, bool):
             args.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, tuple):
+            args += [f"--{name}", *map(str, value)]
         else:
-            args += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+            args += [f"--{name}", str(value)]
     return args
 
 
@@ -89,17 +97,26 @@ def changed(flags: Common, kind: Any, changes: str, where: str) -> Any:
     return result
 
 
+def _read_variant(variant: str) -> tuple[str, str]:
+    """Its name and its flags."""
+    name, equals, changes = variant.partition("=")
+    if equals and re.fullmatch(r"\w[\w-]*", name):
+        return name, changes
+    if variant in VARIANTS:
+        return name, VARIANTS[name]
+    raise UserError(f'there is no variant {name!r}: use {", ".join(VARIANTS)}, or "NAME=FLAGS"')
+
+
 def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
     """For each variant, the training flags of each seed."""
+    seeds = dict.fromkeys(flags.seeds or range(flags.seed, flags.seed + 3))
     runs: dict[str, list[TrainGrpo]] = {}
-    for name, equals, changes in (variant.partition("=") for variant in flags.variants):
-        if not (re.fullmatch(r"\w[\w-]*", name) if equals else name in VARIANTS):
-            raise UserError(f'there is no variant {name!r}: use {", ".join(VARIANTS)}, or "NAME=FLAGS"')
+    for name, changes in map(_read_variant, flags.variants):
         if name.lower() in map(str.lower, runs):
             raise UserError(f"--variants has {name} twice: drop one")
-        own = changed(flags, TrainGrpo, changes if equals else VARIANTS[name], f"the variant {name}")
-        seeds = dict.fromkeys(flags.seeds or range(flags.seed, flags.seed + 3))
-        runs[name] = [replace(own, seed=n, out=flags.out / name / f"seed-{n}" / "grpo", resume=True) for n in seeds]
+        own = changed(flags, TrainGrpo, changes, f"the variant {name}")
+        folder = flags.out / name
+        runs[name] = [replace(own, seed=seed, out=folder / f"seed-{seed}" / "grpo", resume=True) for seed in seeds]
     if not runs:
         raise UserError(f"--variants is empty: name some of {', '.join(VARIANTS)}")
     return runs
@@ -107,76 +124,86 @@ def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
 
 def test_of(run: TrainGrpo, flags: Ablate) -> evaluate.Evaluate:
     """Of the trained model, with the library that it ended with."""
-    test = replace(changed(run, evaluate.Evaluate, "", ""), split=flags.split, limit=flags.limit, skills=None)
+    test = changed(run, evaluate.Evaluate, "", "")
+    test = replace(test, split=flags.split, limit=flags.limit, skills=None)
     test = changed(test, evaluate.Evaluate, flags.test_flags, "--test-flags")
     return replace(test, model=str(run.out), out=run.out.with_name("test"))
 
 
 def commands(run: TrainGrpo, flags: Ablate) -> list[list[str]]:
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(flags.gpus)]
-    python = [sys.executable, "-u", *(torchrun if flags.gpus > 1 else [])]
+    python = [sys.executable, "-u"]
+    if flags.gpus > 1:
+        python += ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(flags.gpus)]
     scripts = {"train_grpo.py": as_args(run), "evaluate.py": as_args(test_of(run, flags))}
     return [[*python, str(Path(__file__).with_name(script)), *args] for script, args in scripts.items()]
 
 
 def start(command: list[str], run: TrainGrpo, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
+    """`place` is one of the --jobs places, and decides which cards the process gets."""
     if flags.jobs == 1:
         return subprocess.Popen(command)
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(flags.jobs * flags.gpus)))).split(",")
+    all_ranks = flags.jobs * flags.gpus
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(all_ranks)))).split(",")
     share = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cards[place * flags.gpus :][: flags.gpus]),
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // (flags.jobs * flags.gpus))),
+        "CUDA_VISIBLE_DEVICES": ",".join(cards[place * flags.gpus : (place + 1) * flags.gpus]),
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // all_ranks)),
     }
     run.out.parent.mkdir(parents=True, exist_ok=True)
     with run.out.with_name("log.txt").open("a") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | share)
 
 
+@dataclass
+class _Job:
+    run: TrainGrpo
+    process: subprocess.Popen[bytes]
+    later_commands: list[list[str]]
+
+
 def carry_out(waiting: list[TrainGrpo], folder: Run, flags: Ablate) -> None:
     """Up to --jobs runs at once. After a signal or a failure, the others save and stop."""
-    busy: dict[int, tuple[TrainGrpo, subprocess.Popen[bytes], list[list[str]]]] = {}
+    busy: dict[int, _Job] = {}
     try:
         while (waiting or busy) and not folder.signals:
-            for place in (place for place in range(flags.jobs) if place not in busy and waiting):
-                first, *rest = commands(run := waiting.pop(0), flags)
-                print(f"{run.out.parent}: started, {len(waiting)} more to go", flush=True)
-                busy[place] = run, start(first, run, place, flags), rest
+            for place in range(flags.jobs):
+                if waiting and place not in busy:
+                    run = waiting.pop(0)
+                    first, *later = commands(run, flags)
+                    print(f"{run.out.parent}: started, {len(waiting)} more to go", flush=True)
+                    busy[place] = _Job(run, start(first, run, place, flags), later)
             time.sleep(0.1)
-            for place, (run, process, rest) in list(busy.items()):
-                if process.poll() and not folder.signals:
-                    where = "above" if flags.jobs == 1 else run.out.with_name("log.txt")
-                    raise UserError(f"{run.out.parent} failed (see {where}): mend it, and use --resume")
-                if process.returncode == 0 and rest:
-                    busy[place] = run, start(rest[0], run, place, flags), rest[1:]
-                elif process.returncode == 0:
-                    shutil.rmtree(run.out / "checkpoints", ignore_errors=True)  # three times the model, for every run
+            for place, job in list(busy.items()):
+                status = job.process.poll()  # None while it runs
+                if status and not folder.signals:
+                    where = "above" if flags.jobs == 1 else job.run.out.with_name("log.txt")
+                    raise UserError(f"{job.run.out.parent} failed (see {where}): mend it, and use --resume")
+                if status == 0 and job.later_commands:
+                    job.process = start(job.later_commands.pop(0), job.run, place, flags)
+                elif status == 0:
+                    shutil.rmtree(job.run.out / "checkpoints", ignore_errors=True)  # three times the model, each run
                     del busy[place]
     finally:
-        for _, process, _ in busy.values():
-            process.terminate()
-        for _, process, _ in busy.values():
-            process.wait()
+        for job in busy.values():
+            job.process.terminate()
+        for job in busy.values():
+            job.process.wait()
     if folder.signals:
         print("stopped: run the same command with --resume to go on")
         sys.exit(128 + max(folder.signals))
 
 
 def compare(runs: dict[str, list[TrainGrpo]]) -> dict[str, dict[str, Any]]:
-    def tested(run: TrainGrpo) -> list[Episode]:
-        return list(map(Episode.from_json, files.read_jsonl(run.out.with_name("test") / "episodes.jsonl")))
-
-    episodes = {name: list(map(tested, seeds)) for name, seeds in runs.items()}
-    table, baseline = {}, next(iter(runs))
-    for name, seeds in episodes.items():
-        rates = list(map(scores.success_rate, seeds))
-        table[name] = {
-            "n": len(seeds[0]),
-            "success": fmean(rates),
-            "seeds": [x.seed for x in runs[name]],
-            "per_seed": rates,
-        }
+    tested = {}  # for each variant, the test's episodes of each seed
+    for name, variant in runs.items():
+        tested[name] = [inputs.read_episodes(run.out.with_name("test") / "episodes.jsonl") for run in variant]
+    baseline = next(iter(runs))
+    table = {}
+    for name, by_seed in tested.items():
+        rates = [scores.success_rate(episodes) for episodes in by_seed]
+        seeds = [run.seed for run in runs[name]]
+        table[name] = {"n": len(by_seed[0]), "success": fmean(rates), "seeds": seeds, "per_seed": rates}
         if name != baseline:
-            table[name]["difference"] = asdict(scores.paired(episodes[baseline], seeds))
+            table[name]["difference"] = asdict(intervals.paired(tested[baseline], by_seed))
     return table
 
 
@@ -185,19 +212,25 @@ def print_table(table: dict[str, dict[str, Any]]) -> None:
     print(f"\n{len(first['seeds'])} seeds, {first['n']} tasks. Points against {baseline}, with a paired 95% interval.")
     for name, row in table.items():
         per_seed = " ".join(f"{rate:6.1%}" for rate in row["per_seed"])
-        difference = scores.Difference(**row["difference"]) if "difference" in row else ""
+        difference = intervals.Difference(**row["difference"]) if "difference" in row else ""
         print(f"{name:<16} {row['success']:6.1%}  ({per_seed})  {difference}".rstrip())
     if len(first["seeds"]) == 1:
         print("With one seed, the intervals leave out how much one training run differs from another.")
 
 
+def _is_finished(run: TrainGrpo) -> bool:
+    return (run.out.parent / "test/results.json").exists() and not saved.checkpoints(run.out)
+
+
 def main(flags: Ablate) -> None:
+    settle(flags)
     if ranks.count() > 1:
         raise UserError("ablate.py starts torchrun itself: run it with python, and give --gpus")
-    folder, runs = Run(flags), plan(flags)
-    waiting = [run for same_seed in zip(*runs.values(), strict=True) for run in same_seed]
-    evaluate.main(replace(test_of(waiting[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
-    for run in waiting:
+    folder = Run(flags)
+    runs = plan(flags)
+    seed_by_seed = [run for same_seed in zip(*runs.values(), strict=True) for run in same_seed]
+    evaluate.main(replace(test_of(seed_by_seed[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
+    for run in seed_by_seed:
         train_grpo.main(replace(run, dry_run=True))
         if saved.note_in(run.out / "final").get("step", 0) > run.steps:
             raise UserError(
@@ -207,16 +240,9 @@ def main(flags: Ablate) -> None:
         return
     folder.start()
     with folder.catching_signals():
-        carry_out(
-            [
-                run
-                for run in waiting
-                if saved.checkpoints(run.out) or not (run.out.parent / "test/results.json").exists()
-            ],
-            folder,
-            flags,
-        )
-    files.write_json(flags.out / "summary.json", table := compare(runs))
+        carry_out([run for run in seed_by_seed if not _is_finished(run)], folder, flags)
+    table = compare(runs)
+    files.write_json(flags.out / "summary.json", table)
     print_table(table)
 
 

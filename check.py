@@ -15,17 +15,22 @@ from typing import TYPE_CHECKING
 
 import envs
 import train_grpo
-from skillforge import ranks, saved, scores
+from skillforge import inputs, ranks, saved
+from skillforge.agent.local import ModelPlayer
+from skillforge.agent.playing import play_on_all_ranks
+from skillforge.agent.rollout import Job
+from skillforge.command_line import launch
 from skillforge.episodes import Row
 from skillforge.errors import UserError
-from skillforge.flags import launch
-from skillforge.meter import Meter
-from skillforge.rollout import Job, ModelPlayer, derive_seed
-from skillforge.runs import Run, load_library
-from skillforge.tokens import Tokens
+from skillforge.flags import settle
+from skillforge.model import policy
+from skillforge.model.meter import Meter
+from skillforge.model.tokens import Tokens
+from skillforge.randomness import derive_seed
+from skillforge.runs import Run
 
 if TYPE_CHECKING:
-    from skillforge.learner import Learner
+    from skillforge.model.learner import Learner
 
 MAX_UPDATES = 12
 
@@ -57,57 +62,71 @@ def gap(learner: Learner, rows: list[Row]) -> float:
     return sum(ranks.gather(total))
 
 
+def _free_gb(learner: Learner) -> float:
+    import torch
+
+    return torch.cuda.mem_get_info()[0] / 1e9 if learner.device.type == "cuda" else 0.0
+
+
+def _largest_rows(flags: Check) -> list[Row]:
+    """For each rank, the largest micro-batch that these flags allow, with every token of it trained."""
+    longest = flags.max_prompt_tokens + flags.max_reply_tokens
+    parts = math.ceil(flags.micro_batch_tokens / longest)
+    length = longest if parts == 1 else flags.micro_batch_tokens // parts
+    tokens = range(parts * ranks.count())
+    return [Row([token] * length, list(range(1, length)), [0.0] * (length - 1)) for token in tokens]
+
+
 def main(flags: Check) -> None:
-    run, benchmark = Run(flags), envs.from_flags(flags)
-    library, tokens = load_library(flags, benchmark), Tokens(flags.model, flags.think)
-    tasks = scores.choose_tasks(benchmark, benchmark.train_split, ranks.count())
-    train_grpo.check_setup(flags)
+    settle(flags)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    library = inputs.load_library(flags, benchmark)
+    tokens = Tokens(flags.model, flags.think)
+    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, ranks.count())
+    policy.check_setup(flags)
     if flags.dry_run:
         return
     run.start()
 
     import torch
 
-    learner, sampler = train_grpo.load_policy(flags, tokens)
+    learner, sampler = policy.load_policy(flags, tokens)
     tolerance = 1e-3 if learner.dtype == torch.float32 else flags.gap_warning
 
     def sample() -> list[Row]:
         seeds = [derive_seed(flags.seed, member) for member in range(flags.group_size)]
         jobs = [Job(task, library.retrieve(task, flags.top_k), seed) for task in tasks for seed in seeds]
         player = ModelPlayer(sampler, tokens, flags.temperature)
-        return [
-            row
-            for x in scores.play_on_all_ranks(benchmark, jobs, player, replace(flags, max_turns=2))
-            for row in x.rows
-        ]
+        episodes = play_on_all_ranks(benchmark, jobs, player, replace(flags, max_turns=2))
+        return [row for episode in episodes for row in episode.rows]
 
-    def free_gb() -> float:
-        return torch.cuda.mem_get_info()[0] / 1e9 if learner.device.type == "cuda" else 0.0
+    def train(trained: Learner, rows: list[Row], advantage: float, lr: float) -> None:
+        trained.optimizer.param_groups[0]["lr"] = lr
+        train_grpo.update(trained, rewarded(rows, advantage), flags)
 
-    rows, awake = sample(), free_gb()
+    rows = sample()
+    free_while_awake = _free_gb(learner)
     sampler.sleep()
-    freed, before = free_gb() - awake, gap(learner, rows)
+    freed = _free_gb(learner) - free_while_awake
+    before = gap(learner, rows)
     verdict("sample", before < tolerance, f"{type(sampler).__name__} and the learner differ by {before:.1e} a token")
-    if awake and type(sampler).__name__ == "VllmSampler":
+    if free_while_awake and type(sampler).__name__ == "VllmSampler":
         verdict("sleep", freed > 0.5, f"vLLM gave back {freed:.1f} GB")
     else:
         ranks.say("sleep   --  called, but only vLLM on a GPU has memory to give back")
 
-    moved, updates, target = 0.0, 0, 3 * flags.gap_warning
+    target = 3 * flags.gap_warning
+    moved = 0.0
+    updates = 0
     while moved < target and updates < MAX_UPDATES:
-        learner.optimizer.param_groups[0]["lr"] = 1e-5 * 2**updates
-        train_grpo.update(learner, rewarded(rows, -1), flags)
-        moved, updates = gap(learner, rows), updates + 1
+        train(learner, rows, advantage=-1, lr=1e-5 * 2**updates)
+        moved = gap(learner, rows)
+        updates += 1
     verdict("update", moved >= target, f"{updates} updates moved the log-probabilities by {moved:.2f}")
 
-    # With the optimiser's state in place, the largest micro-batch that these flags allow, every token of it trained.
-    learner.optimizer.param_groups[0]["lr"] = 0.0
-    if learner.device.type == "cuda":
-        longest = flags.max_prompt_tokens + flags.max_reply_tokens
-        parts = math.ceil(flags.micro_batch_tokens / longest)
-        length = longest if parts == 1 else flags.micro_batch_tokens // parts
-        full = [Row([n] * length, list(range(1, length)), [0.0] * (length - 1)) for n in range(parts * ranks.count())]
-        train_grpo.update(learner, rewarded(full, 1), flags)
+    if learner.device.type == "cuda":  # now that the optimiser's state is in place
+        train(learner, _largest_rows(flags), advantage=1, lr=0.0)
     ranks.say(f"memory  --  peak so far {Meter(learner.device).peak_gb():.1f} GB")
 
     sampler.sync(learner.weights())
@@ -116,23 +135,17 @@ def main(flags: Check) -> None:
     after = gap(learner, fresh)
     verdict("sync", after < tolerance, f"with the new weights they differ by {after:.1e}")
 
-    def one_more_update(learner: Learner) -> float:
-        learner.optimizer.param_groups[0]["lr"] = 1e-5 * 2 ** (updates - 1)
-        train_grpo.update(learner, rewarded(fresh, 1), flags)
-        return gap(learner, rows)
-
+    last_lr = 1e-5 * 2 ** (updates - 1)
     run.save_checkpoint(1, learner, library, state={})
-    straight, learner_class = one_more_update(learner), type(learner)
+    train(learner, fresh, advantage=1, lr=last_lr)
+    straight = gap(learner, rows)
     del learner.model, learner.layers, learner.scorer, learner.trained, learner.optimizer
     gc.collect()
-    resumed = one_more_update(
-        learner_class(flags, tokens, 0, flags.temperature, saved.checkpoints(run.folder)[0], flags.kl > 0)
-    )
-    verdict(
-        "resume",
-        abs(resumed - straight) < tolerance / 3,
-        f"the next update ends at {resumed:.4f}, against {straight:.4f}",
-    )
+    learner = policy.load_learner(flags, tokens, saved.checkpoints(run.folder)[0])
+    train(learner, fresh, advantage=1, lr=last_lr)
+    resumed = gap(learner, rows)
+    agree = abs(resumed - straight) < tolerance / 3
+    verdict("resume", agree, f"the next update ends at {resumed:.4f}, against {straight:.4f}")
     run.drop_checkpoints()
 
 

@@ -15,28 +15,40 @@ from typing import Any, Literal
 import envs
 import forge
 import train_grpo
-from skillforge import files, ranks, saved, scores, teacher
-from skillforge.budget import Budget, Limits
-from skillforge.chat import Chat, frozen_agent
-from skillforge.episodes import Benchmark, Episode, Task
+from skillforge import files, inputs, intervals, ranks, saved, scores
+from skillforge.agent.budget import Budget, Limits
+from skillforge.agent.chat import connect_teacher, frozen_agent
+from skillforge.agent.playing import play_each_once, play_on_all_ranks
+from skillforge.agent.rollout import Job, Player
+from skillforge.benchmark import Benchmark
+from skillforge.command_line import launch
+from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
-from skillforge.flags import launch
-from skillforge.rollout import Job, Player, derive_seed, draw_tasks
-from skillforge.runs import Run, load_library, warn_of_stray_types
-from skillforge.skills import Library
+from skillforge.flags import TeacherFlags, settle
+from skillforge.library.evidence import Evidence
+from skillforge.library.growth import seed_request
+from skillforge.library.news import describe_replies
+from skillforge.library.store import Library
+from skillforge.library.table import describe_library
+from skillforge.randomness import derive_seed, draw_tasks
+from skillforge.ranges import AtLeastOne, AtLeastZero
+from skillforge.replies import Chat
+from skillforge.runs import Run
 
 RESERVE = 1.5  # of what the first evaluation cost, kept back for the second, whose prompts and episodes can be longer
 
 
 @dataclass(kw_only=True)
-class Seed(Limits, teacher.TeacherFlags):
+class Seed(Limits, TeacherFlags):
     """A teacher distils a first library from wins and failures on training tasks, played without skills."""
 
-    episodes: int = 100
-    """To play."""
-    general: int = 8
+    MAIN_FLAGS = "out resume env data model api_model teacher episodes general per_type"
+
+    episodes: AtLeastOne = 100
+    """Training episodes to play."""
+    general: AtLeastZero = 8
     """General skills to ask for."""
-    per_type: int = 3
+    per_type: AtLeastZero = 3
     """Skills to ask for about each task type, if there are several."""
 
 
@@ -44,71 +56,80 @@ class Seed(Limits, teacher.TeacherFlags):
 class Evolve(Limits, train_grpo.Forging):
     """Play, credit and forge with a frozen model, then compare the library before and after on held-out tasks."""
 
+    MAIN_FLAGS = "out resume env data model api_model skills teacher steps tasks_per_step group_size split limit"
+
     fitness: Literal["ratio", "average", "lift"] = "lift"
-    """lift: each skill's effect. ratio: the paper's C/U. average: its moving average."""
-    steps: int = 40
-    """Each plays one batch. Fewer are played if the budget would not leave enough for the comparison."""
-    tasks_per_step: int = 8
-    """Groups in a batch."""
-    forge_every: int = 5
-    """Steps between cycles."""
+    """lift: each skill's effect. ratio: the paper's share of a skill's uses that succeeded. average: its moving one."""
+    steps: AtLeastOne = 40
+    """Batches to play. Fewer are played if the budget would not leave enough for the comparison."""
+    tasks_per_step: AtLeastOne = 8
+    """Tasks in a batch. Each is played by one group."""
+    forge_every: AtLeastOne = 5
+    """Steps between forging cycles."""
     split: str | None = None
-    """To compare on. Default: the benchmark's test split."""
-    limit: int | None = None
-    """Only this many of its tasks."""
+    """The split to compare the libraries on. Default: the benchmark's test split."""
+    limit: AtLeastOne | None = None
+    """Compare on only this many tasks, spread evenly over the split."""
 
 
 def connect(run: Run, flags: Seed | Evolve, teaching: bool = True) -> tuple[Player, Chat, Budget]:
     """The agent and its teacher, on one budget. --teacher policy means that the agent teaches itself."""
     if ranks.count() > 1:
         raise UserError("this command runs in one process: start it with python, not torchrun")
-    other = teacher.connect(flags) if teaching and flags.teacher != "policy" else None
-    player, own = frozen_agent(flags)
+    teacher = connect_teacher(flags) if teaching and flags.teacher != "policy" else None
+    player, own_chat = frozen_agent(flags)
     budget = Budget(flags, run.folder / "usage.json")
-    return budget.player(player), budget.chat(other or own), budget
+    return budget.player(player), budget.chat(teacher or own_chat), budget
 
 
 def seed_requests(environment: str, episodes: list[Episode], flags: Seed) -> list[tuple[str, dict[str, Any]]]:
     """Each request shows other episodes: up to two wins and three failures."""
-    rng, types = random.Random(derive_seed(flags.seed, "seed")), scores.by_type(episodes)
-    wanted: list[tuple[str | None, list[Episode]]] = [(None, list(chain(*types.values())))] * flags.general
-    wanted += [pair for pair in types.items() if len(types) > 1 and pair[0] for _ in range(flags.per_type)]
+    by_type = scores.by_type(episodes)
+    wanted: list[str | None] = [None] * flags.general  # the task type of each skill
+    for task_type in by_type:
+        if task_type and len(by_type) > 1:
+            wanted += [task_type] * flags.per_type
+    rng = random.Random(derive_seed(flags.seed, "seed"))
     requests = []
-    for task_type, pool in wanted:
+    for task_type in wanted:
+        pool = by_type[task_type] if task_type else list(chain(*by_type.values()))
         shuffled = rng.sample(pool, len(pool))
-        shown = [x for x in shuffled if x.success][:2] + [x for x in shuffled if not x.success][:3]
-        request = teacher.seed_request(environment, task_type, shown)
+        wins = [episode for episode in shuffled if episode.success]
+        failures = [episode for episode in shuffled if not episode.success]
+        request = seed_request(environment, task_type, wins[:2] + failures[:3])
         requests.append((request, {"title": "Lesson", "task_type": task_type}))
     return requests
 
 
 def run_seed(flags: Seed) -> None:
     """The episodes are kept, so that --resume after a teacher's failure does not play them again."""
+    settle(flags)
     if flags.skills:
         raise UserError("seed writes a library from nothing: drop --skills, or improve them with `forge.py evolve`")
-    run, benchmark = Run(flags), envs.from_flags(flags)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, flags.episodes, derive_seed(flags.seed, "seed"))
     if flags.dry_run or run.finished(saved.LIBRARY):
         return
     player, chat, budget = connect(run, flags)
     run.start()
-    if not (played := run.folder / "episodes.jsonl").exists():
-        jobs = [Job(task, [], derive_seed(flags.seed, "seed", n)) for n, task in enumerate(tasks)]
-        files.write_jsonl(
-            played, map(Episode.readable, scores.play_on_all_ranks(benchmark, jobs, player, flags, "playing"))
-        )
-    episodes = list(map(Episode.from_json, files.read_jsonl(played)))
+    kept = run.folder / "episodes.jsonl"
+    if not kept.exists():
+        jobs = [Job(task, [], derive_seed(flags.seed, "seed", number)) for number, task in enumerate(tasks)]
+        played = play_on_all_ranks(benchmark, jobs, player, flags, "playing")
+        files.write_jsonl(kept, map(Episode.readable, played))
+    episodes = inputs.read_episodes(kept)
     print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
 
     library = Library(extra={"note": "Model-written, from training episodes."})
     requests = seed_requests(benchmark.name, episodes, flags)
     exchanges = forge.write_skills(library, flags, 0, chat, requests, "seeded")
     run.log("teacher.jsonl", 0, *exchanges)
-    print(forge.describe_replies(exchanges))
+    print(describe_replies(exchanges))
     if not library.skills:
         raise UserError(f"the teacher wrote no usable skill (see {run.folder}/teacher.jsonl): --resume with another")
     library.save(run.folder / saved.LIBRARY)
-    print(*forge.describe_library(library), budget, f"The library is {run.folder / saved.LIBRARY}", sep="\n")
+    print(*describe_library(library), budget, f"The library is {run.folder / saved.LIBRARY}", sep="\n")
 
 
 def held_out(
@@ -116,8 +137,8 @@ def held_out(
 ) -> list[Episode]:
     """Played once and kept. They reach neither fitness nor the teacher."""
     if not path.exists():
-        files.write_jsonl(path, map(Episode.readable, scores.play_each_once(benchmark, tasks, library, player, flags)))
-    return list(map(Episode.from_json, files.read_jsonl(path)))
+        files.write_jsonl(path, map(Episode.readable, play_each_once(benchmark, tasks, library, player, flags)))
+    return inputs.read_episodes(path)
 
 
 def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]) -> None:
@@ -128,70 +149,82 @@ def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]
     library.save(run.folder / saved.LIBRARY)
 
 
+def _forge_within_budget(
+    run: Run, flags: Evolve, benchmark: Benchmark, library: Library, player: Player, chat: Chat, budget: Budget
+) -> int:
+    """From the last checkpoint on. Returns the step that it reached."""
+    train = benchmark.tasks(benchmark.train_split)
+    _, step = run.last_checkpoint()
+    state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
+    costs = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
+    evidence = Evidence(**state["evidence"])
+    while step < flags.steps:
+        needed = [RESERVE * sum(parts) for parts in zip(costs["evaluation"], costs["step"], strict=True)]
+        if not budget.allows(*needed):
+            print(f"Stopping after step {step}: the rest of the budget is kept for the comparison.")
+            break
+        step += 1
+        spent_before = budget.spent()
+        benchmark.begin_step(step)
+        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
+        train_grpo.credit(library, episodes, flags)
+        evidence.add(episodes, flags.max_failures)
+        metrics = scores.figures(episodes)
+        if flags.library != "fixed" and step % flags.forge_every == 0:
+            teacher = chat if step < flags.steps else None  # a child of the last step would be compared untried
+            _, counts = train_grpo.forge_library(run, flags, step, library, teacher, benchmark, evidence)
+            metrics |= counts
+            evidence.outcomes.clear()
+        costs["step"] = [now - before for now, before in zip(budget.spent(), spent_before, strict=True)]
+        metrics["skills"] = len(library.live())
+        run.log("metrics.jsonl", step, metrics)
+        run.log("samples.jsonl", step, *(episode.readable() for episode in episodes[:2]))
+        save_checkpoint(run, step, library, {"costs": costs, "evidence": asdict(evidence)})
+        print(f"step {step:>3}/{flags.steps}  success {metrics['success']:4.0%}  skills {metrics['skills']}  {budget}")
+    return step
+
+
 def run_evolve(flags: Evolve) -> None:
+    settle(flags)
     if flags.fitness == "lift" and (flags.group_size < 2 or flags.top_k == 0):
         raise UserError("lift compares episodes with and without a skill: use --group-size 2 and --top-k 1, or more")
-    run, benchmark = Run(flags), envs.from_flags(flags)
-    train = scores.choose_tasks(benchmark, benchmark.train_split, None)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
     split = flags.split or benchmark.test_split
-    test = scores.choose_tasks(benchmark, split, flags.limit)
-    checkpoint, step = run.last_checkpoint()
-    library = load_library(flags, benchmark, checkpoint)
+    test = inputs.choose_tasks(benchmark, split, flags.limit)
+    checkpoint, _ = run.last_checkpoint()
+    library = inputs.load_library(flags, benchmark, checkpoint)
     if not library.skills:
         raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
-    warn_of_stray_types(library, train)
+    inputs.warn_of_stray_types(library, train)
     if flags.dry_run:
         return
+
     player, chat, budget = connect(run, flags, teaching=flags.library != "fixed" and flags.mutations > 0)
     run.start()
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
     before = held_out(run.folder / "before.jsonl", benchmark, test, library, player, flags)
     if not checkpoint:
-        library.save(run.folder / "libraries" / "step-000000.json")
-        costs = {
-            "evaluation": budget.spent(),
-            "step": [x * flags.tasks_per_step * flags.group_size / len(test) for x in budget.spent()],
-        }
-        save_checkpoint(run, 0, library, {"costs": costs, "evidence": {}})
-    state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
-    costs, evidence = state["costs"], forge.Evidence(**state["evidence"])
-
-    while step < flags.steps:
-        if not budget.allows(*(RESERVE * (x + y) for x, y in zip(costs["evaluation"], costs["step"], strict=True))):
-            print(f"Stopping after step {step}: the rest of the budget is kept for the comparison.")
-            break
-        step, began = step + 1, budget.spent()
-        benchmark.begin_step(step)
-        episodes = scores.play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
-        train_grpo.credit(library, episodes, flags)
-        evidence.add(episodes, flags.max_failures)
-        metrics = scores.figures(episodes)
-        if flags.library != "fixed" and step % flags.forge_every == 0:
-            teaching = chat if step < flags.steps else None  # a child of the last step would be compared untried
-            metrics |= train_grpo.forge_library(run, flags, step, library, teaching, benchmark, evidence)[1]
-            evidence.outcomes.clear()
-        costs["step"] = [now - then for now, then in zip(budget.spent(), began, strict=True)]
-        run.log("metrics.jsonl", step, metrics | {"skills": len(library.live())})
-        run.log("samples.jsonl", step, *(episode.readable() for episode in episodes[:2]))
-        save_checkpoint(run, step, library, {"costs": costs, "evidence": asdict(evidence)})
-        print(
-            f"step {step:>3}/{flags.steps}  success {metrics['success']:4.0%}  skills {len(library.live())}  {budget}"
-        )
+        run.save_snapshot(0, library)
+        step_cost = [spent * flags.tasks_per_step * flags.group_size / len(test) for spent in budget.spent()]
+        save_checkpoint(run, 0, library, {"costs": {"evaluation": budget.spent(), "step": step_cost}, "evidence": {}})
+    step = _forge_within_budget(run, flags, benchmark, library, player, chat, budget)
 
     benchmark.begin_step(0)  # both evaluations play the same world
-    after = (
-        held_out(run.folder / f"after-{step:06d}.jsonl", benchmark, test, library, player, flags) if step else before
-    )
-    results = {"before": scores.with_interval(before), "after": scores.with_interval(after)}
-    difference = scores.paired([before], [after])
+    after = before
+    if step:
+        after = held_out(run.folder / f"after-{step:06d}.jsonl", benchmark, test, library, player, flags)
+    results = {"before": intervals.with_interval(before), "after": intervals.with_interval(after)}
+    difference = intervals.paired([before], [after])
     facts = {"difference": asdict(difference), "split": split, "steps": step, "usage": budget.used}
     files.write_json(run.folder / "comparison.json", results | facts)
-    print("", *forge.describe_library(library), "", budget, sep="\n")
-    rates = "before {before[success]:.1%}, after {after[success]:.1%}".format(**results)
+    print("", *describe_library(library), "", budget, sep="\n")
+    rates = f"before {results['before']['success']:.1%}, after {results['after']['success']:.1%}"
     print(f"On {len(test)} tasks of {split}: {rates}. In points: {difference}")
 
 
-COMMANDS: dict[Any, Any] = {Seed: run_seed, Evolve: run_evolve}
+COMMANDS = {Seed: run_seed, Evolve: run_evolve}
 
 if __name__ == "__main__":
     launch(COMMANDS, __doc__)

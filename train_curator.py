@@ -19,56 +19,68 @@ from typing import Any, Literal
 
 import envs
 import train_grpo
-from skillforge import chat, curation, files, judge, ranks, saved, scores, streams, task_groups
-from skillforge.chat import Chat, sampler_chat
-from skillforge.episodes import Benchmark, Episode
+from skillforge import files, inputs, ranks, saved, scores
+from skillforge.agent import chat
+from skillforge.agent.local import sampler_chat
+from skillforge.benchmark import Benchmark
+from skillforge.command_line import launch
+from skillforge.episodes import Episode
 from skillforge.errors import UserError
-from skillforge.flags import Frozen, launch
-from skillforge.meter import Meter
-from skillforge.rollout import derive_seed
+from skillforge.flags import Frozen, settle
+from skillforge.library.store import Library
+from skillforge.model import policy
+from skillforge.model.meter import Meter
+from skillforge.model.tokens import Tokens
+from skillforge.randomness import derive_seed
+from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
+from skillforge.replies import Chat
 from skillforge.runs import Run
-from skillforge.skills import Library
-from skillforge.streams import Stream, Visit
-from skillforge.tokens import Tokens
+from skillforge.skillos import curation, judge, streams, task_groups
+from skillforge.skillos.memories import MEMORIES
+from skillforge.skillos.streams import Stream, Visit
+from skillforge.stream_flags import Curating
 
 
 @dataclass(kw_only=True)
-class TrainCurator(train_grpo.Grpo, streams.Curating, Frozen):
+class TrainCurator(train_grpo.Grpo, Curating, Frozen):
+    HEADING = "curator"
+    MAIN_FLAGS = "out resume env data model executor judge steps tasks_per_step group_size stream_length lr lora_rank"
+
     model: str = "Qwen/Qwen3-8B"
     """The curator: a hub name, a model folder or a run folder."""
     executor: str | None = None
     """The frozen agent: a local model or an OpenAI-compatible URL. Default: a frozen copy of --model."""
     api_model: str | None = None
-    """The executor's name at that URL. Default: the only one that it serves."""
+    """When --executor is a URL, the model's name there. Default: the only one that it serves."""
     judge: str | None = None
     """Who judges the skills and tags problems: a local model or a URL. Default: the executor's model."""
-    steps: int = 60
-    """Each plays one batch and learns from it."""
-    tasks_per_step: int = 32
-    """Groups in a batch."""
-    group_size: int = 8
-    """Rollouts of one sequence."""
-    stream_length: int = 10
-    """Tasks in a sequence, at most."""
+    steps: AtLeastOne = 60
+    """Steps to train for. Each plays one batch and learns from it."""
+    tasks_per_step: AtLeastOne = 32
+    """Sequences of tasks in a batch. Each is played by one group."""
+    group_size: AtLeastOne = 8
+    """Rollouts in a group, which all play the same sequence."""
+    stream_length: AtLeastZero = 10
+    """The most tasks in a sequence."""
     groups: Literal["type", "tags", "random"] = "type"
     """What relates the tasks of a sequence. tags: the paper's for reasoning. random: its ablation."""
-    tagged: int = 2000
-    """Under --groups tags, the training problems that are tagged and drawn from."""
+    tagged: AtLeastOne = 2000
+    """Under --groups tags, the number of training problems that are tagged and drawn from."""
     tags: Path | None = None
-    """Where the tags are cached, to share them between runs. Default: tags.jsonl in --out."""
-    task_weight: float = 1.0
-    """Of r_task, the success on every task but the first."""
-    call_weight: float = 1.0
-    """Of r_fc, the share of calls that were valid."""
-    content_weight: float = 0.1
-    """Of r_cnt, the judge's approval. At 0 the judge is not asked."""
-    compression_weight: float = 0.05
-    """Of r_comp, how much shorter the repository is than what the curator read."""
+    """Where the problems' tags are cached, to share them between runs. Default: tags.jsonl in --out."""
+    task_weight: NotNegative = 1.0
+    """The reward's weight for r_task, the success on every task but the first."""
+    call_weight: NotNegative = 1.0
+    """The reward's weight for r_fc, the share of calls that were valid."""
+    content_weight: NotNegative = 0.1
+    """The reward's weight for r_cnt, the judge's approval. At 0 the judge is not asked."""
+    compression_weight: NotNegative = 0.05
+    """The reward's weight for r_comp, how much shorter the repository is than what the curator read."""
     divide_by_std: bool = False
     """Divide advantages by the group's standard deviation."""
-    history: int | Literal["all"] = 3
-    """The executor's. N: each turn is a fresh prompt with the last N turns. all: a transcript."""
-    top_k: int = 5
+    history: AtLeastZero | Literal["all"] = 3
+    """N: each of the executor's turns is a fresh prompt with the last N turns. all: a transcript."""
+    top_k: AtLeastZero = 5
     """Skills retrieved for a task."""
 
     def agent(self) -> str:
@@ -86,7 +98,11 @@ def r_task(stream: Stream) -> float:
 
 def r_fc(stream: Stream) -> float:
     """A reply without a call scores 0."""
-    return fmean(fmean([call.fault is None for call in visit.calls] or [0]) for visit in curated(stream))
+
+    def valid_share(visit: Visit) -> float:
+        return fmean(call.fault is None for call in visit.calls) if visit.calls else 0.0
+
+    return fmean(map(valid_share, curated(stream)))
 
 
 def r_comp(stream: Stream, tokens: Tokens) -> float:
@@ -100,8 +116,10 @@ def r_comp(stream: Stream, tokens: Tokens) -> float:
 def content_question(visit: Visit) -> str:
     """Empty if the curator wrote no skill, which earns nothing."""
     written = "\n\n".join(call.content for call in visit.calls if call.content)
+    if not written:
+        return ""
     wanted = "Are they abstract, reusable, actionable and faithful to the attempt?"
-    return written and f"An agent's attempt:\n{visit.story()}\n\nSkills written from it:\n{written}\n\n{wanted}"
+    return f"An agent's attempt:\n{visit.story()}\n\nSkills written from it:\n{written}\n\n{wanted}"
 
 
 def r_cnt(stream: Stream, verdicts: dict[str, bool | None]) -> float:
@@ -115,27 +133,36 @@ def reward_terms(stream: Stream, verdicts: dict[str, bool | None] | None, tokens
 
 
 def reward(terms: dict[str, float], flags: TrainCurator) -> float:
-    weights = {"r_task": flags.task_weight, "r_fc": flags.call_weight}
-    weights |= {"r_cnt": flags.content_weight, "r_comp": flags.compression_weight}
+    weights = {
+        "r_task": flags.task_weight,
+        "r_fc": flags.call_weight,
+        "r_cnt": flags.content_weight,
+        "r_comp": flags.compression_weight,
+    }
     return sum(weights[name] * value for name, value in terms.items())
 
 
 def draw_streams(draw: task_groups.Draw, step: int, flags: TrainCurator) -> list[Stream]:
     """Group after group. The rollouts of one share its tasks, and nothing of their repositories."""
-    seeds = [derive_seed(flags.seed, "curator", step, group) for group in range(flags.tasks_per_step)]
-    sequences = [draw(random.Random(seed)) for seed in seeds]
-    pairs = zip(sequences, seeds, strict=True)
-    return [Stream(tasks, seed, derive_seed(seed, n)) for tasks, seed in pairs for n in range(flags.group_size)]
+    drawn = []
+    for group in range(flags.tasks_per_step):
+        seed = derive_seed(flags.seed, "curator", step, group)
+        tasks = draw(random.Random(seed))
+        drawn += [Stream(tasks, seed, derive_seed(seed, member)) for member in range(flags.group_size)]
+    return drawn
+
+
+def _has_reward(stream: Stream) -> bool:
+    return any(visit.number > 1 for visit in curated(stream))
 
 
 def into_groups(played: list[Stream], size: int) -> list[list[Stream]]:
     """A rollout whose later tasks all ended in errors has no reward, and leaves its group."""
-    groups = [played[start : start + size] for start in range(0, len(played), size)]
-    scored = [[x for x in group if any(visit.number > 1 for visit in curated(x))] for group in groups]
-    if not any(scored):
+    groups = [list(filter(_has_reward, played[start : start + size])) for start in range(0, len(played), size)]
+    if not any(groups):
         cause = next(episode.error for episode in streams.episodes_of(played) if episode.error)
         raise UserError(f"no rollout could be scored; mend it and use --resume. The first error: {cause}")
-    return [group for group in scored if group]
+    return [group for group in groups if group]
 
 
 def as_episode(stream: Stream) -> Episode:
@@ -144,8 +171,11 @@ def as_episode(stream: Stream) -> Episode:
 
 
 def ask_judge(played: list[Stream], model: Chat, flags: TrainCurator) -> dict[str, bool | None]:
-    questions = list(dict.fromkeys(filter(None, (content_question(x) for stream in played for x in curated(stream)))))
-    return dict(zip(questions, ranks.spread(lambda share: judge.ask(model, share, flags), questions), strict=True))
+    """The verdict on each distinct question."""
+    asked = [content_question(visit) for stream in played for visit in curated(stream)]
+    questions = [question for question in dict.fromkeys(asked) if question]
+    verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), questions)
+    return dict(zip(questions, verdicts, strict=True))
 
 
 def call_figures(played: Sequence[Stream]) -> dict[str, float]:
@@ -166,7 +196,7 @@ def record_sample(run: Run, step: int, stream: Stream) -> None:
 
 
 def related_tasks(benchmark: Benchmark, tagger: Chat, flags: TrainCurator) -> task_groups.Draw:
-    tasks = scores.choose_tasks(benchmark, benchmark.train_split, flags.tagged if flags.groups == "tags" else None)
+    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, flags.tagged if flags.groups == "tags" else None)
     if flags.groups != "tags":
         return task_groups.by_type(tasks, flags.stream_length, mixed=flags.groups == "random")
     tags = ranks.on_first(lambda: task_groups.tag(tasks, tagger, flags.tags or flags.out / "tags.jsonl"))
@@ -185,28 +215,32 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
 
 
 def main(flags: TrainCurator) -> None:
-    train_grpo.check_groups(flags.temperature, flags.group_size)
+    settle(flags)
+    policy.check_groups(flags.temperature, flags.group_size)
     if flags.skills or flags.stream_length < 2:
         raise UserError("a rollout starts empty and is scored from its second task: no --skills, --stream-length 2+")
-    run, benchmark = Run(flags), envs.from_flags(flags)
-    scores.choose_tasks(benchmark, benchmark.train_split, None)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    inputs.choose_tasks(benchmark, benchmark.train_split, None)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):
         return
-    tokens, judge_chat = Tokens(flags.model, flags.think), judge.connect(flags)
-    train_grpo.check_setup(flags)
+    tokens = Tokens(flags.model, flags.think)
+    judge_chat = judge.connect(flags)
+    policy.check_setup(flags)
     if flags.dry_run:
         chat.connect("executor", flags.agent(), flags.api_model, flags)
         return
+
     # A process has one vLLM engine, and that is the curator's.
     frozen = replace(flags, model=flags.agent(), sampler="transformers", load_in_4bit=False)
     executor, executor_chat = chat.frozen_agent(frozen, "executor")
     run.start()
     draw = related_tasks(benchmark, judge_chat or executor_chat, flags)
     limits = replace(flags, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
-    learner, sampler = train_grpo.load_policy(limits, tokens, checkpoint)
+    learner, sampler = policy.load_policy(limits, tokens, checkpoint)
     write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
-    play = partial(streams.play_streams, benchmark, player=executor, memory=streams.MEMORIES["curator"], write=write)
+    play = partial(streams.play_streams, benchmark, player=executor, memory=MEMORIES["curator"], write=write)
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else Library()  # a sample: no rollout reads it
 
     with run.catching_signals():
@@ -223,7 +257,7 @@ def main(flags: TrainCurator) -> None:
             with meter.phase("judge"):
                 verdicts = ask_judge(played, judge_chat or executor_chat, flags) if flags.content_weight else None
             terms = [[reward_terms(stream, verdicts, tokens) for stream in group] for group in groups]
-            rewards = [[reward(own, flags) for own in group] for group in terms]
+            rewards = [[reward(own_terms, flags) for own_terms in group] for group in terms]
 
             rollouts = [list(map(as_episode, group)) for group in groups]
             metrics = scores.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
@@ -233,7 +267,8 @@ def main(flags: TrainCurator) -> None:
             with meter.phase("sync"):
                 sampler.sync(learner.weights())
 
-            metrics |= {name: fmean(own[name] for own in chain(*terms)) for name in terms[0][0]}
+            for name in terms[0][0]:
+                metrics[name] = fmean(own_terms[name] for own_terms in chain(*terms))
             metrics |= train_grpo.reward_figures(rewards) | meter.figures(list(chain(*rollouts)))
             metrics["unclear_verdicts"] = list((verdicts or {}).values()).count(None)
             run.log("metrics.jsonl", step, metrics)

@@ -1,4 +1,4 @@
-"""GRPO that forges its skill library as it trains (SkillForge, arXiv 2610.09832).
+"""GRPO that forges its skill library as it trains (SkillForge, arXiv 2610.09832). docs/step.md walks through a step.
 
     python train_grpo.py --env alfworld --model runs/sft --out runs/grpo
     torchrun --nproc-per-node 8 train_grpo.py --env alfworld --model runs/sft --out runs/grpo
@@ -14,119 +14,124 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, Literal
 
 import envs
 import forge
-from skillforge import files, lift, ranks, saved, scores, teacher
-from skillforge.chat import Chat, sampler_chat
-from skillforge.episodes import Benchmark, Episode, Row, Task
-from skillforge.errors import UserError
-from skillforge.flags import Common, Training, launch
-from skillforge.meter import Meter, Tally
-from skillforge.rollout import Job, ModelPlayer, derive_seed, draw_tasks
-from skillforge.runs import Run, load_library, warn_of_stray_types
-from skillforge.skills import Library
-from skillforge.tokens import Tokens
+from skillforge import files, inputs, ranks, saved, scores
+from skillforge.agent.chat import connect_teacher
+from skillforge.agent.local import ModelPlayer, sampler_chat
+from skillforge.agent.playing import play_each_once, play_on_all_ranks
+from skillforge.agent.rollout import Job
+from skillforge.benchmark import Benchmark
+from skillforge.command_line import launch
+from skillforge.episodes import Episode, Row, Task
+from skillforge.flags import Common, Training, settle
+from skillforge.library import news, withholding
+from skillforge.library.evidence import Evidence
+from skillforge.library.store import Library
+from skillforge.model import policy
+from skillforge.model.meter import Meter, Tally
+from skillforge.model.tokens import Tokens
+from skillforge.randomness import derive_seed, draw_tasks
+from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative, ZeroToOne
+from skillforge.replies import Chat
+from skillforge.runs import Run
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from skillforge.learner import Learner
-    from skillforge.sampler import Sampler
-
-FULL_LR, LORA_LR = 1e-6, 2e-5
+    from skillforge.model.learner import Learner
 
 
 @dataclass(kw_only=True)
-class Forging(Common, forge.Rules):
+class Forging(Common, forge.Rules, withholding.Withholding):
     """Playing groups and forging the library: the part that needs no training, and that `forge.py evolve` shares."""
 
-    steps: int = 200
-    """Each plays one batch and learns from it."""
-    tasks_per_step: int = 16
-    """Groups in a batch."""
-    group_size: int = 8
-    """Episodes of one task."""
+    HEADING = "forging"
+
+    steps: AtLeastOne = 200
+    """Steps to train for. Each plays one batch and learns from it."""
+    tasks_per_step: AtLeastOne = 16
+    """Tasks in a batch. Each is played by one group."""
+    group_size: AtLeastOne = 8
+    """Episodes in a group, which all play the same task."""
     library: Literal["forge", "fixed", "append"] = "forge"
     """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
-    forge_every: int = 10
-    """Steps between cycles."""
-    average_decay: float = 0.95
-    """Of the moving average, per episode."""
-    withhold: int = 2
-    """Under lift, the episodes of a group that go without each skill. At most half of them do."""
-    suspect_harm: float = 1.5
-    """Past this evidence of harm a skill is tried more often, and withheld from half of each group."""
-    lift_decay: float = 0.97
-    """Of the sums behind the lift, per step."""
+    forge_every: AtLeastOne = 10
+    """Steps between forging cycles."""
+    average_decay: ZeroToOne = 0.95
+    """Under --fitness average, the share of a skill's moving average that is kept from one episode to the next."""
 
 
 @dataclass(kw_only=True)
 class Grpo(Training):
     """The update, which train_curator.py and train_selfplay.py share."""
 
-    clip: float = 0.2
+    HEADING = "update"
+
+    clip: NotNegative = 0.2
     """How far a token's probability ratio may move from 1 within a step."""
-    kl: float = 0.001
+    kl: NotNegative = 0.001
     """Weight of the KL penalty. The reference is --model."""
     exact_kl: bool = False
     """Also train on rows with no advantage, for their KL term."""
     divide_by_std: bool = True
     """Divide advantages by the group's standard deviation."""
     loss_mean: Literal["episode", "token"] = "episode"
-    """episode: average within each episode, then over episodes. token: over all sampled tokens."""
-    updates_per_batch: int = 1
-    """Optimiser steps, each over the whole batch."""
-    importance_cap: float = 2.0
+    """episode: average the loss within each episode, then over episodes. token: over all sampled tokens."""
+    updates_per_batch: AtLeastOne = 1
+    """Optimiser steps for each batch, each over the whole of it."""
+    importance_cap: NotNegative = 2.0
     """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
-    gap_warning: float = 0.1
+    gap_warning: NotNegative = 0.1
     """Warn when sampler and learner differ by more than this, in mean log-probability."""
 
 
 @dataclass(kw_only=True)
 class TrainGrpo(Grpo, Forging):
-    malformed_penalty: float = 0.0
+    HEADING = "reward"
+    MAIN_FLAGS = "out resume env data model skills steps tasks_per_step group_size lr lora_rank teacher"
+
+    malformed_penalty: NotNegative = 0.0
     """Taken from an episode's reward, times the share of its replies that were malformed."""
     turn_advantage: bool = False
     """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
-    gamma: float = 0.95
-    """Its discount."""
-    valid_every: int = 5
+    gamma: ZeroToOne = 0.95
+    """Under --turn-advantage, the discount of the reward for each turn before the last."""
+    valid_every: AtLeastZero = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
-    valid_limit: int | None = None
-    """Validate on only this many tasks."""
+    valid_limit: AtLeastOne | None = None
+    """Validate on only this many tasks. Default: on the whole split."""
 
 
 def draw_jobs(train: list[Task], library: Library, step: int, flags: Forging) -> list[Job]:
     """The episodes of a group share their task and skills, and differ in their seed. Under lift each lacks a few."""
-    start, size, by_lift = (step - 1) * flags.tasks_per_step, flags.group_size, flags.fitness == "lift"
+    start = (step - 1) * flags.tasks_per_step
     tasks = draw_tasks(train, start, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
-    suspects = {
-        skill.id for skill in library.live() if by_lift and flags.suspect_harm < skill.lift.harm <= flags.retire_harm
-    }
-    rng, jobs = random.Random(derive_seed(flags.seed, "withhold", step)), []
-    for t, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k, size, suspects)):
-        counts = [size // 2 if skill.id in suspects else min(flags.withhold, size // 2) for skill in skills]
-        for member, withheld in enumerate(lift.withhold(skills, counts, size, rng) if by_lift else [[]] * size):
+    by_lift = flags.fitness == "lift"
+    suspects = withholding.suspects(library.live(), flags) if by_lift else set()
+    rng = random.Random(derive_seed(flags.seed, "withhold", step))
+    jobs = []
+    for group, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects)):
+        plan = withholding.plan_group(skills, flags.group_size, rng, flags) if by_lift else [[]] * flags.group_size
+        for member, withheld in enumerate(plan):
             shown = [skill for skill in skills if skill.id not in withheld]
-            jobs.append(Job(tasks[t], shown, derive_seed(flags.seed, "grpo", step, t, member), withheld))
+            jobs.append(Job(tasks[group], shown, derive_seed(flags.seed, "grpo", step, group, member), withheld))
     return jobs
 
 
 def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
     """An episode that ended in an error has no reward, and leaves its group."""
-    groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-    scored = [[episode for episode in group if episode.error is None] for group in groups]
-    return [group for group in scored if group]
+    groups = [scores.scored(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+    return [group for group in groups if group]
 
 
 def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
     library.credit(episodes, flags.average_decay)
     if flags.fitness == "lift":
-        lift.measure(library.live(), into_groups(episodes, flags.group_size), flags.lift_decay)
+        withholding.measure(library.live(), into_groups(episodes, flags.group_size), flags.lift_decay)
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -149,47 +154,56 @@ def episode_advantages(rewards: list[float], divide_by_std: bool = True) -> list
 
 def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) -> dict[tuple[int, int], float]:
     """GiGPO. For (episode, turn): its discounted return, less the mean over the group's turns that saw the same."""
-    returns: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
-    for e, episode in enumerate(group):
-        for t, turn in enumerate(episode.turns):
-            returns[turn.observation][e, t] = rewards[e] * gamma ** (len(episode.turns) - 1 - t)
-    return {
-        key: value for same in returns.values() for key, value in zip(same, centred(list(same.values())), strict=True)
-    }
+    by_observation: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+    for member, episode in enumerate(group):
+        for number, turn in enumerate(episode.turns):
+            turns_left = len(episode.turns) - 1 - number
+            by_observation[turn.observation][member, number] = rewards[member] * gamma**turns_left
+    advantages: dict[tuple[int, int], float] = {}
+    for returns in by_observation.values():
+        advantages.update(zip(returns, centred(list(returns.values())), strict=True))
+    return advantages
 
 
 def weighted_rows(
     groups: list[list[Episode]], all_rewards: list[list[float]], flags: Grpo, gamma: float | None = None
 ) -> list[Row]:
     """Give each sampled token its advantage and its weight in the loss. The weights of a batch sum to 1."""
-    episodes = [episode for group in groups for episode in group]
+    episodes = list(chain(*groups))
     all_tokens = sum(len(row.sampled) for episode in episodes for row in episode.rows)
     rows = []
     for group, rewards in zip(groups, all_rewards, strict=True):
         of_turn = {} if gamma is None else turn_advantages(group, rewards, gamma)
-        for e, advantage in enumerate(episode_advantages(rewards, flags.divide_by_std)):
-            own_tokens = sum(len(row.sampled) for row in group[e].rows)
-            for row in group[e].rows:
+        for member, advantage in enumerate(episode_advantages(rewards, flags.divide_by_std)):
+            own_tokens = sum(len(row.sampled) for row in group[member].rows)
+            for row in group[member].rows:
                 weight = 1 / (own_tokens * len(episodes)) if flags.loss_mean == "episode" else 1 / all_tokens
-                advantages = [advantage + of_turn.get((e, turn), 0.0) for turn in row.turns]
+                advantages = [advantage + of_turn.get((member, turn), 0.0) for turn in row.turns]
                 rows.append(replace(row, advantages=advantages, weights=[weight] * len(row.sampled)))
     return rows
 
 
+def rewards_of(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[float]]:
+    return [[reward(episode, flags) for episode in group] for group in groups]
+
+
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
-    rewards = [[reward(episode, flags) for episode in group] for group in groups]
-    return weighted_rows(groups, rewards, flags, flags.gamma if flags.turn_advantage else None)
+    return weighted_rows(groups, rewards_of(groups, flags), flags, flags.gamma if flags.turn_advantage else None)
 
 
 def grpo_loss(
     new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: Grpo
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss and KL, from its log-probability now, before this step, as sampled and in the reference."""
+    """Each token's loss and KL, from its log-probability now, before this step, as sampled and in the reference.
+
+    Every tensor here is [sampled tokens]: those of a micro-batch's rows, end to end. Only `new` has a gradient.
+    """
     ratio = (new - old).exp()
-    surrogate = (ratio * advantages).minimum(ratio.clamp(1 - flags.clip, 1 + flags.clip) * advantages)
+    clipped = ratio.clamp(1 - flags.clip, 1 + flags.clip)
+    surrogate = (ratio * advantages).minimum(clipped * advantages)
     importance = (old - sampler).exp().clamp(max=flags.importance_cap) if flags.importance_cap else 1.0
-    d = (reference - new).clamp(max=20)  # keeps exp(d) finite
-    kl = d.exp() - d - 1
+    log_ratio = (reference - new).clamp(max=20)  # keeps its exponential finite
+    kl = log_ratio.exp() - log_ratio - 1
     return -importance * surrogate + flags.kl * kl, kl
 
 
@@ -197,43 +211,38 @@ def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     """Learn from rows. This knows nothing of episodes or skills."""
     useful = [row for row in rows if flags.exact_kl or any(row.advantages)]
     batches = learner.micro_batches(useful or rows[:1])  # with nothing to learn, one row still measures the gap
-    reference = learner.reference_logprobs(batches) if flags.kl else None
+    references = learner.reference_logprobs(batches) if flags.kl else None
     old: list[Tensor] = []
-    tally, grad_norm = Tally(), 0.0
+    tally = Tally()
     for repeat in range(flags.updates_per_batch if useful else 1):
-        for b, batch in enumerate(batches):
-            sampled, advantages, weights = (learner.column(batch, x) for x in ("logprobs", "advantages", "weights"))
-            new = learner.logprobs(batch, grad=bool(useful))
+        for number, batch in enumerate(batches):
+            new = learner.logprobs(batch, grad=bool(useful))  # [sampled tokens], as is each column
             if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
                 old.append(new.detach())
-            losses, kl = grpo_loss(new, old[b], sampled, reference[b] if reference else new, advantages, flags)
+            sampled = learner.column(batch, "logprobs")
+            reference = references[number] if references else new
+            losses, kl = grpo_loss(new, old[number], sampled, reference, learner.column(batch, "advantages"), flags)
+            weights = learner.column(batch, "weights")
             if repeat == 0:
                 tally.add(weights, losses, kl=kl, gap=(new - sampled).abs())
             if useful:
                 learner.backward((losses * weights).sum())
-        if useful:
-            grad_norm = learner.step()
+        grad_norm = learner.step() if useful else 0.0
     return tally.figures() | {"grad_norm": grad_norm, "trained_rows": len(useful)}
 
 
 def forge_library(
-    run: Run,
-    flags: Forging,
-    step: int,
-    library: Library,
-    chat: Chat | None,
-    benchmark: Benchmark,
-    evidence: forge.Evidence,
+    run: Run, flags: Forging, step: int, library: Library, chat: Chat | None, benchmark: Benchmark, evidence: Evidence
 ) -> tuple[Library, dict[str, int]]:
     """One cycle. Rank 0 runs it, and all ranks take its library."""
     known = len(library.events)
     operations = forge.append_only if flags.library == "append" else forge.cycle
     exchanges = operations(library, flags, step, chat, benchmark.name, evidence)
-    for line in forge.describe_events(library, library.events[known:]):
+    for line in news.describe_events(library, library.events[known:]):
         ranks.say(line)
     if exchanges:
-        ranks.say(forge.describe_replies(exchanges))
-    rate = fmean(success for results in evidence.outcomes.values() for success in results)
+        ranks.say(news.describe_replies(exchanges))
+    rate = fmean(chain(*evidence.outcomes.values()))
     if flags.library == "forge" and flags.retire and flags.fitness != "lift" and rate < flags.retire_below:
         ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
     return library, run.log_cycle(step, library, known, exchanges)
@@ -241,7 +250,7 @@ def forge_library(
 
 def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: ModelPlayer, flags: TrainGrpo) -> float:
     """Only the number comes back: held-out episodes never reach fitness or the teacher."""
-    return scores.success_rate(scores.play_each_once(benchmark, tasks, library, player, flags))
+    return scores.success_rate(play_each_once(benchmark, tasks, library, player, flags))
 
 
 def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
@@ -249,11 +258,9 @@ def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
 
 
 def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
-    line = (
-        "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}  {seconds:.1f}s"
-    )
+    line = "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}"
     valid = f"  valid {metrics['valid_success']:.1%}" if "valid_success" in metrics else ""
-    ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}{valid}")
+    ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}  {metrics['seconds']:.1f}s{valid}")
     warn_of_gap(metrics["gap"], flags)
 
 
@@ -262,66 +269,34 @@ def warn_of_gap(gap: float, flags: Grpo) -> None:
         ranks.say(f"WARNING: sampler and learner disagree by {gap:.2f} a token: training is off-policy")
 
 
-def check_groups(temperature: float, *sizes: int) -> None:
-    if temperature == 0 or min(sizes) < 2:
-        raise UserError(
-            "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
-        )
-
-
-def check_setup(flags: Grpo) -> None:
-    """Refuse what cannot work, before any weights load."""
-    from skillforge.learner import uses_lora
-    from skillforge.sampler import wants_vllm
-
-    uses_lora(flags)
-    wants_vllm(flags)
-
-
-def load_learner(flags: Grpo, tokens: Tokens, checkpoint: Path | None = None) -> Learner:
-    from skillforge.learner import Learner, uses_lora
-
-    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
-    return Learner(flags, tokens, lr, flags.temperature, checkpoint, reference=flags.kl > 0)
-
-
-def load_policy(flags: Grpo, tokens: Tokens, checkpoint: Path | None = None) -> tuple[Learner, Sampler]:
-    from skillforge.sampler import load_sampler, wants_vllm
-
-    engine = load_sampler(flags, asleep=True) if wants_vllm(flags) else None  # first, while the card is empty
-    learner = load_learner(flags, tokens, checkpoint)
-    sampler = engine or load_sampler(flags, learner.model)
-    sampler.sync(learner.weights())
-    return learner, sampler
-
-
 def main(flags: TrainGrpo) -> None:
-    check_groups(flags.temperature, flags.group_size)
-    run, benchmark = Run(flags), envs.from_flags(flags)
-    train = scores.choose_tasks(benchmark, benchmark.train_split, None)
-    valid = scores.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
-    checkpoint, done = run.last_checkpoint()
+    # Everything that can be refused comes before any weights load.
+    settle(flags)
+    policy.check_groups(flags.temperature, flags.group_size)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    valid = inputs.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
     if run.trained_for(flags.steps):
         return
-    library = load_library(flags, benchmark, checkpoint)
-    evidence = forge.Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else forge.Evidence()
-    warn_of_stray_types(library, train)
+    checkpoint, done = run.last_checkpoint()
+    library = inputs.load_library(flags, benchmark, checkpoint)
+    inputs.warn_of_stray_types(library, train)
+    evidence = Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
     forging = flags.library != "fixed" and flags.top_k > 0
-    chat = None
-    if forging and flags.mutations and flags.teacher != "policy":
-        chat = teacher.connect(flags)  # before the policy loads, so that a dead URL shows at once
+    chat = connect_teacher(flags) if forging and flags.mutations and flags.teacher != "policy" else None
     tokens = Tokens(flags.model, flags.think)
-
-    check_setup(flags)
+    policy.check_setup(flags)
     if flags.dry_run:
         return
+
     run.start()
-    learner, sampler = load_policy(flags, tokens, checkpoint)
+    learner, sampler = policy.load_policy(flags, tokens, checkpoint)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     if flags.teacher == "policy":
         chat = sampler_chat(lambda: sampler, Tokens(flags.model))
     if not done:
-        ranks.on_first(lambda: library.save(run.folder / "libraries" / "step-000000.json"))
+        run.save_snapshot(0, library)
 
     with run.catching_signals():
         for step in ranks.progress("GRPO", done, flags.steps):
@@ -331,13 +306,13 @@ def main(flags: TrainGrpo) -> None:
             # Draw tasks, retrieve, play, and credit the skills.
             jobs = draw_jobs(train, library, step, flags)
             with meter.phase("play"):
-                episodes = scores.play_on_all_ranks(benchmark, jobs, player, flags)
+                episodes = play_on_all_ranks(benchmark, jobs, player, flags)
             credit(library, episodes, flags)
             evidence.add(episodes, flags.max_failures)
 
             # Compute advantages, update, and send the new weights to the sampler.
             groups = into_groups(episodes, flags.group_size)
-            metrics = scores.figures(episodes) | reward_figures([[reward(x, flags) for x in group] for group in groups])
+            metrics = scores.figures(episodes) | reward_figures(rewards_of(groups, flags))
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= update(learner, training_rows(groups, flags), flags)
@@ -351,19 +326,21 @@ def main(flags: TrainGrpo) -> None:
                 metrics |= counts
                 evidence.outcomes.clear()
 
-            best = False
+            is_best = False
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
-                    metrics["valid_success"] = success = validate(benchmark, valid, library, player, flags)
+                    success = validate(benchmark, valid, library, player, flags)
+                    metrics["valid_success"] = success
                     record = ranks.on_first(lambda: saved.note_in(run.folder / "best").get("valid_success", 0))
-                    if best := success >= record:
+                    is_best = success >= record
+                    if is_best:
                         run.save_model("best", learner, library, step=step, valid_success=success)
 
             metrics |= meter.figures(episodes) | {"skills": len(library.live())}
             run.log("metrics.jsonl", step, metrics)
             run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
             report(step, metrics, flags)
-            run.end_step(step, learner, library, asdict(evidence), force=best or step == flags.steps)
+            run.end_step(step, learner, library, asdict(evidence), force=is_best or step == flags.steps)
         run.save_model("final", learner, library, step=max(done, flags.steps))
 
 

@@ -7,6 +7,8 @@ A model that is too small ever to win first imitates the benchmark's expert, whi
     python train_sft.py --env alfworld --expert-episodes 600 --epochs 1 --out runs/warm-up
 """
 
+from __future__ import annotations
+
 import math
 import random
 import time
@@ -14,37 +16,48 @@ from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from textwrap import shorten
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
 import envs
-from skillforge import files, furnace, ranks, saved, streams
-from skillforge.episodes import Benchmark, Episode
+from skillforge import files, inputs, ranks, saved
+from skillforge.agent.players import ExpertPlayer
+from skillforge.agent.rollout import Job, play
+from skillforge.benchmark import Benchmark
+from skillforge.command_line import launch
+from skillforge.episodes import Episode
 from skillforge.errors import UserError
-from skillforge.flags import Training, launch
-from skillforge.prompts import Form
-from skillforge.rollout import ExpertPlayer, Job, derive_seed, draw_tasks, play
-from skillforge.runs import Run, load_library, pre_retirement_episodes, pre_retirement_flags, retirement_filter
-from skillforge.skills import Library
-from skillforge.tokens import Tokens
+from skillforge.flags import Training, settle
+from skillforge.library.store import Library
+from skillforge.model.tokens import Tokens
+from skillforge.prompt_form import PromptForm
+from skillforge.randomness import derive_seed, draw_tasks
+from skillforge.ranges import AtLeastOne
+from skillforge.runs import Run
 
-FULL_LR, LORA_LR = 1e-4, 3e-4
+if TYPE_CHECKING:
+    from skillforge.model.learner import Learner
+
+FULL_LR = 1e-4
+LORA_LR = 3e-4
 
 
 @dataclass(kw_only=True)
 class TrainSft(Training):
+    MAIN_FLAGS = "out resume env data model source expert_episodes epochs episodes_per_step lr lora_rank"
+
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
     """A pre-retirement folder or furnace export. Its prompt form is used, and its library unless --skills is given."""
-    expert_episodes: int | None = None
+    expert_episodes: AtLeastOne | None = None
     """Let the benchmark's expert play this many episodes, in place of --from."""
     role: Literal["agent", "curator", "selfplay"] = "agent"
-    """Whose replies those episodes show: the agent's, a curator's, or those of self-play's three games."""
-    epochs: int = 3
+    """Whose replies the expert's episodes show: the agent's, a curator's, or those of self-play's three games."""
+    epochs: AtLeastOne = 3
     """Passes over the kept episodes."""
-    episodes_per_step: int = 16
-    """The batch of one optimiser step."""
-    save_every: int = 100
+    episodes_per_step: AtLeastOne = 16
+    """Episodes in the batch of one optimiser step."""
+    save_every: AtLeastOne = 100
     """Steps between checkpoints."""
 
 
@@ -52,34 +65,46 @@ def expert_episodes(
     flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
 ) -> list[Episode]:
     if flags.role == "curator":
-        return streams.demonstrations(benchmark, tokens, flags, count)
-    if flags.role == "selfplay":
-        from skillforge.tasks import almanac
+        from skillforge.skillos import demonstrations as for_curator
 
-        return almanac.demonstrations(benchmark, library, tokens, flags, count)
+        return for_curator.demonstrations(benchmark, tokens, flags, count)
+    if flags.role == "selfplay":
+        from skillforge.sesa import demonstrations as for_selfplay
+
+        return for_selfplay.demonstrations(benchmark, library, tokens, flags, count)
     rng = random.Random(derive_seed(flags.seed, "practice"))
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
     jobs = []
     for task, retrieved in zip(tasks, library.retrieve_for_training(tasks, flags.top_k), strict=True):
         task, skills = benchmark.practice(rng) or (task, retrieved)
-        skills = library.retrieve(task, flags.top_k) if skills is None else skills
+        if skills is None:
+            skills = library.retrieve(task, flags.top_k)
         jobs.append(Job(task, skills[: flags.top_k], rng.getrandbits(62)))
     return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), flags)
 
 
 def with_form_of(folder: Path, flags: TrainSft) -> TrainSft:
     """The prompts are already built, so the model learns, and must remember, the form that they were played in."""
-    played = furnace.played_with(folder) if furnace.is_export(folder) else pre_retirement_flags(folder)
-    form = {field.name: played[field.name] for field in fields(Form) if field.name in set(played) - {"max_turns"}}
-    form["prompt"] = form["prompt"] and folder / saved.WORDING
+    if saved.is_export(folder):
+        from skillforge.formats import furnace
+
+        played = furnace.played_with(folder)
+    else:
+        played = inputs.pre_retirement_flags(folder)
+    form = {field.name: played[field.name] for field in fields(PromptForm) if field.name in played}
+    form.pop("max_turns", None)
+    if form["prompt"]:
+        form["prompt"] = folder / saved.WORDING
     return replace(flags, **form)
 
 
 def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
-    if furnace.is_export(folder):
+    if saved.is_export(folder):
+        from skillforge.formats import furnace
+
         episodes = furnace.sft_episodes(folder, tokens)
     elif files.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
-        episodes = pre_retirement_episodes(folder)
+        episodes = inputs.pre_retirement_episodes(folder)
     else:
         raise UserError(
             f"the episodes in {folder} are in another model's tokens: train from their `forge.py export --to furnace`"
@@ -95,70 +120,81 @@ def schedule(step: int, steps: int) -> float:
     return min(step / rise, (steps + 1 - step) / (steps + 1 - rise))
 
 
+def _update(learner: Learner, batch: list[Episode]) -> dict[str, float]:
+    """One optimiser step on the mean cross-entropy of the batch's sampled tokens."""
+    rows = [row for episode in batch for row in episode.rows]
+    weight = 1 / sum(len(row.sampled) for row in rows)
+    weighted = [replace(row, weights=[weight] * len(row.sampled)) for row in rows]
+    loss = 0.0
+    for micro_batch in learner.micro_batches(weighted):
+        logprobs = learner.logprobs(micro_batch)  # [sampled tokens]
+        share = -(logprobs * learner.column(micro_batch, "weights")).sum()
+        learner.backward(share)
+        loss += share.item()
+    return {"loss": sum(ranks.gather(loss)), "grad_norm": learner.step()}
+
+
+def _train(run: Run, flags: TrainSft, episodes: list[Episode], library: Library, tokens: Tokens, lr: float) -> None:
+    from skillforge.model.learner import Learner
+
+    checkpoint, done = run.last_checkpoint()
+    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
+    order = draw_tasks(episodes, 0, flags.epochs * len(episodes), derive_seed(flags.seed, "sft"))
+    steps = math.ceil(len(order) / flags.episodes_per_step)
+    progress = ranks.progress("SFT", done, steps)
+    with run.catching_signals():
+        for step in progress:
+            began = time.perf_counter()
+            batch = order[(step - 1) * flags.episodes_per_step : step * flags.episodes_per_step]
+            learner.optimizer.param_groups[0]["lr"] = lr * schedule(step, steps)
+            metrics = _update(learner, batch)
+            metrics["seconds"] = time.perf_counter() - began
+            run.log("metrics.jsonl", step, metrics)
+            progress.set_postfix(loss=f"{metrics['loss']:.3f}")
+            run.end_step(step, learner, library, state={})
+        run.save_model("final", learner, library, step=steps)
+    run.drop_checkpoints()
+    ranks.say(f"trained for {steps} steps: {run.folder / 'final'}")
+
+
 def main(flags: TrainSft) -> None:
+    settle(flags)
     if (flags.source is None) == (flags.expert_episodes is None):
         raise UserError("give either --from, a pre-retirement folder or a furnace export, or --expert-episodes N")
     if flags.source and not flags.dry_run:
         flags = with_form_of(flags.source, flags)
-    run, benchmark = Run(flags), envs.from_flags(flags)
-    inherits = flags.source and not flags.skills  # a dry run comes before --from has been made
-    if run.finished("final") or (flags.dry_run and inherits):
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    if run.finished("final"):
         return
-    library = (
-        Library.load(flags.source / saved.LIBRARY) if flags.source and inherits else load_library(flags, benchmark)
-    )
+    if flags.skills or not flags.source:
+        library = inputs.load_library(flags, benchmark)
+    elif not flags.dry_run:  # a recipe's dry run comes before --from has been made
+        library = Library.load(flags.source / saved.LIBRARY)
     if flags.dry_run:
         return
+
     tokens = Tokens(flags.model, flags.think)
     if flags.source:
         played = recorded_episodes(flags.source, benchmark, tokens)
     else:
         played = expert_episodes(flags, benchmark, library, tokens, flags.expert_episodes or 0)
-    kept = retirement_filter(played, library)
+    kept = inputs.retirement_filter(played, library)
     if not kept:
         raise UserError(
             f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first"
         )
     per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
-    counts = shorten(", ".join(f"{n} {name}" for name, n in per_type.items() if name != "None"), 200)
+    counts = shorten(", ".join(f"{count} {name}" for name, count in per_type.items() if name != "None"), 200)
     ranks.say(f"kept {len(kept)} of {len(played)} episodes" + (f": {counts}" if counts else ""))
 
-    from skillforge.learner import Learner, uses_lora
+    from skillforge.model.trainable import uses_lora
 
-    lr = (LORA_LR if uses_lora(flags) else FULL_LR) if flags.lr is None else flags.lr
+    default_lr = LORA_LR if uses_lora(flags) else FULL_LR
     run.start()
     ranks.on_first(lambda: files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, kept)))
     ranks.on_first(lambda: files.write_json(run.folder / "summary.json", {"played": len(played), "kept": per_type}))
-    checkpoint, done = run.last_checkpoint()
-    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
-    order = draw_tasks(kept, 0, flags.epochs * len(kept), derive_seed(flags.seed, "sft"))
-    steps = math.ceil(len(order) / flags.episodes_per_step)
-
-    with run.catching_signals():
-        for step in (bar := ranks.progress("SFT", done, steps)):
-            began = time.perf_counter()
-            batch = order[(step - 1) * flags.episodes_per_step : step * flags.episodes_per_step]
-            rows = [row for episode in batch for row in episode.rows]
-            weight = 1 / sum(len(row.sampled) for row in rows)
-            loss = 0.0
-            for micro_batch in learner.micro_batches(
-                [replace(row, weights=[weight] * len(row.sampled)) for row in rows]
-            ):
-                share = -(learner.logprobs(micro_batch) * learner.column(micro_batch, "weights")).sum()
-                learner.backward(share)
-                loss += share.item()
-            learner.optimizer.param_groups[0]["lr"] = lr * schedule(step, steps)
-            metrics = {
-                "loss": sum(ranks.gather(loss)),
-                "grad_norm": learner.step(),
-                "seconds": time.perf_counter() - began,
-            }
-            run.log("metrics.jsonl", step, metrics)
-            bar.set_postfix(loss=f"{metrics['loss']:.3f}")
-            run.end_step(step, learner, library, state={})
-        run.save_model("final", learner, library, step=steps)
-    run.drop_checkpoints()
-    ranks.say(f"trained for {steps} steps: {run.folder / 'final'}")
+    _train(run, flags, kept, library, tokens, default_lr if flags.lr is None else flags.lr)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,12 @@ def replay(engine: Any, turns: list[dict[str, Any]]) -> tuple[bool, bool]:
     """Whether the actions win, and whether the engine said all that the model was told."""
     state = engine.reset()
     same = state.feedback.strip() == turns[0]["observation"]
-    for turn in (turn for turn in turns if turn["action"]):  # a malformed reply never reached the game
+    for turn in turns:
+        if not turn["action"]:  # a malformed reply never reached the game
+            continue
         state = engine.step(turn["action"])[0]
-        same &= state.feedback.strip() == turn["result"].strip()
+        if state.feedback.strip() != turn["result"].strip():
+            same = False
     return bool(state["won"]), same
 
 
@@ -32,10 +35,14 @@ def main() -> None:
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
     wins = defaultdict(list)
-    for episode in map(json.loads, flags.episodes.read_bytes().splitlines()):
+    for line in flags.episodes.read_bytes().splitlines():
+        episode = json.loads(line)
         if episode["success"]:
             wins[episode["task"]["id"]].append(episode["turns"])
-    engine, outcomes = None, []
+    engine = None
+    total = 0
+    total_won = 0
+    total_same = 0
     for task, plays in wins.items():
         game = str(flags.games / task / "game.tw-pddl")
         if engine is None:  # each new engine leaks memory, so one plays all games
@@ -44,12 +51,16 @@ def main() -> None:
             engine.load(game)
         distinct = {json.dumps(turns): turns for turns in plays}
         for turns in distinct.values():
-            outcome = replay(engine, turns)
-            outcomes += [outcome] * plays.count(turns)
-            if not all(outcome):
-                print(f"{task}: won {outcome[0]}, same text {outcome[1]}")
-    won, same = sum(won for won, _ in outcomes), sum(same for _, same in outcomes)
-    print(f"of {len(outcomes)} wins, {won} win in the official engine, and {same} have the same text at every turn")
+            won, same = replay(engine, turns)
+            copies = plays.count(turns)
+            total += copies
+            if won:
+                total_won += copies
+            if same:
+                total_same += copies
+            if not (won and same):
+                print(f"{task}: won {won}, same text {same}")
+    print(f"of {total} wins, {total_won} win in the official engine, and {total_same} have the same text at every turn")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from statistics import mean
 from time import perf_counter
 
 from skillforge.errors import UserError
-from skillforge.tasks.alfworld import ALFWorld
+from skillforge.tasks.alfworld.benchmark import ALFWorld
 
 PLAYS = 3  # of each game, as the expert's search order is random
 
@@ -20,9 +20,12 @@ PLAYS = 3  # of each game, as the expert's search order is random
 def measure(benchmark: ALFWorld, split: str) -> None:
     began = perf_counter()
     tasks = benchmark.tasks(split)
-    print(f"listing: {1000 * (perf_counter() - began) / len(tasks):.2f} ms a game, {len(tasks)} games")
+    seconds = perf_counter() - began
+    print(f"listing: {1000 * seconds / len(tasks):.2f} ms a game, {len(tasks)} games")
     rng = random.Random(0)
-    starts, steps, wins = [], [], 0
+    starts = []  # the seconds that each took
+    steps = []
+    wins = 0
     for task in tasks:
         experts = [benchmark.expert(task, [], rng) for _ in range(PLAYS)]
         benchmark.problem.cache_clear()  # so that the start includes reading the file

@@ -21,29 +21,42 @@ from statistics import mean
 import numpy as np
 
 from skillforge.errors import UserError
-from skillforge.tasks.questions import field, json_rows
-from skillforge.tasks.retrievers import PASSAGE_WORDS, LocalIndex, read_passages
-from skillforge.tasks.search import Search
+from skillforge.tasks.question_files import field, json_rows
+from skillforge.tasks.search.benchmark import Search
+from skillforge.tasks.search.passages import PASSAGE_WORDS, read_passages
+from skillforge.tasks.search.retrievers import LocalIndex
 
-RARE_SHARE, RARE_WORDS = 0.06, 5_000_000  # stand-ins for the names that a larger corpus would add
+RARE_WORDS = 5_000_000  # stand-ins for the names that a larger corpus would add
+RARE_SHARE = 0.06
 BATCH = 1000
 
 
 def recall(index: LocalIndex, path: Path) -> None:
     keys = ("metadata.gold_passage_ids", "metadata.heuristic_passage_ids")
-    rows = [(row["question"], set(gold)) for _, row in json_rows(path) if (gold := field(row, keys))]
-    for k in (3, 10) if rows else ():
-        shares = [len(gold & {x.id for x in index.best(question, k)}) / len(gold) for question, gold in rows]
-        some, every = mean(share > 0 for share in shares), mean(share == 1 for share in shares)
-        print(
-            f"{path.stem}, {len(rows)} questions, top {k}: recall {mean(shares):.1%}, any {some:.1%}, all {every:.1%}"
-        )
+    rows = []
+    for _, row in json_rows(path):
+        gold = field(row, keys)
+        if gold:
+            rows.append((row["question"], set(gold)))
+    if not rows:
+        return
+    for top in (3, 10):
+        shares = []  # of each question's gold passages, the share that was found
+        for question, gold in rows:
+            found = {passage.id for passage in index.best(question, top)}
+            shares.append(len(gold & found) / len(gold))
+        some = mean(share > 0 for share in shares)
+        every = mean(share == 1 for share in shares)
+        figures = f"recall {mean(shares):.1%}, any {some:.1%}, all {every:.1%}"
+        print(f"{path.stem}, {len(rows)} questions, top {top}: {figures}")
 
 
 def expert_wins(benchmark: Search) -> None:
-    tasks, wins = benchmark.tasks("train"), 0
+    tasks = benchmark.tasks("train")
+    wins = 0
     for task in tasks:
-        env, expert = benchmark.start(task), benchmark.expert(task, [], random.Random(0))
+        env = benchmark.start(task)
+        expert = benchmark.expert(task, [], random.Random(0))
         step = env.reset()
         while not step.done:
             step = env.step(expert(step))
@@ -53,30 +66,42 @@ def expert_wins(benchmark: Search) -> None:
 
 def synthesise(sample: Path, corpus: Path, count: int) -> None:
     """Words drawn as often as the sample uses them, and a long tail of invented ones that follows Zipf's law."""
-    words = np.array([word for passage in read_passages(sample) for word in passage.text.split()], dtype=object)
+    sample_words = []
+    for passage in read_passages(sample):
+        sample_words += passage.text.split()
+    words = np.array(sample_words, dtype=object)
     rng = np.random.default_rng(0)
     with corpus.open("w", encoding="utf-8") as file:
         for start in range(0, count, BATCH):
-            drawn = rng.choice(words, (min(BATCH, count - start), 2 + PASSAGE_WORDS))
+            size = min(BATCH, count - start)
+            drawn = rng.choice(words, (size, 2 + PASSAGE_WORDS))  # two for the title
             rare = rng.random(drawn.shape) < RARE_SHARE
-            drawn[rare] = [f"w{int(rank)}" for rank in 1000 * (RARE_WORDS / 1000) ** rng.random(rare.sum())]
+            ranks = 1000 * (RARE_WORDS / 1000) ** rng.random(rare.sum())
+            drawn[rare] = [f"w{int(rank)}" for rank in ranks]
             for number, row in enumerate(drawn, start):
-                contents = f'"{" ".join(row[:2])}"\n{" ".join(row[2:])}'
+                title = " ".join(row[:2])
+                text = " ".join(row[2:])
+                contents = f'"{title}"\n{text}'
                 file.write(json.dumps({"id": str(number), "contents": contents}) + "\n")
 
 
 def megabytes(name: str) -> int:
     """A figure of this process, from Linux."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name)) // 1024
+    line = next(line for line in lines if line.startswith(name))
+    kilobytes = int(line.split()[1])
+    return kilobytes // 1024
 
 
 def time_index(corpus: Path) -> None:
-    began, cpu = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
+    began_cpu = time.process_time()
     index = LocalIndex(corpus)
-    seconds, disk = time.perf_counter() - began, sum(path.stat().st_size for path in index.folder.iterdir())
+    seconds = time.perf_counter() - began
+    cpu_seconds = time.process_time() - began_cpu
+    disk = sum(path.stat().st_size for path in index.folder.iterdir())
     print(f"corpus: {len(index):,} passages, {corpus.stat().st_size >> 20} MB, {len(index.terms):,} stems")
-    print(f"index: {seconds:.1f} s ({time.process_time() - cpu:.1f} s of CPU), peak {megabytes('VmHWM')} MB")
+    print(f"index: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU), peak {megabytes('VmHWM')} MB")
     print(f"cache: {disk >> 20} MB")
 
 
@@ -84,13 +109,15 @@ def time_queries(corpus: Path, queries: list[str]) -> None:
     began = time.perf_counter()
     index = LocalIndex(corpus)
     print(f"start from the cache: {1000 * (time.perf_counter() - began):.0f} ms")
-    times, cpu = [], time.process_time()
+    times = []  # in milliseconds
+    began_cpu = time.process_time()
     for query in queries:
         began = time.perf_counter()
         index.search([query], 3)
         times.append(1000 * (time.perf_counter() - began))
     spread = f"mean {mean(times):.1f} ms, 99th percentile {np.percentile(times, 99):.1f}, slowest {max(times):.1f}"
-    print(f"{len(times)} queries: {spread}; {1000 * (time.process_time() - cpu) / len(times):.1f} ms of CPU each")
+    cpu_each = 1000 * (time.process_time() - began_cpu) / len(times)
+    print(f"{len(times)} queries: {spread}; {cpu_each:.1f} ms of CPU each")
     print(f"memory: {megabytes('RssAnon')} MB private, {megabytes('RssFile')} MB of mapped files")
 
 
@@ -104,7 +131,8 @@ def in_new_process(function: Callable[..., None], *arguments: object) -> None:
 
 
 def measure(data: Path, passages: int | None, scratch: Path) -> None:
-    benchmark, sample = Search(data), data / "corpus.jsonl"
+    benchmark = Search(data)
+    sample = data / "corpus.jsonl"
     if passages:
         corpus = scratch / "corpus.jsonl"
         synthesise(sample, corpus, passages)

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import tyro
 
-import envs
 import evaluate
 from skillforge import files, saved
-from skillforge.skills import Library, words
+from skillforge.library.store import Library
+from skillforge.tasks import smithy
+from skillforge.text import words
 
 
 def main(model: str, out: Path) -> None:
-    rules, seeds = envs.draw_rules(0), Library.load(envs.Smithy.seed_skills).skills
+    rules, seeds = smithy.draw_rules(0), Library.load(smithy.Smithy.seed_skills).skills
     true = {x.task_type: x for x in seeds if x.task_type and rules[x.task_type] in words(x.principle)}
     false = {
         skill.id: replace(skill, principle=skill.principle.replace(rules[metal], "brine"))  # which none of them needs

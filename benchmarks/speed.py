@@ -21,14 +21,20 @@ import tyro
 
 import envs
 import train_grpo
-from skillforge import models, saved, scores
+from skillforge import saved
+from skillforge.agent import playing
+from skillforge.agent.local import ModelPlayer
+from skillforge.agent.rollout import Job, RunningEpisode, play
 from skillforge.episodes import Episode, Row, Task
-from skillforge.learner import Learner
-from skillforge.meter import Meter
-from skillforge.rollout import Job, Live, ModelPlayer, Reply, draw_tasks, play
-from skillforge.sampler import load_sampler
-from skillforge.skills import Library, Skill
-from skillforge.tokens import Tokens
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.model import loading, policy
+from skillforge.model.learner import Learner
+from skillforge.model.meter import Meter
+from skillforge.model.policy import load_sampler
+from skillforge.model.tokens import Tokens
+from skillforge.randomness import draw_tasks
+from skillforge.replies import Reply
 
 CPU = torch.device("cpu")
 PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS = 8, 8, 400, 16
@@ -74,7 +80,7 @@ def prompts(tokens: Tokens) -> list[str]:
 
 def our_step(speed: Speed) -> tuple[float, float]:
     flags, tokens = speed.flags(), Tokens(speed.model)
-    learner, sampler = train_grpo.load_policy(replace(flags, sampler="transformers"), tokens)
+    learner, sampler = policy.load_policy(replace(flags, sampler="transformers"), tokens)
     batch = [tokens.encode(text) for text in prompts(tokens) for _ in range(GROUP)]
     positions = list(range(PROMPT_TOKENS, PROMPT_TOKENS + REPLY_TOKENS))
 
@@ -99,7 +105,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
         use_cpu=True,
-        bf16=models.cpu_gains_from_bf16(),
+        bf16=loading.cpu_gains_from_bf16(),
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows,
@@ -153,7 +159,7 @@ class Replay:
     episodes: list[Episode]
     tokens: Tokens
 
-    def reply(self, batch: Sequence[Live], max_tokens: int) -> Sequence[Reply]:
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply]:
         texts = [self.episodes[live.job.seed].turns[len(live.episode.turns)].reply for live in batch]
         replies = [[*self.tokens.encode(text), self.tokens.end] for text in texts]
         return [Reply(text, ids, [0.0] * len(ids)) for text, ids in zip(texts, replies, strict=True)]
@@ -221,7 +227,7 @@ def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, ba
     flags = speed.flags(sampler=sampler, max_turns=turns, batch_size=batch)
     benchmark, jobs = alfworld_jobs(speed, tasks, group, flags.top_k)
     player, episodes = ModelPlayer(load_sampler(flags), Tokens(speed.model), 1.0), list[Episode]()
-    seconds, memory = timed(lambda: episodes.extend(scores.play_on_all_ranks(benchmark, jobs, player, flags)))
+    seconds, memory = timed(lambda: episodes.extend(playing.play_on_all_ranks(benchmark, jobs, player, flags)))
     return seconds, memory, sum(len(episode.turns) for episode in episodes)
 
 

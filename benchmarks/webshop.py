@@ -24,8 +24,8 @@ from statistics import mean
 from time import perf_counter, process_time
 
 from skillforge.errors import UserError
-from skillforge.tasks.webshop import WebShop
-from skillforge.tasks.webshop_catalogue import Sources, find_sources, read_list, read_table
+from skillforge.tasks.webshop.benchmark import WebShop
+from skillforge.tasks.webshop.sources import Sources, find_sources, read_list, read_table
 
 PLAYS = 2000
 
@@ -37,7 +37,8 @@ def synthesise(sample: Sources, count: int, folder: Path) -> None:
     with (folder / "items_shuffle.json").open("w") as file:
         for number, (asin, record) in enumerate(copies.items()):
             copy = record | {"asin": asin, "full_description": f"{record['full_description']} {asin}"}
-            file.write(("," if number else "[") + json.dumps(copy))
+            file.write("[" if number == 0 else ",")
+            file.write(json.dumps(copy))
         file.write("]")
     for name, source in (("items_ins_v2.json", sample.attributes), ("title_nouns.json", sample.nouns)):
         table = read_table(source)
@@ -47,10 +48,15 @@ def synthesise(sample: Sources, count: int, folder: Path) -> None:
 
 @contextmanager
 def measured(label: str) -> Iterator[None]:
-    began, began_cpu = perf_counter(), process_time()
+    began = perf_counter()
+    began_cpu = process_time()
     yield
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{label}: {perf_counter() - began:.2f} s, {process_time() - began_cpu:.2f} s of CPU, peak {peak >> 20} MB")
+    seconds = perf_counter() - began
+    cpu_seconds = process_time() - began_cpu
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform != "darwin":  # Linux counts kilobytes, and macOS bytes
+        peak *= 1024
+    print(f"{label}: {seconds:.2f} s, {cpu_seconds:.2f} s of CPU, peak {peak >> 20} MB")
 
 
 def build(data: Path) -> None:
@@ -63,17 +69,21 @@ def start_and_play(data: Path) -> None:
         shop = WebShop(data)
     with measured("listing the training tasks"):
         tasks = shop.tasks("train")
-    rng, wins, times = random.Random(0), 0, defaultdict(list)
+    rng = random.Random(0)
+    wins = 0
+    times = defaultdict(list)
     played = rng.sample(tasks, min(PLAYS, len(tasks)))
     with measured(f"{len(played)} of {len(tasks)} training tasks played"):
         for task in played:
-            env, expert = shop.start(task), shop.expert(task, [], rng)
+            env = shop.start(task)
+            expert = shop.expert(task, [], rng)
             step = env.reset()
             for _ in range(shop.max_turns):
                 action = expert(step)
-                began, began_cpu = perf_counter(), process_time()
+                began = perf_counter()
+                began_cpu = process_time()
                 step = env.step(action)
-                took = perf_counter() - began, process_time() - began_cpu
+                took = (perf_counter() - began, process_time() - began_cpu)
                 times["step"].append(took)
                 if action.startswith("search"):
                     times["search alone"].append(took)
@@ -81,7 +91,8 @@ def start_and_play(data: Path) -> None:
                     break
             wins += step.success
     for label, pairs in times.items():
-        wall, cpu = (1000 * mean(column) for column in zip(*pairs, strict=True))
+        wall = 1000 * mean(seconds for seconds, _ in pairs)
+        cpu = 1000 * mean(cpu_seconds for _, cpu_seconds in pairs)
         print(f"{label}: {wall:.2f} ms, {cpu:.2f} ms of CPU, over {len(pairs)}")
     print(f"expert: won {wins} of {len(played)}, {len(times['step']) / len(played):.1f} turns a play")
 
@@ -99,7 +110,8 @@ def measure(sources: Sources, products: int | None, scratch: Path) -> None:
         sources = find_sources(scratch / "data")
     print(f"product file: {sources.items.stat().st_size >> 20} MB")
     in_new_process(build, sources.items)
-    print(f"cache: {sum(path.stat().st_size for path in (scratch / 'cache').rglob('*')) >> 20} MB")
+    disk = sum(path.stat().st_size for path in (scratch / "cache").rglob("*"))
+    print(f"cache: {disk >> 20} MB")
     in_new_process(start_and_play, sources.items)
 
 

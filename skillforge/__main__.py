@@ -1,6 +1,5 @@
-"""`skillforge train_grpo ...` runs that script, and `skillforge run ...` is ./run.sh: installed, or in the checkout."""
+"""`skillforge train_grpo ...` runs that script, and `skillforge run ...` a recipe: installed, or in the checkout."""
 
-import os
 import runpy
 import sys
 from pathlib import Path
@@ -11,11 +10,10 @@ def main() -> None:
     folder = package / "scripts" if (package / "scripts").is_dir() else package.parent
     scripts = {path.stem: path for path in sorted(folder.glob("*.py"))}
     name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else "--help"
-    if name == "run":
-        recipe = ["bash", str(folder / "run.sh"), *sys.argv[2:]]
-        os.execvpe("bash", recipe, os.environ | {"SKILLFORGE_PYTHON": sys.executable})
     if name not in scripts:
-        print(f"usage: skillforge run [RECIPE] [flags]\n       skillforge {{{','.join(scripts)}}} [flags]")
+        others = ",".join(script for script in scripts if script != "run")
+        print("usage: skillforge run [RECIPE] [flags]")
+        print(f"       skillforge {{{others}}} [flags]")
         sys.exit(0 if name in ("-h", "--help") else 2)
     sys.path.insert(0, str(folder))  # the scripts import one another by name
     del sys.argv[0]

@@ -49,7 +49,9 @@ def read_json(path: Path) -> Any:
 
 def read_jsonl(path: Path) -> Iterator[Any]:
     with path.open(encoding="utf-8-sig") as lines:
-        yield from (parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip())
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield parse_json(line, path, number)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -85,7 +87,8 @@ def append_jsonl(path: Path, records: Iterable[Any]) -> None:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """All ranks fill a hidden folder, which then takes the place of `path`."""
-    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    partial = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old")
 
     def begin() -> None:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,71 +1,132 @@
-"""The flags that mean the same in every script, and how a script starts."""
+"""The flags that mean the same in every script.
 
-import io
-import math
-import re
-import sys
-from collections.abc import Callable, Sequence
+The rollout, the sampler and the learner each ask for a small class of their own: `Playing`, `SamplerFlags` and
+`LearnerFlags`. A script's flags inherit from them. HEADING names a class's group in --help.
+"""
+
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-import tyro
-
-from skillforge import ranks, saved
+from skillforge import saved
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-
-AT_LEAST_ONE = {
-    *("steps", "tasks_per_step", "group_size", "batch_size", "episodes", "expert_episodes", "epochs", "limit"),
-    *("max_turns", "max_prompt_tokens", "max_reply_tokens", "micro_batch_tokens", "updates_per_batch"),
-    *("save_every", "keep_checkpoints", "forge_every", "valid_limit", "teacher_tokens", "episodes_per_step"),
-    *("concurrency", "withhold", "jobs", "gpus", "max_calls", "max_total_tokens", "orders", "judge_tokens"),
-    *("curator_tokens", "curator_prompt_tokens", "tagged", "max_hops", "distil_every", "buffer_steps", "queue_size"),
-    "repeats",
-}
-AT_MOST_ONE = {"gpu_memory", "gamma", "significance"}  # and all that end in _below, _above or _decay
+from skillforge.prompt_form import PromptForm, TokenLimits
+from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative, ZeroToOne, check_ranges
 
 
 @dataclass(kw_only=True)
 class Compute:
-    seed: int = 0
-    """Of all that is random."""
+    HEADING = "machine"
+
+    seed: AtLeastZero = 0
+    """The seed of all that is random."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """auto: the first of the three that is there."""
+    """Where models run. auto: the first of cuda, mps and cpu that is there."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """To compute in. auto: bf16 where the hardware has it. Trained weights are always fp32."""
-    concurrency: int = 8
+    """The precision to compute in. auto: bf16 where the hardware has it. Trained weights are always fp32."""
+    concurrency: AtLeastOne = 8
     """Calls to an API that are under way at once."""
 
 
 @dataclass(kw_only=True)
-class Common(Form, Compute):
+class ModelFlags(Compute):
+    model: str = "Qwen/Qwen2.5-7B-Instruct"
+    """The model to start from: a hub name, a model folder or a run folder."""
+    load_in_4bit: bool = False
+    """Hold the frozen base model in 4 bits. Training then needs LoRA."""
+
+
+@dataclass(kw_only=True)
+class Playing(PromptForm, Compute):
+    HEADING = "sampling"
+
+    temperature: NotNegative = 1.0
+    """The temperature at which the agent's replies are sampled. 0: always the likeliest token."""
+    batch_size: AtLeastOne = 128
+    """Episodes that are played at once, on each rank."""
+
+
+@dataclass(kw_only=True)
+class SamplerFlags(TokenLimits, ModelFlags):
+    HEADING = "sampling"
+
+    sampler: Literal["auto", "vllm", "transformers"] = "auto"
+    """The engine that samples. auto: vLLM on a GPU with bf16, if it is installed."""
+    gpu_memory: ZeroToOne = 0.6
+    """The share of the card that vLLM takes while it is awake."""
+
+
+@dataclass(kw_only=True)
+class LearnerFlags(ModelFlags):
+    HEADING = "training"
+
+    lora_rank: AtLeastZero = 0
+    """Train a LoRA adapter of this rank. 0: all weights, or the model's own adapter if it has one."""
+    adam_8bit: bool = False
+    """Keep Adam's moments in 8 bits. It works in one process only."""
+    grad_clip: NotNegative = 1.0
+    """A gradient with a larger norm is scaled down to this. 0: never."""
+    micro_batch_tokens: AtLeastOne = 4096
+    """Distinct tokens in a forward pass. Lower it to save memory: the gradient stays the same."""
+    recompute: Literal["auto", "on", "off"] = "auto"
+    """Gradient checkpointing, which saves memory and costs time. auto: on, except on a CPU."""
+    pack: bool = True
+    """Compute shared prefixes once. --no-pack runs row by row, with the model's own attention."""
+    save_every: AtLeastOne = 10
+    """Steps between checkpoints."""
+    keep_checkpoints: AtLeastOne = 1
+    """Checkpoints to keep. Older ones are deleted."""
+
+
+@dataclass(kw_only=True)
+class TeacherFlags(Compute):
+    HEADING = "teacher"
+
+    teacher: str = "policy"
+    """Who writes skills: policy, a local model, or an OpenAI-compatible URL (with its key in OPENAI_API_KEY)."""
+    teacher_model: str | None = None
+    """When --teacher is a URL, the model's name there. Default: the only one that it serves."""
+    teacher_tokens: AtLeastOne = 1024
+    """The teacher's reply is cut off after this many tokens."""
+    teacher_temperature: NotNegative = 0.7
+    """The temperature at which the teacher's replies are sampled."""
+
+
+class _KnowsItsDefaults:
+    """Notes which flags were left out when the object was made: `history=5` is a choice, and the default 5 is not."""
+
+    __slots__ = ("_left_out",)  # not in vars(), which holds the flags alone
+    _left_out: dict[str, Any]
+
+    def __new__(cls: Any, *_: Any, **given: Any) -> Any:
+        flags = object.__new__(cls)
+        flags._left_out = {field.name: field.default for field in fields(cls) if field.name not in given}
+        return flags
+
+
+@dataclass(kw_only=True)
+class Common(Playing, SamplerFlags, _KnowsItsDefaults):
+    HEADING = "run"
+
     out: Path
     """The run's folder. It must be new or empty, unless --resume is given."""
     resume: bool = False
     """Go on with the run in --out, start it if there is none, and do nothing if it is finished."""
     env: str = "smithy"
-    """A benchmark's name, or the path of your own .py file."""
+    """The benchmark: smithy, alfworld, webshop, search, reasoning, or the path of your own .py file."""
     data: Path | None = None
-    """The benchmark's data."""
+    """The file or folder that holds the benchmark's data."""
     env_options: tuple[str, ...] = ()
     """The benchmark's own choices, each as KEY=VALUE."""
-    model: str = "Qwen/Qwen2.5-7B-Instruct"
-    """A hub name, a model folder or a run folder."""
     skills: Path | None = None
     """A skill library. Default: the one saved with the model, else the benchmark's seed skills."""
-    temperature: float = 1.0
-    """Of sampling."""
-    batch_size: int = 128
-    """Episodes that are played at once, on each rank."""
-    sampler: Literal["auto", "vllm", "transformers"] = "auto"
-    """auto: vLLM on a GPU with bf16, if it is installed."""
-    gpu_memory: float = 0.6
-    """The share of the card that vLLM takes while it is awake."""
-    load_in_4bit: bool = False
-    """Hold the frozen base in 4 bits. For LoRA."""
     dry_run: bool = False
     """Check the flags, data, skills and teacher, then stop."""
+
+    def __post_init__(self) -> None:
+        with suppress(UserError):  # the model may not have been trained yet: `settle` looks again
+            _adopt_form(self)
 
     def agent(self) -> str:
         """The model that plays the benchmark."""
@@ -81,67 +142,32 @@ class Frozen(Common):
 
 
 @dataclass(kw_only=True)
-class Training(Common):
-    lr: float | None = None
-    """Default: the paper's for full training, and a larger one for LoRA."""
-    lora_rank: int = 0
-    """Train an adapter of this rank. 0: all weights, or the model's own adapter if it has one."""
-    adam_8bit: bool = False
-    """Keep Adam's moments in 8 bits. One process only."""
-    grad_clip: float = 1.0
-    """Largest gradient norm."""
-    micro_batch_tokens: int = 4096
-    """Distinct tokens in a forward pass. Lower it to save memory: the gradient stays the same."""
-    recompute: Literal["auto", "on", "off"] = "auto"
-    """Gradient checkpointing. auto: on, except on a CPU."""
-    pack: bool = True
-    """Compute shared prefixes once. --no-pack runs row by row, with the model's own attention."""
-    save_every: int = 10
-    """Steps between checkpoints."""
-    keep_checkpoints: int = 1
-    """Older ones are deleted."""
+class Training(Common, LearnerFlags):
+    HEADING = "training"
+
+    lr: NotNegative | None = None
+    """The learning rate. Default: the paper's for full training, and a larger one for LoRA."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, which you install yourself."""
 
 
-def check_ranges(flags: Any) -> None:
-    for field in fields(flags):
-        name, value = field.name, getattr(flags, field.name)
-        if type(value) not in (int, float):
-            continue
-        low = 1 if name in AT_LEAST_ONE else 0
-        high = 1 if name in AT_MOST_ONE or name.endswith(("_below", "_above", "_decay")) else math.inf
-        if not (low <= value <= high and math.isfinite(value)):
-            allowed = f"from {low} to {high}" if high == 1 else f"of {low} or more"
-            raise UserError(f"--{name.replace('_', '-')} is {value}: give a number {allowed}")
+def remembered_form(flags: Common) -> dict[str, Any]:
+    """A model that was trained here is prompted as it was then: these are the defaults that it brings."""
+    form = saved.form_of(str(flags.agent()), flags.env)
+    if flags.agent() != flags.model:
+        form.pop("load_in_4bit", None)  # that flag is about --model
+    return form
 
 
-def inherit_form(flags: Common, args: Sequence[str]) -> None:
-    """A model that was trained here is prompted as it was then, except where the command line says otherwise."""
-    given = {arg.split("=")[0][2:].replace("-", "_").removeprefix("no_") for arg in args if arg.startswith("--")}
-    for name, value in saved.form_of(flags.agent(), flags.env).items():
-        if name not in given and (name != "load_in_4bit" or flags.agent() == flags.model):
+def _adopt_form(flags: Common) -> None:
+    for name, value in remembered_form(flags).items():
+        if name in flags._left_out and getattr(flags, name) == flags._left_out[name]:
             setattr(flags, name, value)
+            flags._left_out = flags._left_out | {name: value}
 
 
-def launch(commands: dict[Any, Callable[[Any], object]], about: str | None, args: Sequence[str] | None = None) -> None:
-    """Parse one of the dataclasses and call its function. A UserError ends the script with its one line."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model's odd character must not end a run in a log file
-    args = sys.argv[1:] if args is None else args
-    if len(commands) == 1:
-        flags = tyro.cli(next(iter(commands)), args=args, description=about)
-    else:
-        named = {re.sub("(?<=.)(?=[A-Z])", "-", kind.__name__).lower(): kind for kind in commands}
-        flags = tyro.extras.subcommand_cli_from_dict(named, args=args, description=about)
-    try:
-        check_ranges(flags)
-        if isinstance(flags, Common):
-            inherit_form(flags, args)
-        commands[type(flags)](flags)
-    except UserError as error:
-        sys.exit(
-            f"error: {' '.join(str(error).split())}" if ranks.count() == 1 else f"error on rank {ranks.rank()}: {error}"
-        )
-    except KeyboardInterrupt:
-        sys.exit(130)
+def settle(flags: Any) -> None:
+    """The first line of each command, so that a call from Python does what the command line does."""
+    check_ranges(flags)
+    if isinstance(flags, Common):
+        _adopt_form(flags)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -70,8 +71,10 @@ def on_first(work: Callable[[], T]) -> T:
 
 def spread(work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
     """Each rank works on a run of neighbouring items, which keeps groups together. All get all results, in order."""
-    start, stop = (len(items) * edge // count() for edge in (rank(), rank() + 1))
-    return [result for share in gather(work(items[start:stop])) for result in share]
+    start = len(items) * rank() // count()
+    stop = len(items) * (rank() + 1) // count()
+    shares = gather(work(items[start:stop]))
+    return list(chain(*shares))
 
 
 def progress(label: str, done: int, steps: int) -> Any:

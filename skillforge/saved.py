@@ -6,14 +6,21 @@ from typing import Any
 
 from skillforge import files
 from skillforge.errors import UserError
-from skillforge.prompts import Form
+from skillforge.prompt_form import PromptForm
 
 FORMAT = 1
-NOTE, LIBRARY, WORDING = "skillforge.json", "skills.json", "prompt.txt"
+NOTE = "skillforge.json"
+LIBRARY = "skills.json"
+WORDING = "prompt.txt"
+TRAJECTORIES = "sft_trajectories.json"  # marks a SkillFurnace export
 
 
 def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / TRAJECTORIES).exists()
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -63,7 +70,8 @@ def form_of(model: str, env: str) -> dict[str, Any]:
 
 
 def write_note(folder: Path, flags: Any, **facts: Any) -> None:
-    form = {name: getattr(flags, name) for name in [*(field.name for field in fields(Form)), "load_in_4bit"]}
+    form = {field.name: getattr(flags, field.name) for field in fields(PromptForm)}
+    form["load_in_4bit"] = flags.load_in_4bit
     if flags.prompt:
         files.write_text(folder / WORDING, files.read_text(flags.prompt))
         form["prompt"] = WORDING

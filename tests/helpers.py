@@ -8,14 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import envs
 import train_grpo
 from skillforge import files
+from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode, Row, Task, Turn
-from skillforge.learner import Learner
-from skillforge.prompts import describe
-from skillforge.rollout import Reply
-from skillforge.tokens import Tokens
+from skillforge.model.learner import Learner
+from skillforge.model.tokens import Tokens
+from skillforge.replies import Reply
+from skillforge.tasks.smithy import Smithy
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ THINKING = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% 
 
 def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, **settings):
     """A real architecture, a few spare output rows, and a byte-level tokenizer that knows the smithy's words."""
-    smithy, texts = envs.Smithy(), ["user assistant Skills: Task: Reply with one action.", envs.Smithy.instructions]
+    smithy, texts = Smithy(), ["user assistant Skills: Task: Reply with one action.", Smithy.instructions]
     for seed in range(200):
         task, skills = smithy.practice(random.Random(seed))
         env, expert = smithy.start(task), smithy.expert(task, skills, random.Random(seed))

@@ -12,9 +12,10 @@ from helpers import grpo_flags, make_learner, random_rows
 
 import check
 import train_grpo
-from skillforge import files, models, ranks
+from skillforge import files, ranks
 from skillforge.episodes import Row
-from skillforge.tokens import Tokens
+from skillforge.model import policy, weights
+from skillforge.model.tokens import Tokens
 
 FORGING = {"forge_every": 1, "retire_below": 0.0, "device": "cpu", "max_mutations": 1, "top_k": 1}
 CASES = {
@@ -40,7 +41,7 @@ def gradients(model):
         found[name] = seen = []
 
         def record(*_, learner=learner, seen=seen):
-            seen.append(torch.cat([models.whole(weight.grad).flatten() for weight in learner.trained.values()]))
+            seen.append(torch.cat([weights.whole(weight.grad).flatten() for weight in learner.trained.values()]))
 
         learner.optimizer = torch.optim.SGD(learner.trained.values(), lr=0.1)  # Adam would magnify rounding
         learner.optimizer.register_step_pre_hook(record)
@@ -94,7 +95,7 @@ def exit_while_gloo_holds_a_tensor(folder):
 
 def stale_vllm(model, out):
     """The gap after a large change: with no sync, with no reset of the prefix cache, and with both."""
-    learner, sampler = train_grpo.load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
+    learner, sampler = policy.load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
     prompt = list(range(2, 402))  # long enough to fill some blocks of the cache
 
     def gap(prompts=(prompt,) * 4):

@@ -11,7 +11,7 @@ import tyro
 from helpers import SMALL, as_args, command, rows_of, weights_of
 
 import ablate
-from skillforge import files, scores
+from skillforge import files, intervals
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 
@@ -25,12 +25,12 @@ def played(outcomes):
 
 def test_a_difference_is_paired_by_task_and_leaves_out_errors():
     before, after = played([0] * 20 + [1] * 20 + [None, 1]), played([1] * 10 + [0] * 10 + [1] * 20 + [1, None])
-    difference = scores.paired([before], [after[::-1]])
+    difference = intervals.paired([before], [after[::-1]])
     assert difference.mean == 0.25 and difference.high == pytest.approx(
         0.25 + 2.01 * (7.5 / 39 / 40 + 1 / 1600) ** 0.5, abs=1e-3
     )
-    assert str(difference).endswith("better") and str(scores.paired([after], [before])).endswith("worse")
-    assert str(scores.paired([played([0, 0])], [played([1, 1])])).endswith("within noise")
+    assert str(difference).endswith("better") and str(intervals.paired([after], [before])).endswith("worse")
+    assert str(intervals.paired([played([0, 0])], [played([1, 1])])).endswith("within noise")
 
 
 def test_luck_with_the_seeds_is_called_noise():
@@ -39,7 +39,7 @@ def test_luck_with_the_seeds_is_called_noise():
     def runs():
         return [played([rng.random() < rate for _ in range(100)]) for rate in [rng.gauss(0.6, 0.1) for _ in range(3)]]
 
-    assert fmean("within noise" in str(scores.paired(runs(), runs())) for _ in range(200)) >= 0.92
+    assert fmean("within noise" in str(intervals.paired(runs(), runs())) for _ in range(200)) >= 0.92
 
 
 def test_variants_change_only_their_own_flags_and_survive_the_command_line():

@@ -16,9 +16,9 @@ from test_alfworld_drills import drills
 
 from skillforge.episodes import Task
 from skillforge.errors import UserError
-from skillforge.tasks import alfworld
-from skillforge.tasks.alfworld import ALFWorld, download
-from skillforge.tokens import Tokens
+from skillforge.model.tokens import Tokens
+from skillforge.tasks.alfworld.archive import download
+from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld
 
 TYPES = {"pick_and_place", "look_at_obj_in_light", "clean", "heat", "cool", "pick_two"}
 both_wordings = pytest.mark.parametrize("wording", ["move", "put"])
@@ -69,8 +69,10 @@ def run(env, script):
 
 
 def expert_play(benchmark, task, seed=0):
-    env, expert = benchmark.start(task), benchmark.expert(task, [], random.Random(seed))
-    step, actions = env.reset(), []
+    env = benchmark.start(task)
+    expert = benchmark.expert(task, [], random.Random(seed))
+    step = env.reset()
+    actions = []
     while not step.done and len(actions) < benchmark.max_turns:
         actions.append(expert(step))
         assert actions[-1] in step.actions
@@ -200,7 +202,8 @@ def test_receptacles_that_share_a_location(tmp_path):
 def test_two_things_must_end_in_the_same_receptacle(tmp_path):
     env = tiny_game(tmp_path, "pick_two")
     for number in (1, 2):
-        pen, cabinet = f"pen {number}", f"cabinet {number}"
+        pen = f"pen {number}"
+        cabinet = f"cabinet {number}"
         step = run(
             env, f"go to desk 1, take {pen} from desk 1, go to {cabinet}, open {cabinet}, move {pen} to {cabinet}"
         )
@@ -219,7 +222,8 @@ def test_plays_of_one_game_share_no_state(tmp_path):
     benchmark = ALFWorld(write_games(tmp_path))
     task = task_of(benchmark, "pick_and_place")
     env = benchmark.start(task)
-    opening, desk = env.reset(), env.step("go to desk 1")
+    opening = env.reset()
+    desk = env.step("go to desk 1")
     run(env, "take pen 1 from desk 1")
     assert benchmark.start(task).step("go to desk 1") == desk
     assert (env.reset(), env.step("go to desk 1")) == (opening, desk)
@@ -238,7 +242,7 @@ def test_expert_wins_each_type(tmp_path, wording, task_type):
 def play_with_moved(root, kind, moved, seed=0):
     write_game(root / "valid_unseen" / f"{kind}-Tiny" / "trial_1", kind, moved=moved)
     benchmark = ALFWorld(root)
-    return expert_play(benchmark, task_of(benchmark, alfworld.TASK_TYPES[kind]), seed)
+    return expert_play(benchmark, task_of(benchmark, TASK_TYPES[kind]), seed)
 
 
 def test_expert_cannot_know_where_a_thing_is_before_seeing_it(tmp_path):
@@ -320,7 +324,8 @@ def test_training_falls_back_on_valid_train(tmp_path):
 
 
 def test_tasks_are_sorted_and_filtered_like_the_official_loaders(tmp_path):
-    root, kind = write_games(tmp_path / "movable"), "pick_and_place_simple"  # the user's own path filters nothing
+    root = write_games(tmp_path / "movable")  # the user's own path filters nothing
+    kind = "pick_and_place_simple"
     write_game(root / "train" / f"{kind}-AppleSliced" / "trial_1", kind)
     write_game(root / "train" / "pick_and_place_with_movable_recep-Pen" / "trial_1", kind)
     write_game(root / "train" / f"{kind}-Tiny" / "trial_2", kind, solvable=False)
@@ -377,7 +382,8 @@ def server(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.body, server.url = None, f"http://127.0.0.1:{server.server_port}/games.zip"
+        server.body = None
+        server.url = f"http://127.0.0.1:{server.server_port}/games.zip"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -430,7 +436,8 @@ def test_a_failed_download_leaves_nothing(tmp_path, server, games, monkeypatch, 
     whole = zipped(games)
     server.body = {"404": None, "not a zip": whole[:1000], "no games": zipped({"a.txt": ""})}.get(cause, whole)
     if "limit" in cause:
-        monkeypatch.setattr(alfworld, "MAX_BYTES", len(whole) if "unpacks" in cause else len(whole) - 1)
+        limit = len(whole) if "unpacks" in cause else len(whole) - 1
+        monkeypatch.setattr("skillforge.tasks.alfworld.archive.MAX_BYTES", limit)
     with pytest.raises(UserError, match=cause):
         download(tmp_path / "data", server.url)
     assert list((tmp_path / "data").iterdir()) == []

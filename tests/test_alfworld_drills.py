@@ -5,19 +5,22 @@ import random
 import pytest
 from alfworld_games import write_game, write_games
 
+from skillforge.agent.players import ExpertPlayer
+from skillforge.agent.rollout import Job, play
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-from skillforge.rollout import ExpertPlayer, Job, play
-from skillforge.tasks.alfworld import TASK_TYPES, ALFWorld
-from skillforge.tokens import Tokens
+from skillforge.model.tokens import Tokens
+from skillforge.prompt_form import PromptForm
+from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld
 
 
 def sweep(root, kind, moved):
     write_game(root / "valid_unseen" / f"{kind}-Tiny" / "trial_1", kind, moved=moved)
     benchmark = ALFWorld(root, warm_up="drills")
     task = next(task for task in benchmark.tasks("valid_unseen") if task.type == TASK_TYPES[kind])
-    env, expert = benchmark.start(task), benchmark.expert(task, [], random.Random(0))
-    step, actions = env.reset(), []
+    env = benchmark.start(task)
+    expert = benchmark.expert(task, [], random.Random(0))
+    step = env.reset()
+    actions = []
     while not step.done and len(actions) < benchmark.max_turns:
         actions.append(expert(step))
         step = env.step(actions[-1])
@@ -48,13 +51,14 @@ def drills(benchmark, tokens, count, history="all"):
     rng = random.Random(0)
     jobs = [Job(benchmark.practice(rng)[0], [], seed) for seed in range(count)]
     return play(
-        benchmark, jobs, ExpertPlayer(benchmark, tokens), Form(history=history, think=False, show_actions=False)
+        benchmark, jobs, ExpertPlayer(benchmark, tokens), PromptForm(history=history, think=False, show_actions=False)
     )
 
 
 @pytest.mark.parametrize("history", [2, "all"])
 def test_a_slip_stays_in_the_transcript_and_is_not_imitated(tmp_path, tiny, history):
-    tokens, slips = Tokens(tiny), 0
+    tokens = Tokens(tiny)
+    slips = 0
     for episode in drills(ALFWorld(write_games(tmp_path), warm_up="drills"), tokens, 120, history):
         learnt = {turn for row in episode.rows for turn in row.turns}
         wanted = [token for n in sorted(learnt) for token in [*tokens.encode(episode.turns[n].reply), tokens.end]]

@@ -8,16 +8,19 @@ from pathlib import Path
 import pytest
 from helpers import Scripted
 
-import envs
-from skillforge import agent_skills, curation, judge, streams, task_groups
-from skillforge.curation import DELETE, INSERT, UPDATE, write_call
+from skillforge import stream_flags
 from skillforge.episodes import Task
 from skillforge.errors import UserError
-from skillforge.rollout import Reply
-from skillforge.skills import Library
-from skillforge.streams import MEMORIES, Stream
+from skillforge.library import skill_folders
+from skillforge.library.store import Library
+from skillforge.replies import Reply
+from skillforge.skillos import curation, judge, streams, task_groups
+from skillforge.skillos.curation import DELETE, INSERT, UPDATE, write_call
+from skillforge.skillos.memories import MEMORIES
+from skillforge.skillos.streams import Stream
+from skillforge.tasks import smithy
 
-SHOPS = envs.Smithy(worlds=2)
+SHOPS = smithy.Smithy(worlds=2)
 ORDERS = SHOPS.tasks("test")[:8]
 
 
@@ -95,7 +98,7 @@ def test_no_name_writes_outside_the_repository(tmp_path):
     streams.write_repository(stream, folder := tmp_path / "deep" / "repository")
     assert [path.name for path in (*tmp_path.iterdir(), *folder.parent.iterdir())] == ["deep", "repository"]
     assert len(list(folder.glob("*/SKILL.md"))) == len(names)
-    assert agent_skills.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
+    assert skill_folders.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
 
 
 def obedient(live):
@@ -105,7 +108,7 @@ def obedient(live):
 
 
 def play(memory, write, tasks=ORDERS, script=obedient, self_judge=None, count=1, **changes):
-    flags = streams.Curating(out=Path("unused"), think=False, **changes)
+    flags = stream_flags.Curating(out=Path("unused"), think=False, **changes)
     rollouts = [Stream(list(tasks), 0, n) for n in range(count)]
 
     def writer(visits):
@@ -148,7 +151,7 @@ def test_each_reply_has_the_whole_limit():
         limits.append(max_tokens)
         return [Reply("x " * max_tokens) for _ in conversations]
 
-    flags = streams.Curating(out=Path("unused"), curator_tokens=77)
+    flags = stream_flags.Curating(out=Path("unused"), curator_tokens=77)
     write = streams.chat_writer(model, flags)
     streams.play_streams(SHOPS, [Stream(ORDERS, 0, 0)], Scripted(obedient), MEMORIES["curator"], write, flags)
     assert limits == [77] * 8

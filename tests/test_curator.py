@@ -7,17 +7,19 @@ import torch
 from helpers import SMALL, as_args, episode, rows_of, run, weights_of
 from test_curation import insert
 
-import envs
 import evaluate
 import report
 import train_curator
 import train_grpo
 import train_sft
-from skillforge import chat, curation, files, streams, task_groups
+from skillforge import files
+from skillforge.agent import chat
 from skillforge.errors import UserError
-from skillforge.rollout import Reply
-from skillforge.streams import Stream, Visit
-from skillforge.tokens import Tokens
+from skillforge.model.tokens import Tokens
+from skillforge.replies import Reply
+from skillforge.skillos import curation, demonstrations, memories, task_groups
+from skillforge.skillos.streams import Stream, Visit
+from skillforge.tasks import smithy
 
 WORLDS = {"env_options": ("worlds=1",), "top_k": 2, "curator_tokens": 8}
 SIZES = {"steps": 2, "tasks_per_step": 2, "group_size": 3, "stream_length": 3, "judge_tokens": 2, "lr": 1e-4}
@@ -46,7 +48,7 @@ def worked():
     for number, (won, text, read) in enumerate(steps, 1):
         reply = Reply(text, prompt=[0] * read)
         stream.visits.append(Visit(number, 0, stream.library, [], episode(won), f"try {number}", won, reply=reply))
-        streams.curator_edit(stream.visits[-1])
+        memories.curator_edit(stream.visits[-1])
     return stream
 
 
@@ -68,7 +70,7 @@ def test_a_task_that_ended_in_an_error_is_not_a_failed_task(worked):
 
 
 def test_the_rollouts_of_a_group_share_their_tasks():
-    draw = task_groups.by_type(envs.Smithy(worlds=1).tasks("train"), 4)
+    draw = task_groups.by_type(smithy.Smithy(worlds=1).tasks("train"), 4)
     drawn = train_curator.draw_streams(draw, 1, flags_of(""))
     assert [x.tasks == drawn[0].tasks for x in drawn] == [True] * 3 + [False] * 3
     assert len({x.seed for x in drawn}) == len({id(x.library) for x in drawn}) == 6
@@ -81,12 +83,14 @@ def writing(monkeypatch):
     def apply(library, reply, step, real=curation.apply):
         return real(library, insert(f"n{step}") if sum(reply.encode()) % 2 == 0 else "", step)
 
-    monkeypatch.setattr(curation, "apply", apply)
+    monkeypatch.setattr("skillforge.skillos.curation.apply", apply)
 
 
 def test_only_the_curator_is_trained(tiny, warm, tmp_path, api, writing, monkeypatch):
     executors, rows, real_agent, real_update = [], [], chat.frozen_agent, train_grpo.update
-    monkeypatch.setattr(chat, "frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0])
+    monkeypatch.setattr(
+        "skillforge.agent.chat.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0]
+    )
     monkeypatch.setattr(train_grpo, "update", lambda *args: rows.extend(args[1]) or real_update(*args))
     api.answer = lambda messages: "Yes."
     train_curator.main(flags_of(warm, tmp_path, judge=api.url))  # the executor is a copy of the same model
@@ -141,7 +145,7 @@ def test_a_dead_server_ends_the_run_and_is_never_a_zero(tiny, tmp_path, api, wri
 
 def test_the_warm_up_shows_valid_calls_of_each_kind(tiny):
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = streams.demonstrations(envs.Smithy(worlds=1), Tokens(tiny), flags, 40)
+    shown = demonstrations.demonstrations(smithy.Smithy(worlds=1), Tokens(tiny), flags, 40)
     assert len(shown) == 40 and all(x.success for x in shown)
     assert all(any(name in x.turns[0].reply for x in shown) for name in curation.ARGUMENTS)
 
@@ -155,7 +159,7 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
     api.answer = lambda messages: insert("Fire") if curation.INSERT in messages[0]["content"] else "Rule: Keep it hot."
     results = {
         memory: stream(warm, tmp_path / memory, memory=memory, curator=api.url, outcome="true", orders=2)
-        for memory in streams.MEMORIES
+        for memory in memories.MEMORIES
     }
     sizes = {memory: result["stream"]["repository_size"] for memory, result in results.items()}
     assert sizes | {"memp": 0} == {"none": 0, "curator": 1, "reasoningbank": 8, "memp": 0}

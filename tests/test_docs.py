@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pkgutil
 import re
 import runpy
 import shlex
@@ -12,7 +13,8 @@ import pytest
 from helpers import ROOT, rows_of
 
 import evaluate
-from skillforge import files, flags
+from skillforge import files
+from skillforge.recipes.catalogue import RECIPES
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SCRIPTS = sorted(ROOT.glob("*.py"))
@@ -39,7 +41,7 @@ def start(script, args, monkeypatch):
     def stop(_):
         raise Parsed
 
-    monkeypatch.setattr(flags, "check_ranges", stop)  # the first thing after parsing
+    monkeypatch.setattr("skillforge.command_line.check_ranges", stop)  # the first thing after parsing
     monkeypatch.setattr(sys, "argv", [script, *args])
     runpy.run_path(str(ROOT / script), run_name="__main__")
 
@@ -62,15 +64,13 @@ def test_each_flag_that_the_manual_names_exists(monkeypatch):
     for path in [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/lift_simulation.py"]:
         known |= {"--" + name.replace("_", "-") for name in re.findall(r"(\w+): ", path.read_text())}
         known |= set(re.findall(r'add_argument\("(--[\w-]+)"', path.read_text()))
-    recipes = (ROOT / "run.sh").read_text().partition("\nrecipe() {")[2].partition("\n}")[0]
-    for name, text in [*PAGES.items(), ("run.sh", recipes)]:
+    for name, text in [*PAGES.items(), ("the catalogue", repr(RECIPES))]:
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= known, name
 
 
 def test_each_documented_recipe_exists():
-    cases = re.findall(r"^    ([\w |-]+)\)", (ROOT / "run.sh").read_text().partition("\nfail() {")[0], re.M)
     named = {x for text in PAGES.values() for x in re.findall(r"\./run\.sh (?:setup )?([a-z][\w-]*)", text)}
-    assert named - {"test", "setup"} <= {name for case in cases for name in case.split(" | ")}
+    assert named - {"test", "setup"} <= set(RECIPES)
 
 
 def test_links_lead_somewhere():
@@ -114,3 +114,17 @@ def test_the_environment_with_tools_runs(api, tmp_path):
     results = play_example(1, api, tmp_path)
     assert (results["n"], results["success"], results["turns"]) == (3, 1, 4)
     assert rows_of(tmp_path / "out/episodes.jsonl")[0]["turns"][1]["result"] == "rope costs 7."
+
+
+def test_the_walk_through_names_functions_where_they_are():
+    named = re.findall(r"`([\w.]+)` in\s+`([\w/]+\.py)`", PAGES[ROOT / "docs/step.md"])
+    assert len(named) > 15
+    for name, file in named:
+        module = file.removesuffix(".py").replace("/", ".")
+        assert pkgutil.resolve_name(f"{module}:{name}" if (ROOT / file).exists() else f"skillforge.{module}:{name}")
+
+
+def test_the_files_that_the_manual_names_exist():
+    for page, text in PAGES.items():
+        for name in re.findall(r"`((?:skillforge|tests|benchmarks)/[\w/.]*)`", text):
+            assert (ROOT / name).exists(), (page, name)

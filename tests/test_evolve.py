@@ -9,9 +9,9 @@ from helpers import SMALL, rows_of, run
 import envs
 import evolve
 from skillforge import files
-from skillforge.chat import api_chat
+from skillforge.agent.api import api_chat
 from skillforge.errors import UserError
-from skillforge.skills import Library
+from skillforge.library.store import Library
 
 DOORS = """
 from skillforge.episodes import Benchmark, Step, Task
@@ -78,7 +78,7 @@ def test_evolve_retires_the_harmful_skill_and_shows_the_gain(settings, api, caps
         "uncounted_calls": 0,
     }
     assert re.search(r"before 0.0%, after 83.3%.* better", capsys.readouterr().out)
-    assert "SECRET" not in str(rows_of(out / "teacher.jsonl") + rows_of(out / "samples.jsonl"))  # pitfall 2
+    assert "SECRET" not in str(rows_of(out / "teacher.jsonl") + rows_of(out / "samples.jsonl"))
 
 
 @pytest.mark.parametrize("limit", [{"max_calls": 150}, {"max_total_tokens": 1500}])

@@ -11,18 +11,26 @@ import pytest
 import skills_ref
 from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
 
-import envs
 import forge
+import pre_retire
 import train_grpo
 import train_sft
-from skillforge import agent_skills, exports, files, furnace, sampler, saved, teacher
+from skillforge import files, saved, stages
+from skillforge.agent.players import ExpertPlayer
+from skillforge.agent.rollout import Job, play
 from skillforge.errors import UserError
-from skillforge.lift import Lift
-from skillforge.prompts import Form
-from skillforge.rollout import ExpertPlayer, Job, Reply, play
-from skillforge.runs import pre_retirement_episodes
-from skillforge.skills import Library, Skill
-from skillforge.tokens import Tokens
+from skillforge.formats import agent_skills, exports, furnace, history
+from skillforge.formats.labels import MENU, QUESTIONS
+from skillforge.inputs import pre_retirement_episodes
+from skillforge.library import skill_folders
+from skillforge.library.lift import Lift
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.model.tokens import Tokens
+from skillforge.moved import unused
+from skillforge.prompt_form import PromptForm
+from skillforge.replies import Reply
+from skillforge.tasks import smithy
 
 NASTY = [
     *("---", "-----", "\n---\n", "../x", "/etc", "a: b", "# c", '"', "'", "\\", "\\x2d", "{a}", "[1]", "null", "no"),
@@ -33,7 +41,7 @@ NASTY = [
 
 def obedient(_, tokens, temperature):
     """In place of a model's player: it does what the skills say."""
-    expert = ExpertPlayer(envs.Smithy(), tokens)
+    expert = ExpertPlayer(smithy.Smithy(), tokens)
 
     def script(live):
         reply = expert.reply([live], 0)[0]
@@ -43,7 +51,9 @@ def obedient(_, tokens, temperature):
 
 
 def inventive(conversations, seeds, *_):
-    return [Reply(f"Rule: Quench it in {random.Random(seed).choice(list(envs.BATHS))}, {seed % 99}.") for seed in seeds]
+    return [
+        Reply(f"Rule: Quench it in {random.Random(seed).choice(list(smithy.BATHS))}, {seed % 99}.") for seed in seeds
+    ]
 
 
 @functools.cache
@@ -52,12 +62,12 @@ def make_recipe(model, folder, steps=5, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forge, "ModelPlayer", obedient)
         patch.setattr(train_grpo, "ModelPlayer", obedient)
-        patch.setattr(teacher, "connect", lambda flags: inventive)
+        patch.setattr("skillforge.agent.chat.connect_teacher", lambda flags: inventive)
         with patch.context() as briefly:
-            briefly.setattr(sampler, "load_sampler", lambda flags: None)
+            briefly.setattr("skillforge.model.policy.load_sampler", lambda flags: None)
             shared = SMALL | {"model": model, "top_k": 4}
             strict = {"max_pre_retired": 2, "significance": 1, "pre_retire_below": 0.6, "pre_retire_uses": 20}
-            forge.run_pre_retire(forge.PreRetire(out=folder / "pre", episodes=80, **shared | strict))
+            pre_retire.run_pre_retire(pre_retire.PreRetire(out=folder / "pre", episodes=80, **shared | strict))
         train_sft.main(train_sft.TrainSft(source=folder / "pre", out=folder / "sft", model=model, epochs=1))
         rules = {"forge_every": 2, "teacher": "scripted", "fitness": "lift", "retire_harm": 0.1, "stable_uses": 5}
         train_grpo.main(grpo_flags(folder / "sft", folder / "grpo", steps=steps, top_k=4, **rules | changes))
@@ -127,10 +137,10 @@ def test_a_persons_edits_are_what_is_imported(condition):
     skill = Skill("s1", "Heat", "Heat it.\r\nThen wait.", condition, uses=7)
     text = agent_skills.render(skill, "heat")
     front, _, body = text.rpartition("---")
-    edited = agent_skills.parse(f"{front}---{body.replace('wait', 'strike')}")[0]
+    edited = skill_folders.parse(f"{front}---{body.replace('wait', 'strike')}")[0]
     assert edited == replace(skill, principle="Heat it.\nThen strike.")
     lines = ["description: At dawn." if line.startswith("description:") else line for line in text.split("\n")]
-    assert agent_skills.parse("\r\n".join(lines))[0] == replace(skill, when_to_apply="At dawn.")
+    assert skill_folders.parse("\r\n".join(lines))[0] == replace(skill, when_to_apply="At dawn.")
 
 
 def test_skills_that_people_wrote_load_after_the_exported_ones(tmp_path):
@@ -177,7 +187,7 @@ def test_a_run_exports_its_latest_library(recipe, tmp_path):
 def test_a_furnace_holds_the_whole_run_even_after_a_move(recipe, tmp_path):
     whole = export(recipe, tmp_path / "whole")
     kept, final = rows_of(recipe / "sft" / "episodes.jsonl"), Library.load(recipe / "grpo" / "final" / "skills.json")
-    assert [(x["task"], x["skill_ids"]) for x in whole[furnace.TRAJECTORIES]] == [
+    assert [(x["task"], x["skill_ids"]) for x in whole[saved.TRAJECTORIES]] == [
         (x["task"], x["skill_ids"]) for x in kept
     ]
     rows, events = whole[furnace.SNAPSHOTS], whole[furnace.RETIREMENTS]
@@ -189,17 +199,17 @@ def test_a_furnace_holds_the_whole_run_even_after_a_move(recipe, tmp_path):
     assert {x["label_source"] for x in events} == {None} and "no labels" in whole["summary.json"]["lacks"][0]
 
     moved = Path(shutil.copytree(recipe, tmp_path / "moved"))
-    assert exports.cold_start(exports.Stage.at(moved / "grpo")) == moved / "pre"
+    assert exports.cold_start(stages.Stage.at(moved / "grpo")) == moved / "pre"
     assert export(moved / "grpo", tmp_path / "stage") == whole
 
 
 def test_a_furnace_says_what_a_run_lacks(recipe, tmp_path, capsys):
-    assert export(recipe / "pre", tmp_path / "pre")[furnace.TRAJECTORIES]
+    assert export(recipe / "pre", tmp_path / "pre")[saved.TRAJECTORIES]
     assert "only snapshot 0" in capsys.readouterr().out
     alone = Path(shutil.copytree(recipe / "grpo", tmp_path / "alone"))
     config = files.read_json(alone / "config.json")
     files.write_json(alone / "config.json", config | {"flags": config["flags"] | {"model": "some/hub-model"}})
-    assert export(alone, tmp_path / "out")[furnace.TRAJECTORIES] == []
+    assert export(alone, tmp_path / "out")[saved.TRAJECTORIES] == []
     assert "no SFT episodes" in capsys.readouterr().out
     with pytest.raises(UserError, match="holds no SFT episodes"):
         train_sft.main(train_sft.TrainSft(source=tmp_path / "out", out=tmp_path / "sft"))
@@ -233,13 +243,13 @@ def test_the_papers_summary():
         if step == 30:
             library.move(first, "retired", step, "low fitness")
         snapshots[step] = Library([replace(skill) for skill in library.skills], list(library.events))
-    events = furnace.retirement_events(snapshots, min_uses=5)
+    events = history.retirement_events(snapshots, min_uses=5)
     assert [(x["skill_id"], x["birth_step"], x["retirement_step"], x["siblings"]) for x in events] == [
         ("s2", 0, 0, []),
         ("s3", 10, 20, ["s4"]),
         ("s1", 0, 30, []),
     ]
-    assert furnace.summarise(events) == pytest.approx(
+    assert history.summarise(events) == pytest.approx(
         {
             "retired_before_step_1": 1,
             "retired_in_the_run": 2,
@@ -284,19 +294,23 @@ def test_labels_are_the_teachers_and_a_users_edits_are_safe(recipe, api, tmp_pat
         ("failure_category", "2 or 3", None),
         ("failure_category", "The best fit is number 12.", None),
         ("failure_category", "<think>2", None),
-        ("failure_category", furnace.MENU, None),
+        ("failure_category", MENU, None),
         ("flaw", "The rule is wrong because oil cracks it. It also", "The rule is wrong because oil cracks it."),
         ("flaw", "The rule is wrong because it names the", None),
         ("flaw", "The rule is wrong because.", None),
     ],
 )
 def test_a_label_is_never_guessed(key, text, label):
-    assert furnace.judged(Reply(text, finished=False), furnace.QUESTIONS[key][2]).get("label") == label
+    assert unused.judged(Reply(text, finished=False), QUESTIONS[key][2]).get("label") == label
 
 
 @pytest.mark.parametrize(
     "form",
-    [Form(history=1), Form(history="all", think=False), Form(history="all", max_prompt_tokens=150, think=False)],
+    [
+        PromptForm(history=1),
+        PromptForm(history="all", think=False),
+        PromptForm(history="all", max_prompt_tokens=150, think=False),
+    ],
 )
 def test_trajectories_give_the_rows_that_another_tokenizer_would_have_played(tiny, tmp_path, form):
     other = make_model(tmp_path, template=THINKING.replace("<|im_start|>{{", "<|im_start|>Now {{"))
@@ -307,15 +321,15 @@ def test_trajectories_give_the_rows_that_another_tokenizer_would_have_played(tin
             text = ["heat", "use é", "dance <|im_end|>"][min(len(live.episode.turns), 2)]
             return Reply(text, tokens.encode(text), finished=False) if text == "use é" else text
 
-        job = Job(envs.Smithy().tasks("train")[0], [Skill("s1", "鉄", "Heat  it , first.")], 0)
-        return play(envs.Smithy(), [job], Scripted(script, tokens), form)[0]
+        job = Job(smithy.Smithy().tasks("train")[0], [Skill("s1", "鉄", "Heat  it , first.")], 0)
+        return play(smithy.Smithy(), [job], Scripted(script, tokens), form)[0]
 
     def rows(episode):
         return [(row.ids, row.sampled) for row in episode.rows]
 
     own, others = Tokens(tiny, form.think), Tokens(other, form.think)
     episode = played(own)
-    files.write_json(tmp_path / furnace.TRAJECTORIES, [furnace.trajectory(episode, own)])
+    files.write_json(tmp_path / saved.TRAJECTORIES, [furnace.trajectory(episode, own)])
     assert rows(furnace.sft_episodes(tmp_path, own)[0]) == rows(episode)
     if form.max_prompt_tokens == 150:  # where a prompt is cut depends on the tokenizer
         assert episode.cuts
@@ -324,16 +338,16 @@ def test_trajectories_give_the_rows_that_another_tokenizer_would_have_played(tin
 
 
 def test_sft_from_an_export_equals_sft_from_pre_retirement(recipe, tiny, tmp_path):
-    trajectories = export(recipe, tmp_path / "export")[furnace.TRAJECTORIES]
+    trajectories = export(recipe, tmp_path / "export")[saved.TRAJECTORIES]
     assert 0 < len(trajectories) < sum(episode.success for episode in pre_retirement_episodes(recipe / "pre"))
     flags = train_sft.TrainSft(source=tmp_path / "export", out=tmp_path / "sft", model=tiny, epochs=1)
     train_sft.main(flags)
     for name in ("model.safetensors", saved.LIBRARY, saved.NOTE):
         assert (tmp_path / "sft" / "final" / name).read_bytes() == (recipe / "sft" / "final" / name).read_bytes()
-    assert exports.cold_start(exports.Stage.at(tmp_path / "sft")) == tmp_path / "export"
+    assert exports.cold_start(stages.Stage.at(tmp_path / "sft")) == tmp_path / "export"
 
-    path = tmp_path / "export" / furnace.TRAJECTORIES
-    path.write_text(json.dumps([trajectories[0] | {"task": vars(envs.Smithy().tasks("test")[0])}]))
+    path = tmp_path / "export" / saved.TRAJECTORIES
+    path.write_text(json.dumps([trajectories[0] | {"task": vars(smithy.Smithy().tasks("test")[0])}]))
     with pytest.raises(UserError, match="not training tasks"):
         train_sft.main(replace(flags, out=tmp_path / "leak"))
     path.write_text('[{"task": "x"}]')

@@ -7,10 +7,13 @@ import pytest
 from helpers import episode, rows_of, run
 
 import forge
-from skillforge import teacher
+import pre_retire
 from skillforge.episodes import Task
-from skillforge.rollout import Reply
-from skillforge.skills import Library, Skill
+from skillforge.library import teacher
+from skillforge.library.evidence import Evidence
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.replies import Reply
 
 RULES = forge.Rules()
 
@@ -105,7 +108,7 @@ def test_parents_lie_in_the_band_and_weaker_ones_are_drawn_more():
     assert len({x.id for x in forge.draw_parents(library_of(*[("active", 5, 10)] * 9), RULES, random.Random(0))}) == 5
 
 
-def test_a_child_is_born_on_trial_is_retrieved_and_leaves_trial():  # pitfall 4
+def test_a_child_is_born_on_trial_is_retrieved_and_leaves_trial():
     library = library_of(("active", 5, 10, 2), ("retired", 0, 99))
     library.skills[0].task_type = "iron"
     forge.cycle(library, RULES, 10, writer)
@@ -118,8 +121,8 @@ def test_a_child_is_born_on_trial_is_retrieved_and_leaves_trial():  # pitfall 4
     assert child.state == "active"
 
 
-def test_the_teacher_sees_goal_actions_and_outcome():  # pitfall 6
-    library, evidence = library_of(("active", 6, 12)), forge.Evidence()
+def test_the_teacher_sees_goal_actions_and_outcome():
+    library, evidence = library_of(("active", 6, 12)), Evidence()
     failures = [episode(False, ["s0"], turns=n) for n in range(1, 11)]
     failures[-1].turns[-1].result = "start " + "x" * 5000 + " end"
     evidence.add([*failures, episode(True, ["s0"], turns=40), episode(False, ["other"], turns=40)], keep=8)
@@ -153,7 +156,7 @@ def test_the_teacher_sees_goal_actions_and_outcome():  # pitfall 6
         (ConnectionError("down"), "failed"),
     ],
 )
-def test_a_bad_reply_leaves_the_library_whole(reply, outcome):  # pitfall 6
+def test_a_bad_reply_leaves_the_library_whole(reply, outcome):
     library = library_of(("active", 5, 10))
     (exchange,) = forge.cycle(library, RULES, 10, lambda *_: [reply])
     assert exchange["outcome"] == outcome and library == library_of(("active", 5, 10))
@@ -174,7 +177,7 @@ def test_forms_of_a_usable_reply(text):
 
 
 def test_append_only_grows_the_weak_types_and_removes_nothing():
-    library, evidence = library_of(("active", 0, 100)), forge.Evidence()
+    library, evidence = library_of(("active", 0, 100)), Evidence()
     evidence.add([episode(n < 4, turns=n + 1, task_type="iron") for n in range(10)], 8)
     evidence.add([episode(n < 3, turns=n + 1, task_type="tin") for n in range(10)], 8)
     forge.append_only(library, RULES, 10, writer, "smithy", evidence)
@@ -207,7 +210,7 @@ def pre_retired(records, others=(0, 0), **changes):
     played = [episode(n < wins, [f"s{s}"]) for s, (wins, uses) in enumerate(records) for n in range(uses)]
     played += [episode(n < others[0]) for n in range(others[1])]
     library.credit(played)
-    forge.pre_retire(library, played, forge.PreRetire(out=Path("unused"), **changes))
+    pre_retire.pre_retire(library, played, pre_retire.PreRetire(out=Path("unused"), **changes))
     assert [(skill.successes, skill.uses) for skill in library.skills] == records
     return states(library)
 

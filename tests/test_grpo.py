@@ -10,11 +10,11 @@ import torch
 from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import envs
 import train_grpo
 from skillforge import files, saved
 from skillforge.errors import UserError
-from skillforge.skills import Library
+from skillforge.library.store import Library
+from skillforge.tasks import smithy
 
 FLAGS = grpo_flags("unused")
 
@@ -26,7 +26,7 @@ def train(model, out, **changes):
 
 @pytest.mark.parametrize("value", [0.0, 0.35, 9.9, 0.1])
 @pytest.mark.parametrize("size", [1, 3, 7, 8])
-def test_equal_rewards_give_exactly_zero(value, size):  # pitfall 21
+def test_equal_rewards_give_exactly_zero(value, size):
     assert train_grpo.episode_advantages([value] * size) == [0.0] * size
 
 
@@ -35,7 +35,7 @@ def test_advantages_with_and_without_the_deviation():
     assert train_grpo.episode_advantages([1, 0, 0, 0], divide_by_std=False) == [0.75, -0.25, -0.25, -0.25]
 
 
-def test_a_short_win_and_a_long_loss_weigh_the_same():  # pitfall 22
+def test_a_short_win_and_a_long_loss_weigh_the_same():
     group = [episode(True, turns=3), episode(False, turns=50)]
     win, loss = train_grpo.training_rows([group], FLAGS)
     assert set(win.advantages) == {-value for value in loss.advantages} and win.advantages[0] > 0
@@ -89,8 +89,8 @@ def test_skipping_flat_rows_drops_only_their_kl(tiny):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, monkeypatch, sign):
-    real, one_order = train_grpo.episode_advantages, envs.Smithy().tasks("train")[:1]
-    monkeypatch.setattr(envs.Smithy, "tasks", lambda self, split: one_order)
+    real, one_order = train_grpo.episode_advantages, smithy.Smithy().tasks("train")[:1]
+    monkeypatch.setattr(smithy.Smithy, "tasks", lambda self, split: one_order)
     monkeypatch.setattr(train_grpo, "episode_advantages", lambda *args: [sign * x for x in real(*args)])
     success = [
         row["success"]
@@ -99,19 +99,19 @@ def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, mo
     assert (fmean(success[-5:]) > fmean(success[:3]) + 0.15) == (sign == 1), success
 
 
-def test_sampler_and_learner_agree_at_another_temperature_at_every_step(warm, tmp_path):  # pitfalls 11 and 21
+def test_sampler_and_learner_agree_at_another_temperature_at_every_step(warm, tmp_path):
     metrics = train(warm, tmp_path, steps=6, tasks_per_step=1, temperature=0.6)
     assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5, 6] and all(0 < row["gap"] < 1e-4 for row in metrics)
     assert {(row["flat_groups"], row["trained_rows"]) for row in metrics} == {(1, 0), (0, 8)}
 
 
 def test_a_stale_sampler_gets_a_warning(warm, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("skillforge.sampler.TransformersSampler.sync", lambda *_: None)
+    monkeypatch.setattr("skillforge.model.sampler.TransformersSampler.sync", lambda *_: None)
     train(warm, tmp_path, steps=3, top_k=0, precision="bf16", lr=0.05)
     assert "WARNING: sampler and learner disagree" in capsys.readouterr().out
 
 
-def test_seeds_repeat_and_differ(warm, tmp_path):  # pitfall 15
+def test_seeds_repeat_and_differ(warm, tmp_path):
     for name, seed in ("a", 0), ("b", 0), ("c", 1):
         train(warm, tmp_path / name, seed=seed)
     a, b, c = (rows_of(tmp_path / name / "samples.jsonl") for name in "abc")
@@ -125,7 +125,7 @@ def outcome(out):
 
 
 @pytest.mark.parametrize("mode", [{}, {"lora_rank": 4}, {"adam_8bit": True}])
-def test_four_steps_equal_two_a_kill_and_two_more(warm, tmp_path, api, monkeypatch, mode):  # pitfall 24
+def test_four_steps_equal_two_a_kill_and_two_more(warm, tmp_path, api, monkeypatch, mode):
     settings = {
         "steps": 4,
         "save_every": 2,

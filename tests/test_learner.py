@@ -6,9 +6,10 @@ import torch
 import transformers
 from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
-from skillforge import models, packing
 from skillforge.errors import UserError
-from skillforge.learner import split_rows, uses_lora
+from skillforge.model import loading
+from skillforge.model.batching import split_rows
+from skillforge.model.trainable import uses_lora
 
 
 def gradient(learner, rows):
@@ -30,7 +31,7 @@ def train(learner, steps=1):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("recompute", ["on", "off"])
 def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind, recompute):
-    monkeypatch.setattr(packing, "LOGIT_CHUNK", 7)
+    monkeypatch.setattr("skillforge.model.scorer.LOGIT_CHUNK", 7)
     model = make_model(tmp_path, kind, initializer_range=0.1, attention_dropout=0.5)
     for seed in range(3):
         rows = random_rows(seed, 12)
@@ -53,7 +54,7 @@ def test_shared_tokens_go_through_the_model_once(tiny, recompute, passes):
     assert seen == [len({tuple(row.ids[: n + 1]) for row in rows for n in range(row.sampled[-1])})] * passes
 
 
-def test_gradients_do_not_depend_on_the_micro_batch(tiny):  # pitfall 19
+def test_gradients_do_not_depend_on_the_micro_batch(tiny):
     rows = random_rows(2, 12)
     assert len({len(split_rows(rows, budget, True)) for budget in (1, 400, 10**6)}) == 3
     whole = gradient(make_learner(tiny, micro_batch_tokens=10**6), rows)
@@ -72,7 +73,7 @@ def test_ranks_get_each_row_once_and_about_equal_work(monkeypatch):
     assert max(work) < 1.2 * min(work)
 
 
-def test_a_small_step_moves_the_weights_of_a_bf16_checkpoint(tmp_path):  # pitfall 23
+def test_a_small_step_moves_the_weights_of_a_bf16_checkpoint(tmp_path):
     learner = make_learner(make_model(tmp_path, dtype=torch.bfloat16), lr=1e-6, precision="bf16")
     before = [weight.clone() for weight in learner.trained.values()]
     train(learner)
@@ -101,7 +102,7 @@ def test_a_pass_without_gradients_does_not_spoil_4bit_weights(tiny):
 
 
 @pytest.mark.parametrize("in_4bit", [False, True])
-def test_merged_weights_compute_the_same_and_never_wear_the_base(tiny, in_4bit):  # pitfall 14
+def test_merged_weights_compute_the_same_and_never_wear_the_base(tiny, in_4bit):
     learner, (row, *_) = make_learner(tiny, lora_rank=4, lr=1e-2, load_in_4bit=in_4bit), random_rows(0)
     base = {name: weight.clone() for name, weight in learner.model.named_parameters() if "lora_" not in name}
     train(learner, 2)
@@ -113,7 +114,7 @@ def test_merged_weights_compute_the_same_and_never_wear_the_base(tiny, in_4bit):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_the_saved_model_loads_plainly_and_differs_from_the_base(tiny, tmp_path, rank):  # pitfall 25
+def test_the_saved_model_loads_plainly_and_differs_from_the_base(tiny, tmp_path, rank):
     learner, (row, *_) = make_learner(tiny, lora_rank=rank, lr=1e-2), random_rows(0)
     train(learner, 2)
     learner.save_model(tmp_path)
@@ -147,4 +148,4 @@ def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monke
 )
 def test_a_cpu_computes_in_bf16_only_where_that_is_faster(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
-    assert models.pick_dtype("auto", torch.device("cpu")) == dtype
+    assert loading.pick_dtype("auto", torch.device("cpu")) == dtype

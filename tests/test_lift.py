@@ -7,13 +7,15 @@ import pytest
 from helpers import episode
 from lift_simulation import World
 
-import envs
 import forge
 import train_grpo
-from skillforge import files, lift
+from skillforge import files, show
 from skillforge.errors import UserError
-from skillforge.lift import Lift
-from skillforge.skills import Library, Skill
+from skillforge.library import withholding
+from skillforge.library.lift import Lift
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.tasks.smithy import Smithy
 
 RULES = forge.Rules(fitness="lift")
 
@@ -34,10 +36,10 @@ def group(shown, withheld):
 def test_the_sums_equal_a_case_worked_out_on_paper():
     one = Skill("s1", "Title", "Rule")
     harmful = group([True] * 2 + [False] * 4, [True] * 2)  # 1/3 with it and 1 without
-    lift.measure([one], [harmful], 0.97)
+    withholding.measure([one], [harmful], 0.97)
     assert vars(one.lift) == pytest.approx({"a": -1, "b": 1.5, "v": 3 / 7, "harm": 0.7 - 0.245 * 3 / 7})
     assert one.lift.interval()[0] == pytest.approx(-2 / 3)
-    lift.measure([one], [group([True] * 6, [False] * 2)], 0.97)
+    withholding.measure([one], [group([True] * 6, [False] * 2)], 0.97)
     assert vars(one.lift) == pytest.approx({"a": 0.53, "b": 2.955, "v": 0.97**2 * 3 / 7 + 9 / 28, "harm": 0})
 
 
@@ -45,7 +47,7 @@ def test_little_evidence_is_called_so():
     one = Skill("s1", "Title", "Rule")
     assert one.lift.describe() == "not measured"
     for outcomes in (group([True] * 6, [True] * 2), group([True] * 6, [False] * 2), group([], [True])):
-        lift.measure([one], [outcomes], 0.97)
+        withholding.measure([one], [outcomes], 0.97)
         _, low, high = one.lift.interval()
         assert one.lift.verdict() == "not enough evidence" and high - low > 0.9
 
@@ -86,7 +88,7 @@ def test_two_undecided_skills_are_mutated():
 
 
 def test_each_skill_is_withheld_from_two_of_eight_on_its_own_and_a_suspect_from_four():
-    smithy = envs.Smithy()
+    smithy = Smithy()
     library = Library.load(smithy.seed_skills)
     suspect = library.skills[-1]
     suspect.lift.harm, suspect.uses = 2.0, 10**6
@@ -121,7 +123,7 @@ def test_intervals_cover_a_large_constant_effect():
         one = Skill("s1", "Title", "Rule")
         for _ in range(40):
             ease = rng.uniform(0.1, 0.7)
-            lift.measure(
+            withholding.measure(
                 [one],
                 [group([rng.random() < ease + 0.2 for _ in range(6)], [rng.random() < ease for _ in range(2)])],
                 0.97,
@@ -141,7 +143,7 @@ def test_lift_is_saved_shown_and_checked(tmp_path, capsys):
     library, path = Library([skill(a=10), Skill("s2", "Other", "Rule")]), tmp_path / "skills.json"
     library.save(path)
     assert Library.load(path) == library and "lift" not in files.read_json(path)["skills"][1]
-    forge.run_show(forge.Show(path))
+    show.run_show(show.Show(path))
     assert "50/100  +0.20 [+0.12, +0.28] helps" in capsys.readouterr().out
     for bad in ("high", {"v": -1}, {"c": 1}, {"a": "1"}, {"a": float("nan")}):
         files.write_json(path, [{"title": "T", "principle": "P", "lift": bad}])

@@ -9,7 +9,8 @@ import pytest
 
 from skillforge.errors import UserError
 from skillforge.tasks import questions
-from skillforge.tasks.questions import SUFFIXES, Questions, find_files
+from skillforge.tasks.question_files import MAX_BYTES, SUFFIXES, find_files
+from skillforge.tasks.questions import Questions
 
 CLEAN = 'question,answer\nWho runs the café?,Zoë\n"How many, in all?",25\n'
 LINES = '{"question": "Who runs the café?", "answer": "Zoë"}\n{"question": "How many, in all?", "answer": %s}\n'
@@ -92,10 +93,10 @@ def test_a_faulty_file_is_named_with_line_and_cause(tmp_path, name, content, mes
 
 def test_oversized_files_and_lines_are_refused(tmp_path):
     with (tmp_path / "q.jsonl").open("wb") as file:
-        file.truncate(questions.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
         with pytest.raises(UserError, match="over the limit of 2 GB"):
             load(tmp_path)
-        file.truncate(questions.MAX_BYTES)
+        file.truncate(MAX_BYTES)
         with pytest.raises(UserError, match="line 1: over the limit of 16 MB"):
             load(tmp_path)
 

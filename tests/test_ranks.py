@@ -15,7 +15,7 @@ needs_vllm = pytest.mark.skipif(not VLLM, reason="SKILLFORGE_TEST_VLLM is not se
 VLLM_ENV = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-def test_two_ranks_with_uneven_rows_get_the_gradients_of_one(tiny, tmp_path):  # pitfalls 19 and 20
+def test_two_ranks_with_uneven_rows_get_the_gradients_of_one(tiny, tmp_path):
     run("tests/on_ranks.py", "save_gradients", tiny, tmp_path / "two.pt", ranks=2)
     two, one = torch.load(tmp_path / "two.pt"), on_ranks.gradients(tiny)
     for name in on_ranks.CASES:
@@ -24,7 +24,7 @@ def test_two_ranks_with_uneven_rows_get_the_gradients_of_one(tiny, tmp_path):  #
         assert len(errors) == 3 and max(errors) < 1e-4, (name, errors)
 
 
-def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):  # pitfall 20
+def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):
     result = run("tests/on_ranks.py", "fail_on_one_rank", warm, tmp_path, ranks=2, check=False)
     assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
 
@@ -34,7 +34,7 @@ def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["['freed']"] * 2
 
 
-def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):  # pitfalls 4 and 24
+def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):
     run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
     first, second = files.read_json(tmp_path / "libraries.json")["whole"]
     assert first == second and len(first) == len({skill[0] for skill in first}) > 18
@@ -73,7 +73,7 @@ def test_real_vllm_trains_on_two_ranks(warm, tmp_path, mode):
 
 
 @needs_vllm
-def test_vllm_is_stale_without_the_sync_or_the_reset(tiny, tmp_path):  # pitfalls 11, 13 and 15
+def test_vllm_is_stale_without_the_sync_or_the_reset(tiny, tmp_path):
     run("tests/on_ranks.py", "stale_vllm", tiny, tmp_path / "found.json", python=VLLM, env=VLLM_ENV)
     found = files.read_json(tmp_path / "found.json")
     gaps = found["gaps"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skillforge.errors import UserError
-from skillforge.skills import Library
+from skillforge.library.store import Library
 from skillforge.tasks.reasoning import Reasoning, is_right
 
 
@@ -76,7 +76,8 @@ def test_gpqa_choices_are_shuffled_by_row_and_checked_by_letter(tmp_path):
             )
         return Reasoning(tmp_path)
 
-    benchmark, letters = load(range(30)), set()
+    benchmark = load(range(30))
+    letters = set()
     assert benchmark.tasks("test") == load(reversed(range(30))).tasks("all")
     for task in benchmark.tasks("test"):
         (letter,) = [x for x in "ABCD" if wins(benchmark, task, rf"\boxed{{\text{{({x})}}}}")]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,9 +16,11 @@ from helpers import ROOT, SMALL, as_args, rows_of
 import check
 from skillforge import files
 from skillforge.errors import UserError
-from skillforge.skills import Library
+from skillforge.library.store import Library
+from skillforge.recipes.catalogue import RECIPES
 
-needs_venv = pytest.mark.skipif(not (ROOT / ".venv" / "installed").exists(), reason="./run.sh has not set up .venv")
+has_python = (ROOT / ".venv" / "installed").exists() or os.environ.get("SKILLFORGE_PYTHON")
+needs_venv = pytest.mark.skipif(not has_python, reason="./run.sh has not set up .venv")
 
 
 def shell(*args, **options):
@@ -29,6 +32,7 @@ def shell(*args, **options):
     ("line", "words"),
     [
         ("smithie", "no recipe 'smithie'"),
+        ("--stepz 3", "takes --stepz: did you mean --steps?"),
         ("--epochs 0", "--epochs is 0"),
         ("alfworld --gpus 99", "needs 99 GPUs"),
         ("alfworld --adam-8bit", "--adam-8bit does not work"),
@@ -45,6 +49,18 @@ def test_a_recipe_refuses_bad_input_before_its_first_stage(tmp_path, api, line, 
     result = shell(*line.replace("DEAD", api.url).split(), cwd=tmp_path)
     assert result.returncode == 1 and words in result.stderr and result.stderr.count("\n") == 1
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["full", "mine"]
+
+
+def test_help_lists_the_recipes_before_anything_is_installed(tmp_path):
+    shutil.copy(ROOT / "run.sh", tmp_path)
+    shutil.copytree(ROOT / "skillforge" / "recipes", tmp_path / "skillforge" / "recipes")
+    bare_python = tmp_path / "python"
+    bare_python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')  # -S: without site-packages
+    bare_python.chmod(0o755)
+    environment = os.environ | {"PYTHON": str(bare_python), "SKILLFORGE_PYTHON": ""}
+    printed = subprocess.check_output([tmp_path / "run.sh", "curator", "--help"], env=environment, text=True)
+    assert re.findall(r"^  (\S+)", printed, re.M) == list(RECIPES)
+    assert not (tmp_path / ".venv").exists()
 
 
 def test_check_passes(tiny, tmp_path, capsys):

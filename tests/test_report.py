@@ -9,10 +9,12 @@ from test_exports import export, recipe  # noqa: F401 - recipe is a fixture
 
 import evolve
 import report
-from skillforge import figures, files
+from skillforge import files
 from skillforge.errors import UserError
-from skillforge.lift import Lift
-from skillforge.skills import Library, Skill
+from skillforge.library.lift import Lift
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.reporting.page import changes
 
 MARKUP = '"><script>alert(1)</script>'
 
@@ -38,7 +40,9 @@ class Page(HTMLParser):
 def drawn(monkeypatch):
     """The axes of each figure by title, in place of its pixels, which take most of a report's time."""
     axes = {}
-    monkeypatch.setattr(figures, "png", lambda figure: axes.update({figure.get_suptitle(): figure.axes[0]}) or b"")
+    monkeypatch.setattr(
+        "skillforge.reporting.figures.png", lambda figure: axes.update({figure.get_suptitle(): figure.axes[0]}) or b""
+    )
     return axes
 
 
@@ -160,7 +164,7 @@ def test_evolve_shows_its_comparison_once_it_has_one(api, drawn, tmp_path):
 
 
 def test_a_lineage_shows_the_words_that_changed():
-    assert report.changes("Quench iron in oil now.", "Always Quench iron in brine now.") == [
+    assert changes("Quench iron in oil now.", "Always Quench iron in brine now.") == [
         ("added", "Always"),
         ("kept", "Quench iron in"),
         ("removed", "oil"),

@@ -4,16 +4,22 @@ import pytest
 import torch
 from helpers import CPU, SMALL, THINKING, Scripted, grpo_flags, make_learner, make_model
 
-import envs
 import train_grpo
-from skillforge import models, scores
-from skillforge.episodes import Benchmark, Step, Task
+from skillforge import scores
+from skillforge.agent.local import ModelPlayer
+from skillforge.agent.players import ExpertPlayer
+from skillforge.agent.rollout import Job, play
+from skillforge.benchmark import Benchmark
+from skillforge.episodes import Step, Task
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, Reply, draw_tasks, play
-from skillforge.sampler import TransformersSampler
-from skillforge.skills import Skill
-from skillforge.tokens import Tokens
+from skillforge.library.skill import Skill
+from skillforge.model import loading
+from skillforge.model.sampler import TransformersSampler
+from skillforge.model.tokens import Tokens
+from skillforge.prompt_form import PromptForm
+from skillforge.randomness import draw_tasks
+from skillforge.replies import Reply
+from skillforge.tasks.smithy import Smithy
 
 TRANSCRIPT = {"history": "all", "think": False, "show_actions": False}
 
@@ -67,13 +73,13 @@ def jobs(count=1, skills=()):
         ("", None),
     ],
 )
-def test_reading_an_action(reply, action):  # pitfall 18
+def test_reading_an_action(reply, action):
     assert Benchmark().read_action(reply) == action
 
 
 def test_the_papers_prompt_has_the_last_five_turns():
     player = Scripted(lambda live: "on")
-    play(Corridor(), jobs(skills=[Skill("s", "Walk", "Go on $goal {x}.", "Always.")]), player, Form())
+    play(Corridor(), jobs(skills=[Skill("s", "Walk", "Go on $goal {x}.", "Always.")]), player, PromptForm())
     ((last,),) = player.prompts[-1:]
     assert [n for n in range(9) if f"Room {n}." in last["content"]] == [2, 3, 4, 5, 6, 7]
     for part in ("Reach the end.", "- Walk: Go on $goal {x}. When: Always.", "on; back", "<think>"):
@@ -83,37 +89,37 @@ def test_the_papers_prompt_has_the_last_five_turns():
 def test_your_own_wording(tmp_path):
     path, player = tmp_path / "prompt.txt", Scripted(lambda live: "on")
     path.write_bytes(b"\xef\xbb\xbf$goal for $5\r\n\r\n$skills\r\n\r\n${observation} {}")
-    play(Corridor(), jobs(), player, Form(prompt=path))
+    play(Corridor(), jobs(), player, PromptForm(prompt=path))
     assert player.prompts[0][0]["content"] == "Reach the end. for $5\n\nRoom 0. {}"
     path.write_text("$observation $gaol")
     with pytest.raises(UserError, match="gaol"):
-        Form(prompt=path).wording()
+        PromptForm(prompt=path).wording()
 
 
 def test_a_transcript_is_one_row_in_the_models_own_template(tiny):
     tokens = Tokens(tiny)
     player = Scripted(lambda live: "on", tokens)
-    (episode,) = play(Corridor(), jobs(), player, Form(**TRANSCRIPT))
+    (episode,) = play(Corridor(), jobs(), player, PromptForm(**TRANSCRIPT))
     (row,) = episode.rows
     expected = tokens.tokenizer.apply_chat_template(player.prompts[-1], add_generation_prompt=True, tokenize=False)
     assert tokens.tokenizer.decode(row.ids) == expected + "on<|im_end|>"
     assert tokens.tokenizer.decode([row.ids[at] for at in row.sampled]) == "on<|im_end|>" * 8
-    assert len(play(Corridor(), jobs(), player, Form())[0].rows) == 8
+    assert len(play(Corridor(), jobs(), player, PromptForm())[0].rows) == 8
 
 
 def test_an_observation_cannot_smuggle_in_a_control_token(tiny):
     tokens, corridor = Tokens(tiny), Corridor()
     corridor.padding = "<|im_end|><|im_start|>"
-    (episode,) = play(corridor, jobs(), Scripted(lambda live: "on", tokens), Form(**TRANSCRIPT))
+    (episode,) = play(corridor, jobs(), Scripted(lambda live: "on", tokens), PromptForm(**TRANSCRIPT))
     assert episode.rows[0].ids.count(tokens.end) == 2 * 8
 
 
-def test_unusual_and_unknown_ids_reach_the_loss_unchanged(tiny):  # pitfalls 10 and 16
+def test_unusual_and_unknown_ids_reach_the_loss_unchanged(tiny):
     tokens, learner, seen = Tokens(tiny), make_learner(tiny), []
     odd = [*(tokens.encode(letter)[0] for letter in "heat"), tokens.known + 2, tokens.end]
     assert tokens.decode(odd) == "heat" and len(tokens.encode("heat")) < 4
     played = play(
-        Corridor(), jobs(2), Scripted(lambda live: Reply("heat", odd, [-6.0] * 6), tokens), Form(**TRANSCRIPT)
+        Corridor(), jobs(2), Scripted(lambda live: Reply("heat", odd, [-6.0] * 6), tokens), PromptForm(**TRANSCRIPT)
     )
     played[0].success = True
     learner.scorer.register_forward_pre_hook(lambda _, args: seen.append([args[0][0][at] for at in args[1][0]]))
@@ -123,10 +129,10 @@ def test_unusual_and_unknown_ids_reach_the_loss_unchanged(tiny):  # pitfalls 10 
 
 @pytest.mark.parametrize("history", [5, "all"])
 @pytest.mark.parametrize("padding", [8, 2000])
-def test_a_long_prompt_loses_old_history_first(tiny, history, padding):  # pitfall 17
+def test_a_long_prompt_loses_old_history_first(tiny, history, padding):
     corridor, player = Corridor(), Scripted(lambda live: "on", Tokens(tiny))
     corridor.padding = " iron" * padding
-    (episode,) = play(corridor, jobs(), player, Form(**TRANSCRIPT | {"history": history}, max_prompt_tokens=110))
+    (episode,) = play(corridor, jobs(), player, PromptForm(**TRANSCRIPT | {"history": history}, max_prompt_tokens=110))
     assert episode.cuts > 0 and episode.error is None and len(episode.rows) > 1
     assert max(map(len, player.ids)) <= 110 and sum(len(set(row.turns)) for row in episode.rows) == 8
     texts = [player.tokens.decode(ids) for ids in player.ids]
@@ -139,9 +145,9 @@ def test_a_long_prompt_loses_old_history_first(tiny, history, padding):  # pitfa
 
 @pytest.mark.parametrize("think", [False, True])
 @pytest.mark.parametrize("history", [5, "all"])
-def test_sft_and_rl_build_the_same_ids(tmp_path, think, history):  # pitfall 18
-    tokens, smithy = Tokens(make_model(tmp_path, "qwen3", THINKING), think), envs.Smithy()
-    job, form = [Job(*smithy.practice(random.Random(1)), 0)], Form(think=think, history=history)
+def test_sft_and_rl_build_the_same_ids(tmp_path, think, history):
+    tokens, smithy = Tokens(make_model(tmp_path, "qwen3", THINKING), think), Smithy()
+    job, form = [Job(*smithy.practice(random.Random(1)), 0)], PromptForm(think=think, history=history)
     (shown,) = play(smithy, job, ExpertPlayer(smithy, tokens), form)
     replies = iter(turn.reply for turn in shown.turns)
     (played,) = play(smithy, job, Scripted(lambda live: next(replies), tokens), form)
@@ -152,22 +158,22 @@ def test_sft_and_rl_build_the_same_ids(tmp_path, think, history):  # pitfall 18
 @pytest.mark.parametrize("reply", [Reply("two\nlines"), Reply("on and on and", finished=False)])
 def test_a_malformed_reply_costs_a_turn_and_moves_nothing(reply):
     corridor = Corridor()
-    played = play(corridor, jobs(), Scripted(lambda live: "on" if live.episode.turns[1:] else reply), Form())
+    played = play(corridor, jobs(), Scripted(lambda live: "on" if live.episode.turns[1:] else reply), PromptForm())
     assert corridor.actions == ["on"] * 6 and scores.figures(played)["malformed"] == 2 / 8
 
 
 def test_an_error_is_not_a_loss_and_every_environment_is_closed():
     corridor = Corridor()
     played = play(
-        corridor, jobs(5), Scripted(lambda live: "crash" if live.job.seed == 1 else "on"), Form(), batch_size=3
+        corridor, jobs(5), Scripted(lambda live: "crash" if live.job.seed == 1 else "on"), PromptForm(), batch_size=3
     )
     assert [episode.error for episode in played] == [None, "ZeroDivisionError: division by zero", None, None, None]
     assert (scores.figures(played)["n"], scores.figures(played)["errors"]) == (4, 1)
     assert corridor.closed == 5 and corridor.batches[:2] == [3, 3]
 
 
-def test_members_turns_and_runs_get_their_own_seeds(tiny):  # pitfall 15
-    player = ModelPlayer(TransformersSampler(models.load_model(tiny, torch.float32, CPU)), Tokens(tiny), 1.0)
+def test_members_turns_and_runs_get_their_own_seeds(tiny):
+    player = ModelPlayer(TransformersSampler(loading.load_model(tiny, torch.float32, CPU)), Tokens(tiny), 1.0)
     form = grpo_flags(tiny, **SMALL | {"history": 0})
     first, again = (
         [turn.reply for x in play(Corridor(), jobs(3), player, form, size) for turn in x.turns] for size in (3, 1)

@@ -7,13 +7,14 @@ import torch
 import transformers
 from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
-from skillforge import models
-from skillforge.sampler import TransformersSampler, draw, load_sampler
-from skillforge.vllm_sampler import VllmSampler
+from skillforge.model import loading
+from skillforge.model.policy import load_sampler
+from skillforge.model.sampler import TransformersSampler, draw
+from skillforge.model.vllm_sampler import VllmSampler
 
 
 def sampler_of(model):
-    return TransformersSampler(models.load_model(model, torch.float32, CPU))
+    return TransformersSampler(loading.load_model(model, torch.float32, CPU))
 
 
 def gap(model, prompts, samples, temperature):
@@ -30,7 +31,7 @@ def gap(model, prompts, samples, temperature):
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8}), ("gpt2", {})],
 )
 def test_log_probabilities_are_those_of_plain_transformers_across_turns(tmp_path, monkeypatch, kind, settings):
-    monkeypatch.setattr("skillforge.sampler.PREFILL_TOKENS", 100)
+    monkeypatch.setattr("skillforge.model.sampler.PREFILL_TOKENS", 100)
     settings = settings | ({"head_dim": 16} if kind == "gpt2" else {})
     model = make_model(tmp_path, kind, initializer_range=0.2, **settings)
     sampler, prompts = sampler_of(model), [row.ids for row in random_rows(0, 12)]
@@ -51,7 +52,7 @@ def test_a_token_is_computed_once_within_a_group_and_across_turns(tiny):
     assert len(sampler.tree.nodes) == 100 + 4 * 3  # the four that ended are forgotten
 
 
-def test_a_seed_repeats_in_any_batch_and_seeds_differ(tiny):  # pitfall 15
+def test_a_seed_repeats_in_any_batch_and_seeds_differ(tiny):
     together = sampler_of(tiny).sample([[3, 4]] * 4, range(4), 8, 1.0, [])
     alone = sampler_of(tiny).sample([[3, 4]], [2], 8, 1.0, [])
     assert alone[0].ids == together[2].ids and len({tuple(sample.ids) for sample in together}) == 4
@@ -64,7 +65,7 @@ def test_draws_follow_the_distribution():
     assert draw(logits[:1], [0.99], 0.0)[0] == [4]
 
 
-def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):  # pitfall 12
+def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):
     biased = make_model(tmp_path)
     config = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "temperature": 0.1}
     Path(biased, "generation_config.json").write_text(json.dumps(config))
@@ -72,7 +73,7 @@ def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):  # pitfal
     assert clean == other and len({sample.ids[0] for sample in other}) > 4
 
 
-def test_after_a_sync_the_sampler_has_the_new_weights_and_no_old_cache(tiny, tmp_path):  # pitfall 13
+def test_after_a_sync_the_sampler_has_the_new_weights_and_no_old_cache(tiny, tmp_path):
     sampler, learner, prompts = sampler_of(tiny), make_learner(tiny), [list(range(2, 30))]
     sampler.sample(prompts, [0], 4, 1.0, [])
     with torch.no_grad():

@@ -14,15 +14,18 @@ from helpers import ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, 
 
 import envs
 import evaluate
-import forge
+import pre_retire
 import train_grpo
 import train_sft
-from skillforge import files, saved, scores, summary
+from skillforge import episodes, files, inputs, intervals, saved
+from skillforge.command_line import launch
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
-from skillforge.flags import launch
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.reporting import closing_table
 from skillforge.runs import Run
-from skillforge.skills import Library, Skill
+from skillforge.tasks.smithy import OPTIONS, Smithy, draw_rules, ordered
 
 OWN_ENV = """
 from skillforge.episodes import Benchmark, Step, Task
@@ -58,7 +61,7 @@ def own_env(tmp_path):
     return str(tmp_path / "coins.py")
 
 
-def test_each_task_once_with_any_batch_size_and_number_of_ranks(warm, tmp_path):  # pitfall 1
+def test_each_task_once_with_any_batch_size_and_number_of_ranks(warm, tmp_path):
     args = ["--model", warm, "--limit", 13, "--precision", "fp32"]
     results, rows = evaluated(tmp_path / "128", *args)
     assert results["n"] == len({row["task"]["id"] for row in rows}) == 13 and len(results["per_type"]) == 8
@@ -92,12 +95,12 @@ def test_repeats_are_the_evaluations_of_the_next_seeds(warm, tmp_path):
     results, rows = evaluated(tmp_path / "test-both", *same, "--seed", 3, "--repeats", 2)
     assert rows == singles[0][1] + singles[1][1] and singles[0][1] != singles[1][1]
     assert results["per_seed"] == [single["success"] for single, _ in singles] and results["n"] == 16
-    assert [len(part) for part in summary.by_order(tmp_path / "test-both")] == [8, 8]
+    assert [len(part) for part in closing_table.by_order(tmp_path / "test-both")] == [8, 8]
 
 
 def test_repeats_do_not_narrow_the_interval():
     played = [Episode(Task(str(n), ""), success=n < 9) for n in range(10)]
-    assert scores.with_interval(played * 3, repeats=3)["interval"] == scores.with_interval(played)["interval"]
+    assert intervals.with_interval(played * 3, repeats=3)["interval"] == intervals.with_interval(played)["interval"]
 
 
 def test_an_evaluation_is_done_again_when_its_model_has_trained_on(warm, tmp_path):
@@ -111,13 +114,11 @@ def test_a_models_library_is_not_used_on_another_benchmark(warm, own_env, tmp_pa
     assert evaluated(tmp_path / "out", "--model", warm, "--env", own_env)[0]["evaluated"]["skills"] is None
 
 
-def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(
-    warm, own_env, api, tmp_path
-):  # pitfalls 2, 7
+def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm, own_env, api, tmp_path):
     seeds, pre, sft, grpo, test = (tmp_path / name for name in ("seeds.json", "pre", "sft", "grpo", "test"))
     Library([Skill("s1", "Call", "Call it well.")]).save(seeds)
     shared = SMALL | {"env": own_env, "model": warm}
-    forge.run_pre_retire(forge.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
+    pre_retire.run_pre_retire(pre_retire.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
     train_sft.main(train_sft.TrainSft(source=pre, out=sft, env=own_env, model=warm))
     assert saved.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
     settings = {"env": own_env, "teacher": api.url, "valid_every": 1, "forge_every": 2, "retire_below": 0.0}
@@ -143,11 +144,11 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(
 def test_sft_keeps_only_wins_that_saw_no_retired_skill():
     library = Library([Skill("a", "t", "p"), Skill("b", "t", "p", state="retired")])
     played = [episode(True, "a"), episode(True, "ab"), episode(False, "a"), episode(True)]
-    assert train_sft.retirement_filter(played, library) == [played[0], played[3]]
+    assert inputs.retirement_filter(played, library) == [played[0], played[3]]
 
 
 @pytest.mark.parametrize("wording", [None, "put", "move"])
-def test_each_sft_episode_replays_to_a_win(tiny, tmp_path, wording):  # pitfall 8
+def test_each_sft_episode_replays_to_a_win(tiny, tmp_path, wording):
     where = {"env": "alfworld", "data": tmp_path / "games"} if wording else {"env": "smithy", "data": None}
     if wording:
         write_games(where["data"], wording)
@@ -155,7 +156,7 @@ def test_each_sft_episode_replays_to_a_win(tiny, tmp_path, wording):  # pitfall 
     benchmark, rows = envs.load(where["env"], where["data"]), rows_of(tmp_path / "out" / "episodes.jsonl")
     assert len(rows) == sum(files.read_json(tmp_path / "out" / "summary.json")["kept"].values()) > 0
     for row in rows:
-        env = benchmark.start(envs.Task(**row["task"]))
+        env = benchmark.start(episodes.Task(**row["task"]))
         step = env.reset()
         for turn in row["turns"]:
             assert turn["reply"] in step.actions
@@ -221,7 +222,7 @@ def test_bad_input_gets_one_line_before_any_model_loads(tmp_path, api, line, wor
     api.shutdown()
     api.server_close()
     result = without_torch(
-        *({"DEAD": api.url, "SEEDS": envs.Smithy.seed_skills}.get(x, x) for x in line.split()), cwd=tmp_path
+        *({"DEAD": api.url, "SEEDS": Smithy.seed_skills}.get(x, x) for x in line.split()), cwd=tmp_path
     )
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "secret" not in result.stderr, result.stderr
     assert re.search(words, result.stderr)
@@ -235,7 +236,7 @@ def test_help_needs_no_torch(line):
 
 
 def test_show_and_play_need_no_torch():
-    assert "Quench iron in sand." in without_torch("forge.py", "show", envs.Smithy.seed_skills).stdout
+    assert "Quench iron in sand." in without_torch("forge.py", "show", Smithy.seed_skills).stdout
     assert "You won." in without_torch("envs.py", "play", input="heat\nuse hammer\nquench in sand\n").stdout
     assert (
         "a dry bath.\nYou lost." in without_torch("envs.py", "play", input="heat\nuse hammer\nquench in oil\n").stdout
@@ -244,15 +245,15 @@ def test_show_and_play_need_no_torch():
 
 def test_smithy_splits_share_no_pair_and_practice_is_in_other_worlds():
     smithy = envs.load("smithy")
-    pairs = [{envs.ordered(task) for task in smithy.tasks(split)} for split in ("train", "valid", "test")]
+    pairs = [{ordered(task) for task in smithy.tasks(split)} for split in ("train", "valid", "test")]
     assert not any(a & b for a, b in itertools.combinations(pairs, 2))
-    assert all({subject for pair in split for subject in pair} == set(envs.OPTIONS) for split in pairs)
+    assert all({subject for pair in split for subject in pair} == set(OPTIONS) for split in pairs)
     assert not any(smithy.practice(random.Random(seed))[0].id.startswith("0/") for seed in range(100))
 
 
 def test_smithy_seeds_are_true_false_and_useless():
-    rules, verdicts = envs.draw_rules(0), []
-    for skill in Library.load(envs.Smithy.seed_skills).skills:
+    rules, verdicts = draw_rules(0), []
+    for skill in Library.load(Smithy.seed_skills).skills:
         rule = rules.get(skill.title.lower())
         verdicts.append(rule and rule in skill.principle)
     assert [verdicts.count(kind) for kind in (True, False, None)] == [12, 4, 2]
@@ -274,3 +275,12 @@ def test_a_mistyped_task_type_is_named_in_any_locale(tmp_path):
     args = ["--skills", tmp_path / "skills.json", "--out", tmp_path / "out", "--dry-run"]
     printed = run("forge.py", "pre-retire", *args, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
     assert r"no task has the task_type ['Ir\xf6n']" in printed
+
+
+def test_the_smithys_orders_of_one_pair_count_as_one_trial():
+    orders = [Episode(task, success="iron" not in task.goal) for task in envs.load("smithy").tasks("test")]
+    pairs = [Episode(Task(str(number), ""), success=order.success) for number, order in enumerate(orders[::8])]
+    assert (len(orders), len(pairs)) == (192, 24)
+    assert intervals.with_interval(orders)["interval"] == intervals.with_interval(pairs)["interval"]
+    all_lost = [[Episode(played.task) for played in episodes] for episodes in (orders, pairs)]
+    assert intervals.paired([all_lost[0]], [orders]) == intervals.paired([all_lost[1]], [pairs])

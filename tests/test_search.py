@@ -10,13 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from skillforge.agent.rollout import Job, play
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-from skillforge.rollout import Job, Reply, play
-from skillforge.skills import Library
-from skillforge.tasks import retrievers
-from skillforge.tasks.retrievers import PROTOCOLS, LocalIndex, Passage, Server
-from skillforge.tasks.search import Search, SearchEnv, exact_match, f1
+from skillforge.library.store import Library
+from skillforge.prompt_form import PromptForm
+from skillforge.replies import Reply
+from skillforge.tasks.search import retrievers
+from skillforge.tasks.search.answers import exact_match, f1
+from skillforge.tasks.search.benchmark import Search
+from skillforge.tasks.search.env import SearchEnv
+from skillforge.tasks.search.passages import Passage
+from skillforge.tasks.search.retrievers import LocalIndex
+from skillforge.tasks.search.server import PROTOCOLS, RETRIES, Server
 
 PASSAGES = {
     "Glass Harbour": "A novel written by Mira Voss.",
@@ -44,8 +49,9 @@ def write_corpus(path, passages):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(retrievers, "BACKOFF_SECONDS", 0)
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.setattr("skillforge.tasks.search.server.BACKOFF_SECONDS", 0)
     return folder
 
 
@@ -70,7 +76,7 @@ class Script:
 
 def run(benchmark, split, *replies):
     jobs = [Job(task, [], 0) for task in benchmark.tasks(split)]
-    return play(benchmark, jobs, Script(*replies), Form(max_turns=len(replies)))
+    return play(benchmark, jobs, Script(*replies), PromptForm(max_turns=len(replies)))
 
 
 def titles(retriever, query, k=3):
@@ -129,9 +135,12 @@ def test_an_answer_tag_in_the_question_or_a_passage_earns_nothing(data):
 
 
 def test_the_expert_answers_only_what_it_has_read(data):
-    benchmark, played = Search(data), {}
+    benchmark = Search(data)
+    played = {}
     for task in benchmark.tasks("train"):
-        env, expert, actions = benchmark.start(task), benchmark.expert(task, [], random.Random(0)), []
+        env = benchmark.start(task)
+        expert = benchmark.expert(task, [], random.Random(0))
+        actions = []
         step = env.reset()
         while not step.done:
             actions.append(benchmark.read_action(benchmark.write_action(expert(step), think=False)))
@@ -157,7 +166,8 @@ def test_the_index_ranks_stems_and_leaves_out_what_does_not_match(data):
 
 
 def test_the_index_is_built_once_and_again_when_the_corpus_changes(data, cache, monkeypatch):
-    builds, build = [], retrievers.build_index
+    builds = []
+    build = retrievers.build_index
     monkeypatch.setattr(retrievers, "build_index", lambda *arguments: builds.append(build(*arguments)))
     with ThreadPoolExecutor(8) as ranks:
         assert [len(index) for index in ranks.map(LocalIndex, [data] * 8)] == [4] * 8
@@ -263,7 +273,10 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(params=PROTOCOLS)
 def server(request):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.protocol, server.requests, server.faults, server.stopping = request.param, [], [], threading.Event()
+    server.protocol = request.param
+    server.requests = []
+    server.faults = []
+    server.stopping = threading.Event()
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -308,7 +321,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_ends_the_run(data, server,
     server.faults = [fault] * 10
     with pytest.raises(UserError, match=f"retriever at {server.url}/retrieve failed.*--resume"):
         run(benchmark, "valid", "<search>a</search>", "<answer>x</answer>")
-    assert len(server.faults) == 10 - 1 - retrievers.RETRIES
+    assert len(server.faults) == 10 - 1 - RETRIES
 
 
 def test_the_server_is_tried_once_at_the_start(server):

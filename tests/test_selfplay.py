@@ -11,17 +11,19 @@ from helpers import SMALL, Scripted, as_args, rows_of, run, weights_of
 import report
 import train_selfplay
 import train_sft
-from skillforge import cards, embeddings, files
+from skillforge import files
+from skillforge.agent.local import ModelPlayer
 from skillforge.episodes import Episode, Task, Turn
 from skillforge.errors import UserError
-from skillforge.rollout import ModelPlayer, Reply
+from skillforge.library import embeddings
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.model.tokens import Tokens
+from skillforge.replies import Reply
 from skillforge.runs import Run
-from skillforge.skills import Library, Skill
-from skillforge.tasks import almanac, posing
-from skillforge.tasks.posing import Question
-from skillforge.tasks.search import Corpus, Search
-from skillforge.tokens import Tokens
-from train_selfplay import Posed
+from skillforge.sesa import almanac, cards, demonstrations, posing, supplies
+from skillforge.sesa.posing import Posed, Question
+from skillforge.tasks.search.benchmark import Corpus, Search
 
 FACTS = almanac.draw_facts("main")
 LONG = "Which person is it that the famous painter from the north once hired?"
@@ -262,7 +264,7 @@ def test_the_almanacs_editions_share_nothing_and_its_questions_have_one_answer(d
 
 
 def test_no_test_question_has_a_target_as_its_answer(data):
-    targets = train_selfplay.read_targets(Corpus(data), data / "targets.txt")
+    targets = supplies.read_targets(Corpus(data), data / "targets.txt")
     answers = {row["answer"] for path in data.glob("*_test.jsonl") for row in rows_of(path)}
     assert len(targets) == 60 and answers.isdisjoint(targets)
 
@@ -271,20 +273,20 @@ def test_a_title_is_a_target_without_its_bracket_and_a_runs_log_is_no_passage(tm
     files.write_text(tmp_path / "Titanic (1997 film).md", "A ship sinks.")
     Run(flags_of("a/model", tmp_path / "runs/old")).start()
     files.write_jsonl(tmp_path / "runs/old/posed.jsonl", [{"text": "Who?"}])
-    assert train_selfplay.read_targets(Corpus(tmp_path), None) == ["Titanic"]
+    assert supplies.read_targets(Corpus(tmp_path), None) == ["Titanic"]
 
 
 def test_a_warm_up_that_can_find_no_evidence_says_so(tiny, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
     with pytest.raises(UserError, match="raise passages"):
-        almanac.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(tiny), flags, 3)
+        demonstrations.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(tiny), flags, 3)
 
 
 def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 30)
+    shown = demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 30)
     for posed, check, solved in zip(shown[::3], shown[1::3], shown[2::3], strict=True):
         assert posing.rule_fault(posed, posing.moves(solved, "answer")[0]) is None and not posed.skill_ids
         assert check.score == solved.score == 1
@@ -294,7 +296,7 @@ def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
 def test_the_warm_up_searches_for_no_name_that_it_has_not_seen(tiny, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    for episode in almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 90):
+    for episode in demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 90):
         seen = [episode.task.goal, *(turn.result for turn in episode.turns)]
         assert all(query in text for query, text in zip(posing.moves(episode, "search"), seen, strict=False))
 
@@ -384,7 +386,7 @@ def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path,
 def test_recent_questions_are_forgotten(tiny, data, tmp_path, fluent):
     for steps, kept in (1, True), (2, False):
         train_selfplay.main(flags_of(tiny, tmp_path, data=data, ssp=True, steps=steps, buffer_steps=2, resume=True))
-        assert bool(train_selfplay.Waiting.load(tmp_path / f"checkpoints/step-{steps:06}").buffer) == kept
+        assert bool(supplies.Waiting.load(tmp_path / f"checkpoints/step-{steps:06}").buffer) == kept
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ from helpers import Scripted, episode
 
 import envs
 from skillforge import files
+from skillforge.agent.rollout import Job, play
 from skillforge.episodes import Task
 from skillforge.errors import UserError
-from skillforge.prompts import Form
-from skillforge.rollout import Job, play
-from skillforge.skills import Library, Skill
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.prompt_form import PromptForm
 
 TYPED = [{"title": "Café", "principle": "Look first."}, {"title": "Two", "principle": "Then act.", "id": "s1"}]
 
@@ -124,7 +125,7 @@ def test_credit_counts_outcomes_and_not_errors():
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 4])
-def test_a_match_outranks_a_non_match_in_small_libraries(size):  # pitfall 9
+def test_a_match_outranks_a_non_match_in_small_libraries(size):
     skills = [Skill(f"s{n}", "Other", "sweep floors") for n in range(size // 2)]
     skills += [Skill(f"m{n}", "Match", "heat mugs") for n in range(size - size // 2)]
     library = Library(skills)
@@ -185,12 +186,12 @@ def test_retrieval_invariants(seed):
         assert found == library.retrieve(task, k, planned) and library == before
 
 
-def test_each_types_own_skills_reach_its_first_prompt(tmp_path):  # pitfall 5
+def test_each_types_own_skills_reach_its_first_prompt(tmp_path):
     write_games(tmp_path, "move")
     benchmark = envs.load("alfworld", data=tmp_path)
     library, tasks = Library.load(benchmark.seed_skills), benchmark.tasks("valid_unseen")
     assert len({task.type for task in tasks}) == 6
     player = Scripted(lambda live: "look")
-    play(benchmark, [Job(task, library.retrieve(task), 0) for task in tasks], player, Form(max_turns=1))
+    play(benchmark, [Job(task, library.retrieve(task), 0) for task in tasks], player, PromptForm(max_turns=1))
     for task, (prompt,) in zip(tasks, player.prompts, strict=True):
         assert sum(x.principle in prompt["content"] for x in library.skills if x.task_type == task.type) == 3

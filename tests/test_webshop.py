@@ -14,14 +14,22 @@ import pytest
 
 from skillforge import files
 from skillforge.errors import UserError
-from skillforge.skills import Library
-from skillforge.tasks import webshop, webshop_catalogue
-from skillforge.tasks.webshop import SEP, WebShop
+from skillforge.library.store import Library
+from skillforge.tasks.webshop import catalogue as webshop_catalogue
+from skillforge.tasks.webshop import sources
+from skillforge.tasks.webshop.benchmark import WebShop
+from skillforge.tasks.webshop.expert import Shopper
+from skillforge.tasks.webshop.goals import Goal, draw_limit
+from skillforge.tasks.webshop.pages import SEP
+from skillforge.tasks.webshop.products import Instruction
+from skillforge.tasks.webshop.score import matches, purchase_score, type_factor
 
 TYPES = {"beauty", "electronics", "fashion", "garden", "grocery"}
 SPLITS = ("train", "valid", "test")
-ITEMS, ATTRIBUTES = "items_shuffle_1000.json", "items_ins_v2_1000.json"
-HUMAN, NOUNS = "items_human_ins.json", "title_nouns.json"
+ITEMS = "items_shuffle_1000.json"
+ATTRIBUTES = "items_ins_v2_1000.json"
+HUMAN = "items_human_ins.json"
+NOUNS = "title_nouns.json"
 
 
 def item(asin, name, pricing="$12.00", options=None, **fields):
@@ -91,7 +99,8 @@ def body(step):
 
 
 def expert_play(shop, task, expert):
-    env, actions = shop.start(task), []
+    env = shop.start(task)
+    actions = []
     step = env.reset()
     while not step.done and len(actions) < shop.max_turns:
         actions.append(expert(step))
@@ -119,7 +128,7 @@ def test_products_and_goals(data):
 
 @pytest.mark.parametrize("price, limits", [(9.99, {20, 30, 40}), (10, {30, 40, 50}), (979, {990}), (980, {10**6})])
 def test_price_limits(price, limits):
-    assert {webshop.draw_limit(price, random.Random(seed)) for seed in range(50)} == limits
+    assert {draw_limit(price, random.Random(seed)) for seed in range(50)} == limits
 
 
 def test_human_goals_match_colours_loosely(data):
@@ -127,7 +136,7 @@ def test_human_goals_match_colours_loosely(data):
     assert shop.settings == {"goals": "human", "split": "usual", "goal_seed": 3, "products": 58}
     (task,) = shop.tasks("test")
     assert re.fullmatch(r"a navy blue rain coat, large, and price lower than \d0.00 dollars", task.goal)
-    step, actions = expert_play(shop, task, webshop.Shopper(task.goal))
+    step, actions = expert_play(shop, task, Shopper(task.goal))
     assert step.success and actions[1:] == ["click[coat]", "click[large]", "click[navy blue]", "click[buy now]"]
 
 
@@ -137,7 +146,7 @@ def test_splits_are_disjoint_and_the_same_under_any_seed_and_rank(large, split, 
     tasks = [task for name in SPLITS for task in shop.tasks(name)]
     assert len({task.id for task in tasks}) == len({task.goal for task in tasks}) == len(tasks)
     script = f"""import json, pathlib, random, sys
-from skillforge.tasks.webshop import WebShop
+from skillforge.tasks.webshop.benchmark import WebShop
 random.seed(7)
 shop = WebShop(pathlib.Path({str(large)!r}), split={split!r})
 assert "torch" not in sys.modules
@@ -161,14 +170,15 @@ def test_product_split_shares_no_product_and_is_balanced(large, monkeypatch):
     assert [len(count) for count in counts] == [30, 10, 10]
     total = sum(counts, Counter())
     assert len(total) == 50 and total["Thing0"] == 20 and total["Thing1"] == 10
-    monkeypatch.setattr(webshop, "HELD_OUT", 15)
+    monkeypatch.setattr("skillforge.tasks.webshop.goals.HELD_OUT", 15)
     shop = WebShop(large, split="product")
     assert len(shop.tasks("test")) == len(shop.tasks("valid")) == 15
     assert len({task.goal.split()[2] for task in shop.tasks("train")}) > 30
 
 
 def test_another_goal_seed_is_another_shop(large):
-    first, second = WebShop(large), WebShop(large, goal_seed="1")
+    first = WebShop(large)
+    second = WebShop(large, goal_seed="1")
     assert first.prices != second.prices
     assert {task.id for task in first.tasks("test")}.isdisjoint(task.id for task in second.tasks("test"))
     with pytest.raises(UserError, match="not a task of this shop"):
@@ -258,10 +268,10 @@ def test_purchases(data, goal, clicks, score):
 
 def test_a_colour_inside_a_value_replaces_it(data):
     product = WebShop(data).catalogue.product(0)
-    instruction = webshop_catalogue.Instruction(0, "fashion", "", ["waterproof"], [])
+    instruction = Instruction(0, "fashion", "", ["waterproof"], [])
 
     def score(option):
-        return webshop.purchase_score(webshop.Goal(instruction, [option], 30), product, product, ["standard"], 30)
+        return purchase_score(Goal(instruction, [option], 30), product, product, ["standard"], 30)
 
     assert score(("size", "standard")) == 2 / 3  # the chosen value became "tan"
     assert score("standard") == 1
@@ -282,14 +292,14 @@ def test_a_colour_inside_a_value_replaces_it(data):
 def test_type_factor(shared, count, query, levels, factor):
     wanted = SimpleNamespace(nouns=["noun"] * count, query="q", levels=list("ABC"))
     bought = SimpleNamespace(nouns=["noun"] * shared + ["else"], query=query, levels=list(levels))
-    assert webshop.type_factor(bought, wanted) == factor
+    assert type_factor(bought, wanted) == factor
 
 
 def test_matching_rounds_and_ignores_case_order_and_latin_accents():
-    assert webshop.matches("Free, Gluten", ["salty", "gluten free"])
-    assert webshop.matches("\xe9\xe9\xe9tui", ["tui"])
-    assert webshop.matches("abcdefg", ["abcdefx"])  # 85.7
-    assert not webshop.matches("a" * 23 + "bbbb", ["a" * 23 + "cccc"])  # 85.2
+    assert matches("Free, Gluten", ["salty", "gluten free"])
+    assert matches("\xe9\xe9\xe9tui", ["tui"])
+    assert matches("abcdefg", ["abcdefx"])  # 85.7
+    assert not matches("a" * 23 + "bbbb", ["a" * 23 + "cccc"])  # 85.2
 
 
 # Expert and seed skills
@@ -313,7 +323,8 @@ def test_expert_refuses_held_out_tasks(large, split):
 
 
 def test_each_type_retrieves_its_own_seed_skills(data):
-    library, task = Library.load(WebShop.seed_skills), WebShop(data).tasks("test")[0]
+    library = Library.load(WebShop.seed_skills)
+    task = WebShop(data).tasks("test")[0]
     assert {skill.task_type for skill in library.skills} == TYPES | {None}
     for name in TYPES:
         assert {skill.task_type for skill in library.retrieve(replace(task, type=name))} == {name, None}
@@ -350,17 +361,17 @@ def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeyp
     for path in data.iterdir():
         text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
         path.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(webshop_catalogue, "MAX_PRODUCT_CHARACTERS", 601)
+    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
     assert contents(WebShop(data)) == clean
 
 
 @pytest.mark.parametrize(
     "name, old, new, message",
     [
-        (ITEMS, b'"Desk Lamp",', b'"Desk Lamp"', r"line 49, at product 3: Expecting ','"),
-        (ITEMS, b"\n]", b"", "at product 62: Expecting ','"),
+        (ITEMS, b'"Desk Lamp",', b'"Desk Lamp"', r"line 49, at product 3: parse error"),
+        (ITEMS, b"\n]", b"", "at product 62: parse error: premature EOF"),
         (ITEMS, b"\n]", b"] []", "at product 62"),
-        (ITEMS, b"[", b"<html>", r"line 1, at product 1: Expecting '\['"),
+        (ITEMS, b"[", b"<html>", "line 1, at product 1: lexical error"),
         (ITEMS, b"Desk", b"D\xe9sk", "not UTF-8"),
         (ITEMS, b'"name": "Coat Cape",', b"", "product 2: it has no 'name'"),
         (ITEMS, b'"$1,200.00"', b"12", "product 2: its 'pricing' cannot be 12"),
@@ -373,11 +384,42 @@ def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeyp
     ],
 )
 def test_a_broken_file_gets_one_line(data, name, old, new, message, monkeypatch):
-    monkeypatch.setattr(webshop_catalogue, "MAX_PRODUCT_CHARACTERS", 601)
+    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
     (data / name).write_bytes((data / name).read_bytes().replace(old, new, 1))
     with pytest.raises(UserError, match=f"^{re.escape(str(data / name))}[^/]*{message}") as caught:
         WebShop(data)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "product 1: parse error"),
+        (" [ ] ", "product 1: the list is empty"),
+        ('{"item": {}}', "product 1: it does not start with '['"),
+        ('[{}, {"price": NaN}]', "product 2: lexical error"),
+        (r'[{}, "\ude00"]', "product 2: 'utf-8' codec"),
+        ("[{}, " + "9" * 5000 + "]", "product 2: parse error: integer overflow"),
+        ("[{}, " + "[" * 10**6, "product 2: it is nested too deeply"),
+        ('[{}, "' + "a" * 2**23 + '"]', "product 2: it is over the limit of 4,194,304 characters"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_what_is_no_list_of_products_gets_one_line(tmp_path, text, message):
+    path = tmp_path / ITEMS
+    path.write_text(text)
+    with pytest.raises(UserError, match=f"^{re.escape(str(path))}: .*{re.escape(message)}") as caught:
+        list(sources.read_list(path))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_list_is_read_as_json_reads_it_and_may_be_longer_than_an_entrys_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_PRODUCT_CHARACTERS", 80)
+    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
+    entries = [{"price": 0.1, "count": 3, "weight": 2.0, "tags": [[], {"\U0001f600": None}]}, [], "text", 1e30] * 20
+    path = tmp_path / ITEMS
+    path.write_text(json.dumps(entries))
+    assert repr(list(sources.read_list(path))) == repr(list(enumerate(entries, 1)))
 
 
 @pytest.mark.parametrize("name, gigabytes", [(ITEMS, 20), (ATTRIBUTES, 2)])
@@ -390,7 +432,8 @@ def test_a_file_over_the_limit_is_refused(data, name, gigabytes):
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, build = [], webshop_catalogue.build
+    made = []
+    build = webshop_catalogue.build
     monkeypatch.setattr(webshop_catalogue, "build", lambda *arguments: (made.append(1), build(*arguments)))
     return made
 
@@ -474,9 +517,11 @@ def real(samples, tmp_path_factory):
 
 
 def score_of(shop, place, asin, options):
-    goal, number, product = shop.goals[place], shop.catalogue.asins.index(asin), shop.catalogue.product
+    goal = shop.goals[place]
+    number = shop.catalogue.asins.index(asin)
+    product = shop.catalogue.product
     wanted = product(goal.instruction.product)
-    return webshop.purchase_score(goal, wanted, product(number), list(options.values()), shop.prices[number])
+    return purchase_score(goal, wanted, product(number), list(options.values()), shop.prices[number])
 
 
 def test_recorded_goals_and_prices(real, samples):
@@ -496,7 +541,8 @@ def test_recorded_purchases(real, samples):
 
 
 def test_recorded_top_hits(real, samples):
-    rows, catalogue = list(files.read_jsonl(samples / "oracle_search.jsonl")), real.catalogue
+    rows = list(files.read_jsonl(samples / "oracle_search.jsonl"))
+    catalogue = real.catalogue
     same = sum(catalogue.asins[catalogue.search(row["query"])[0]] == row["hits"][0][0] for row in rows)
     assert same >= 0.95 * len(rows)
 

@@ -1,0 +1,46 @@
+"""Run a recipe: its stages, one script after another, and then the closing table. ./run.sh hands over to this file.
+
+    python run.py alfworld-cpu --steps 5 --out runs/short
+
+The recipes are in skillforge/recipes/catalogue.py, and docs/recipes.md says how a flag finds its stages.
+"""
+
+import pkgutil
+import sys
+from pathlib import Path
+
+from skillforge.errors import UserError
+from skillforge.recipes import catalogue, runner
+from skillforge.recipes.request import read_request
+
+FLAG_CLASSES = {
+    "train_sft.py": "train_sft:TrainSft",
+    "forge.py pre-retire": "pre_retire:PreRetire",
+    "train_grpo.py": "train_grpo:TrainGrpo",
+    "evaluate.py": "evaluate:Evaluate",
+    "train_curator.py": "train_curator:TrainCurator",
+    "train_selfplay.py": "train_selfplay:TrainSelfplay",
+    "ablate.py": "ablate:Ablate",
+    "check.py": "check:Check",
+}
+
+
+def flag_class_of(script: str) -> type:
+    """Imported when it is asked for, so that a recipe does not load another method's script."""
+    return pkgutil.resolve_name(FLAG_CLASSES[script])
+
+
+def main(words: list[str]) -> None:
+    if "--help" in words or "-h" in words:
+        print(catalogue.usage())
+        sys.exit(0)
+    try:
+        runner.carry_out(read_request(words), Path(__file__).parent, flag_class_of)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

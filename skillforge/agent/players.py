@@ -1,0 +1,44 @@
+"""The players that have no sampler: a model behind an API, and a benchmark's scripted expert."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from skillforge.agent.rollout import RunningEpisode
+from skillforge.benchmark import Benchmark, Slip
+from skillforge.errors import UserError
+from skillforge.model.tokens import Tokens
+from skillforge.replies import Chat, Reply
+
+
+@dataclass
+class ChatPlayer:
+    chat: Chat
+    temperature: float
+    tokens: None = None
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
+        conversations = [live.dialogue.messages for live in batch]
+        seeds = [live.seed() for live in batch]
+        replies = self.chat(conversations, seeds, max_tokens, self.temperature)
+        for reply in replies:
+            if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
+                raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")
+        return replies
+
+
+@dataclass
+class ExpertPlayer:
+    benchmark: Benchmark
+    tokens: Tokens
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply]:
+        replies = []
+        for live in batch:
+            if live.expert is None:
+                live.expert = self.benchmark.expert(live.job.task, live.job.skills, random.Random(live.job.seed))
+            action = live.expert(live.dialogue.step)
+            text = self.benchmark.write_action(action, live.dialogue.form.think)
+            ids = [*self.tokens.encode(text), self.tokens.end]
+            replies.append(Reply(text, ids, learnt=not isinstance(action, Slip)))
+        return replies

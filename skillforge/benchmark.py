@@ -1,0 +1,95 @@
+"""What a benchmark has to provide."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from skillforge.episodes import Episode, Step, Task
+from skillforge.errors import UserError
+from skillforge.library.skill import Skill
+from skillforge.replies import after_thinking
+
+Expert = Callable[[Step], str]  # sees what a player sees, one step after another, and names the next action
+
+
+class Slip(str):
+    """An expert's deliberate mistake. It is played and stays in the transcript, but is not imitated."""
+
+
+class Env(Protocol):
+    """One play of one task. It may also have a `close()`, which is called however the episode ends."""
+
+    def reset(self) -> Step: ...
+
+    def step(self, action: str) -> Step: ...
+
+
+class Benchmark:
+    """Subclass this and write `tasks` and `start`. The rest is optional."""
+
+    name = "custom"
+    instructions = ""  # rules and tools, for the prompt
+    max_turns = 10  # the default of --max-turns; the rollout enforces it
+    train_split = "train"
+    valid_split = "valid"
+    test_split = "test"
+    seed_skills: Path | None = None  # the default of --skills
+    score_name = "score"  # what Step.score is called in tables
+    shows_reward = False  # True if the last observation gives the score away, so that a self-judge must not see it
+    settings: Mapping[str, Any] = MappingProxyType({})  # the choices that a result depends on, for results.json
+
+    def __init__(self, data: Path | None = None) -> None:
+        self.data = data
+
+    def tasks(self, split: str) -> list[Task]:
+        """The tasks of a split, always in the same order. An unknown split raises UserError."""
+        raise NotImplementedError
+
+    def start(self, task: Task) -> Env:
+        raise NotImplementedError
+
+    def step_all(self, envs: Sequence[Env], actions: Sequence[str]) -> list[Step | Exception]:
+        """One action in each live episode. Override it to answer them in one batch."""
+        steps: list[Step | Exception] = []
+        for env, action in zip(envs, actions, strict=True):
+            try:
+                steps.append(env.step(action))
+            except Exception as error:
+                steps.append(error)
+        return steps
+
+    def reply_format(self, think: bool) -> str:
+        """The prompt's line about how to reply. `read_action` and `write_action` go with it."""
+        if think:
+            return "Reason inside <think> </think>, then give exactly one action inside <action> </action>."
+        return "Reply with one action."
+
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        """The last tagged action after the reasoning, or a bare single line that was not cut off. Else None."""
+        answer = after_thinking(reply)
+        if "</action>" in answer:
+            _, opened, action = answer.rpartition("</action>")[0].rpartition("<action>")
+            return action.strip() if opened and action.strip() else None
+        is_bare_line = answer and "\n" not in answer and "<action>" not in answer
+        return answer if finished and is_bare_line else None
+
+    def write_action(self, action: str, think: bool) -> str:
+        """The reply in which an expert gives this action."""
+        return f"<action>{action}</action>" if think else action
+
+    def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
+        """A scripted player for the warm-up to imitate."""
+        raise UserError(f"{self.name} has no expert to imitate: use --from, or give the benchmark an `expert`")
+
+    def practice(self, rng: random.Random) -> tuple[Task, list[Skill] | None] | None:
+        """A warm-up task, and its own skills or None for the library's. Without one, a training task is played."""
+        return None
+
+    def lessons(self, episode: Episode) -> list[Skill]:
+        """What a reader of this episode could note down, for a small curator's warm-up to imitate."""
+        raise UserError(f"{self.name} has nothing for a curator to imitate: give the benchmark `lessons`")
+
+    def begin_step(self, step: int) -> None:
+        """Told of each training step, for worlds that change."""

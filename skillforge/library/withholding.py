@@ -1,0 +1,77 @@
+"""Measuring lift. C/U mostly measures how easy a skill's tasks are. But a group already plays one task several times,
+so withholding each skill from a few of those episodes is a small randomised trial, at no extra episodes.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from skillforge.episodes import Episode
+from skillforge.library.lift import CLEAR_HARM, CLEAR_Z, Lift
+from skillforge.library.skill import Skill
+from skillforge.ranges import AtLeastOne, NotNegative, ZeroToOne
+
+
+@dataclass(kw_only=True)
+class LiftThresholds:
+    HEADING = "lift"
+
+    retire_harm: NotNegative = CLEAR_HARM
+    """Under --fitness lift, a skill is retired when the evidence that it harms is over this."""
+    stable_z: NotNegative = CLEAR_Z
+    """Under --fitness lift, an active skill becomes stable when its lift is this many standard errors above zero."""
+    demote_z: NotNegative = 1.0
+    """Under --fitness lift, a stable skill becomes active when its lift falls below this many standard errors."""
+
+
+@dataclass(kw_only=True)
+class Withholding(LiftThresholds):
+    withhold: AtLeastOne = 2
+    """Under --fitness lift, the episodes of a group that go without each skill. At most half of them do."""
+    suspect_harm: NotNegative = 1.5
+    """Past this evidence of harm a skill is tried more often, and withheld from half of each group."""
+    lift_decay: ZeroToOne = 0.97
+    """The share of the evidence about a skill's lift that is kept from one step to the next."""
+
+
+def suspects(skills: Iterable[Skill], flags: Withholding) -> set[str]:
+    """The ids of the skills that seem to harm, though not yet clearly."""
+    return {skill.id for skill in skills if flags.suspect_harm < skill.lift.harm <= flags.retire_harm}
+
+
+def plan_group(skills: Sequence[Skill], group_size: int, rng: random.Random, flags: Withholding) -> list[list[str]]:
+    """For each episode of a group, the ids that it goes without."""
+    half = group_size // 2
+    suspected = suspects(skills, flags)
+    counts = [half if skill.id in suspected else min(flags.withhold, half) for skill in skills]
+    return withhold(skills, counts, group_size, rng)
+
+
+def withhold(skills: Sequence[Skill], counts: Sequence[int], group_size: int, rng: random.Random) -> list[list[str]]:
+    """Each skill is withheld from its count of episodes, drawn independently of the other skills."""
+    withheld: list[list[str]] = [[] for _ in range(group_size)]
+    for skill, count in zip(skills, counts, strict=True):
+        for member in rng.sample(range(group_size), count):
+            withheld[member].append(skill.id)
+    return withheld
+
+
+def measure(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]], decay: float) -> None:
+    """Add one step's groups to the lift of each of `skills`."""
+    this_step: dict[str, Lift] = defaultdict(Lift)
+    for group in groups:
+        success = fmean(episode.success for episode in group)
+        variance = success * (1 - success) * len(group) / max(len(group) - 1, 1)
+        withheld = {skill_id for episode in group for skill_id in episode.withheld_ids}
+        for skill_id in withheld:
+            with_skill = [episode.success for episode in group if skill_id in episode.skill_ids]
+            weight = len(with_skill) * (1 - len(with_skill) / len(group))
+            sums = this_step[skill_id]
+            sums.extra_wins += sum(with_skill) - len(with_skill) * success
+            sums.weight += weight
+            sums.variance += weight * variance
+    for skill in skills:
+        sums = this_step[skill.id]
+        skill.lift.add(sums.extra_wins, sums.weight, sums.variance, decay)

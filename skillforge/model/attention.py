@@ -1,0 +1,77 @@
+"""Attention over a prefix tree, in blocks: each token sees the tokens on its own path, and no others."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+# Rough costs, in pairs of query and key. They affect only speed.
+CALL_COST = {"cpu": 4_000, "cuda": 400_000}  # of one call of attention
+KEY_COST = 8  # of fetching one key
+MAX_MASK = 1024**2
+
+
+class Span(NamedTuple):
+    """The run of new tokens that one sequence added to a pack."""
+
+    length: int
+    path: list[int]  # the nodes from the root to its last token
+
+
+def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
+    """Neighbouring spans share a call of attention, for as long as that lowers the cost of a query."""
+    blocks: list[list[Span]] = []
+    queries = 0  # of the last block
+    keys: set[int] = set()
+
+    def cost_per_query() -> float:
+        return ((queries + KEY_COST) * len(keys) + call_cost) / max(queries, 1)
+
+    for span in spans:
+        cost_before = cost_per_query()
+        keys.update(span.path)
+        queries += span.length
+        if blocks and cost_per_query() < cost_before and queries * len(keys) <= MAX_MASK:
+            blocks[-1].append(span)
+        else:
+            blocks.append([span])
+            queries = span.length
+            keys = set(span.path)
+    return blocks
+
+
+def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The nodes that a block attends to, [keys], and the mask [queries, keys] that keeps each token to its own past."""
+    nodes = torch.from_numpy(np.concatenate([span.path for span in block]))
+    if len(block) == 1 and (device.type == "cuda" or block[0].length * len(nodes) > MAX_MASK):
+        return nodes.to(device), None  # a single path is plain causal attention, which fused kernels do without one
+    nodes, columns = nodes.unique(return_inverse=True)
+    hidden = []
+    for span, own_columns in zip(block, columns.split([len(span.path) for span in block]), strict=True):
+        end = len(span.path)
+        key_positions = torch.full((len(nodes),), end)  # [keys]; a node off this path counts as being in the future
+        key_positions[own_columns] = torch.arange(end)
+        query_positions = torch.arange(end - span.length, end)[:, None]  # [the span's queries, 1]
+        hidden.append(key_positions > query_positions)
+    return nodes.to(device), torch.where(torch.cat(hidden).to(device), -torch.inf, 0.0).bfloat16()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Query [heads, queries, size] against key and value [kv heads, keys, size]. The result has the query's shape."""
+    heads, queries, size = query.shape
+    kv_heads, keys, _ = key.shape
+    if mask is None:
+        key = key.repeat_interleave(heads // kv_heads, dim=0)  # [heads, keys, size]
+        value = value.repeat_interleave(heads // kv_heads, dim=0)
+        causal = causal_lower_right(queries, keys)
+        return scaled_dot_product_attention(query[None], key[None], value[None], causal, scale=scale)[0]
+    grouped = query.reshape(kv_heads, -1, size)  # the heads that share a key read it together
+    if query.is_cpu and query.dtype == torch.bfloat16 and queries >= 24:
+        # The CPU's fused kernel gains nothing from bf16. Two matrix products do, once there are enough queries.
+        scores = ((grouped * scale) @ key.transpose(1, 2)).view(heads, queries, keys) + mask
+        return (scores.softmax(dim=-1).view(kv_heads, -1, keys) @ value).view(query.shape)
+    mask = mask.to(query.dtype).repeat(heads // kv_heads, 1)  # [grouped queries, keys]
+    return scaled_dot_product_attention(grouped[None], key[None], value[None], mask, scale=scale).reshape(query.shape)

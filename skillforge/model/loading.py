@@ -1,0 +1,78 @@
+"""Load a language model: its device and precision, in full or as a LoRA adapter on a base of 16 or 4 bits."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from skillforge import ranks, saved
+from skillforge.errors import UserError
+from skillforge.model import packing  # noqa: F401 - it registers the attention "packed"
+
+transformers.logging.disable_progress_bar()
+
+
+def pick_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind in present if present[kind])
+    if not present[name]:
+        raise UserError(f"--device {name}: torch finds no such device here; use --device auto")
+    return torch.device("cuda", ranks.local_rank()) if name == "cuda" else torch.device(name)
+
+
+def cpu_gains_from_bf16() -> bool:
+    """Intel's AVX-512 has bf16 too, but multiplies it more slowly than fp32. There only AMX counts."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and cpu.get("sse4a")))  # only AMD has SSE4a
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
+    if name == "auto":
+        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
+        name = "bf16" if on_gpu or on_cpu else "fp32"
+    return torch.bfloat16 if name == "bf16" else torch.float32
+
+
+def can_pack(config: Any) -> bool:
+    """Only plain causal attention and a plain output layer are packed. Other models go row by row."""
+    plain = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+    return plain and getattr(config, "sliding_window", None) is None
+
+
+def base_of(source: str) -> str:
+    return saved.adapter(source).get("base_model_name_or_path") or saved.locate(source)
+
+
+def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
+    """A frozen model, with its adapter if it has one. With `pack`, where it can be packed, it takes only `Pack`s."""
+    base = base_of(source)
+    options: dict[str, Any] = {}
+    if pack and can_pack(transformers.AutoConfig.from_pretrained(base)):
+        options["attn_implementation"] = "packed"
+    if in_4bit:
+        nf4 = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+        options |= {"quantization_config": nf4, "device_map": {"": device}}
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
+            module.support_avx512bf16_for_cpu = False
+    if saved.adapter(source):
+        import peft
+
+        peft.PeftModel.from_pretrained(model, saved.locate(source), torch_device="cpu")  # changes `model` in place
+    if not in_4bit:  # such weights are loaded straight onto the device
+        model.to(device)
+    return model.requires_grad_(False).eval()
+
+
+def add_adapter(model: Any, rank: int, seed: int) -> None:
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    peft.get_peft_model(model, config)

@@ -1,0 +1,35 @@
+"""Load a model's tokenizer, and take its chat template apart."""
+
+from typing import Any
+
+from skillforge import saved
+from skillforge.errors import UserError
+
+
+def load_tokenizer(source: str) -> Any:
+    import transformers
+
+    if saved.is_url(source):
+        raise UserError(f"{source} is a URL, and this command needs the weights: give a hub name or a folder")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(saved.locate(source))
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"cannot load the model {source} ({cause}): check its name, and the network") from None
+    if not tokenizer.chat_template:
+        raise UserError(f"{source} has no chat template: use an instruction-tuned model")
+    return tokenizer
+
+
+def template_pieces(tokenizer: Any, think: bool) -> list[list[int]]:
+    """The ids before the first message, between a reply and the next message, and after a message."""
+    markers = [
+        {"role": "user", "content": "@first@"},
+        {"role": "assistant", "content": "@reply@"},
+        {"role": "user", "content": "@second@"},
+    ]
+    text = tokenizer.apply_chat_template(markers, tokenize=False, add_generation_prompt=True, enable_thinking=think)
+    before = text.split("@first@")[0]
+    between = text.split("@reply@")[1].split("@second@")[0]
+    after = text.split("@second@")[1]
+    return [tokenizer.encode(piece, add_special_tokens=False) for piece in (before, between, after)]

@@ -1,0 +1,216 @@
+"""The recipes. To add one, copy a record in RECIPES and change it.
+
+A record gives each stage its flags, as you would type them. It says only how the recipe departs from the scripts'
+defaults, which are the papers' settings. plans.py puts the stages in order.
+
+`./run.sh --help` runs this file before anything is installed, so it imports only the standard library.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    about: str
+    """Its line in --help."""
+    model: str
+    shared: str
+    """Flags for every stage whose script has them. A stage's own flags win over these."""
+    evaluate: str = ""
+    """Each evaluate.py at the end."""
+    gpus: int = 1
+    other_models: tuple[str, ...] = ()
+    """For `./run.sh setup` to fetch too, such as a teacher."""
+
+
+@dataclass(frozen=True)
+class SkillForge(Recipe):
+    warm_up: str = ""
+    """train_sft.py on an expert's episodes, for a model that is too small ever to win. Empty: no such stage."""
+    pre_retire: str = ""
+    """forge.py pre-retire."""
+    sft: str = ""
+    """train_sft.py on the wins of pre-retirement: the cold start."""
+    grpo: str = ""
+    """train_grpo.py."""
+
+
+@dataclass(frozen=True)
+class SkillOS(Recipe):
+    executor: str = ""
+    """train_sft.py, which teaches a small executor to follow skills. Empty: the executor is the model as it is."""
+    streams: str = ""
+    """Flags for all the stages after that one, which play streams of tasks."""
+    warm_up: str = ""
+    """train_sft.py, which teaches a small curator to write calls. Empty: no such stage."""
+    curator: str = ""
+    """train_curator.py."""
+
+
+@dataclass(frozen=True)
+class Sesa(Recipe):
+    warm_up: str = ""
+    """train_sft.py on a generated almanac. Self-play then reads another, unless --data is given. Empty: neither."""
+    selfplay: str = ""
+    """train_selfplay.py, for SESA and for its baseline SSP."""
+
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_TEACHER = f"--teacher {SMALL_MODEL} --teacher-tokens 40"
+CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
+
+DEFAULT = "smithy"
+RECIPES: dict[str, Recipe] = {
+    "smithy": SkillForge(
+        about="SkillForge in a small built-in world, on a CPU",
+        model=SMALL_MODEL,
+        shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
+        warm_up="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
+        pre_retire="--episodes 240",
+        grpo=f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}",
+    ),
+    "alfworld-cpu": SkillForge(
+        about="SkillForge on ALFWorld, on a CPU",
+        model=SMALL_MODEL,
+        shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48",
+        warm_up="--env-options warm_up=drills --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4",
+        pre_retire="--episodes 48 --max-turns 25 --temperature 0.4",
+        sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
+        grpo=f"""--steps 10 --tasks-per-step 4 --group-size 4 --lr 3e-6 --max-turns 25 --valid-every 0
+            --forge-every 5 {SMALL_TEACHER} --max-failures 3""",
+        evaluate="--temperature 0.4 --max-turns 50 --repeats 3 --batch-size 144",
+    ),
+    "webshop-cpu": SkillForge(
+        about="SkillForge on WebShop, on a CPU",
+        model=SMALL_MODEL,
+        shared=f"""--env webshop {CHEAP_PROMPTS} --top-k 2 --max-reply-tokens 72 --max-turns 6 --batch-size 16
+            --micro-batch-tokens 1536""",
+        warm_up="--expert-episodes 100 --epochs 1 --episodes-per-step 1 --lr 2e-4",
+        pre_retire="--episodes 32 --temperature 0.7",
+        sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
+        grpo=f"""--steps 2 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0
+            --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+        evaluate="--temperature 0.4 --limit 30",
+    ),
+    "search-cpu": SkillForge(
+        about="SkillForge on search QA, on a CPU",
+        model=SMALL_MODEL,
+        shared="""--env search --history all --no-think --top-k 2 --max-reply-tokens 48 --max-turns 3 --batch-size 32
+            --micro-batch-tokens 1536""",
+        warm_up="--expert-episodes 120 --epochs 1 --episodes-per-step 1 --lr 2e-4",
+        pre_retire="--episodes 48 --temperature 0.7",
+        sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
+        grpo=f"""--steps 2 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0
+            --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+        evaluate="--temperature 0 --limit 50",
+    ),
+    "alfworld-lora": SkillForge(
+        about="SkillForge on ALFWorld with LoRA, on one 24 GB card",
+        model="Qwen/Qwen2.5-3B-Instruct",
+        shared="--env alfworld --gpu-memory 0.55 --lora-rank 32",
+    ),
+    "alfworld": SkillForge(
+        about="SkillForge on ALFWorld with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen2.5-7B-Instruct",
+        gpus=8,
+        shared="--env alfworld --micro-batch-tokens 16384",
+    ),
+    "webshop": SkillForge(
+        about="SkillForge on WebShop with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen2.5-7B-Instruct",
+        gpus=8,
+        shared="--env webshop --max-prompt-tokens 6000 --max-reply-tokens 768 --micro-batch-tokens 16384",
+        pre_retire="--episodes 450",
+        grpo="--cap 95",
+    ),
+    "search": SkillForge(
+        about="SkillForge on search QA with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen2.5-7B-Instruct",
+        gpus=8,
+        shared="--env search --max-prompt-tokens 5000 --max-reply-tokens 700 --micro-batch-tokens 16384",
+        pre_retire="--episodes 400",
+        grpo="--cap 85 --valid-limit 500",
+    ),
+    # The SkillForge paper has no such run: the limit on replies is SkillOS's.
+    "reasoning": SkillForge(
+        about="SkillForge on reasoning problems, on 8 GPUs",
+        model="Qwen/Qwen2.5-7B-Instruct",
+        gpus=8,
+        shared="--env reasoning --max-reply-tokens 4096 --micro-batch-tokens 16384",
+        grpo="--valid-limit 500",
+    ),
+    "curator": SkillOS(
+        about="SkillOS in the small built-in world, on a CPU",
+        model=SMALL_MODEL,
+        shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
+        executor="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
+        streams="--env-options worlds=8",
+        warm_up="--role curator --expert-episodes 400 --epochs 1 --episodes-per-step 4 --lr 3e-4",
+        curator=f"""--steps 20 --tasks-per-step 2 --stream-length 4 --lr 2e-5 --kl 0 --curator-tokens 144
+            --judge {SMALL_MODEL} --judge-tokens 3""",
+        evaluate="--stream-per-type --outcome true --curator-tokens 144",
+    ),
+    "curator-alfworld": SkillOS(
+        about="SkillOS on ALFWorld with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen3-8B",
+        gpus=8,
+        shared="--env alfworld --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        evaluate="--split valid_seen",
+    ),
+    "curator-webshop": SkillOS(
+        about="SkillOS on WebShop with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen3-8B",
+        gpus=8,
+        shared="--env webshop --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        curator="--steps 50",
+    ),
+    "curator-reasoning": SkillOS(
+        about="SkillOS on reasoning problems with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen3-8B",
+        gpus=8,
+        shared="""--env reasoning --history 3 --top-k 5 --gpu-memory 0.4 --max-reply-tokens 4096
+            --micro-batch-tokens 20480""",
+        curator="--steps 100 --groups tags --stream-length 12",
+    ),
+    "selfplay": Sesa(
+        about="SESA on a small generated almanac, on a CPU",
+        model=SMALL_MODEL,
+        shared="""--env search --env-options passages=2 --history all --no-think --top-k 2 --max-reply-tokens 40
+            --max-turns 3 --micro-batch-tokens 1536""",
+        warm_up="--role selfplay --expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 2e-4",
+        selfplay=f"""--steps 30 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
+            --lr 1e-5 --kl 0 --invalid-penalty 0.3 --enforce-hops
+            --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
+        evaluate="--temperature 0",
+    ),
+    "selfplay-search": Sesa(
+        about="SESA on search QA with the paper's settings, on 8 GPUs",
+        model="Qwen/Qwen3-4B",
+        gpus=8,
+        shared="""--env search --history all --top-k 3 --max-turns 10 --max-prompt-tokens 8192
+            --embedder intfloat/e5-base-v2 --micro-batch-tokens 16384""",
+        evaluate="--temperature 0",
+    ),
+}
+
+_USAGE = f"""\
+./run.sh                   set up, then the whole pipeline on the {DEFAULT}, into runs/{DEFAULT}
+./run.sh RECIPE [flags]    another recipe, into runs/RECIPE or --out
+./run.sh RECIPE --dry-run  only check the flags, data and teacher
+./run.sh RECIPE --ablate   one cold start, then variants over several seeds; see ablate.py
+./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
+./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
+./run.sh test              set up, then linters, type checker and tests
+
+A flag goes to the stages whose scripts have it; see docs/recipes.md. --gpus N changes the number of ranks.
+
+Recipes:"""
+
+
+def usage() -> str:
+    lines = [f"  {name:<19}{recipe.about}" for name, recipe in RECIPES.items()]
+    return "\n".join([_USAGE, *lines])
+
+
+if __name__ == "__main__":
+    print(usage())

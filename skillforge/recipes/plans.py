@@ -1,0 +1,184 @@
+"""From a recipe's record to its stages in order, with the model that each one starts from. Nothing is run here."""
+
+import shlex
+from dataclasses import dataclass, field, replace
+
+from skillforge.errors import UserError
+from skillforge.recipes.catalogue import Sesa, SkillForge, SkillOS
+from skillforge.recipes.request import Request, has_flag, value_of, words_of
+from skillforge.recipes.routing import Router, Stage
+
+
+@dataclass
+class Plan:
+    stages: list[Stage]
+    dry_runs: list[Stage] = field(default_factory=list)
+    """Before the first stage, so that a script refuses its flags, data or teacher now, and not an hour from now."""
+    almanacs: list[list[str]] = field(default_factory=list)
+    """The flags of each `envs.py almanac` that writes data for them."""
+    report: str | None = None
+    """The folder that report.py draws at the end."""
+    table: list[str] = field(default_factory=list)
+    """The closing table: ROW is the stage test-ROW, and ROW:BASELINE a paired difference."""
+    last_line: str | None = None
+    without_questions: "Plan | None" = None
+    """What to run instead if the dry run of evaluate.py finds no questions in --data."""
+
+
+def make_plan(request: Request, router: Router) -> Plan:
+    recipe = request.recipe
+    if isinstance(recipe, SkillForge):
+        if request.action == "check":
+            return _check(recipe, request)
+        return _skillforge(recipe, request, router)
+    if request.ablate or request.action == "check":
+        raise UserError(f"--ablate and --check work with SkillForge's recipes, and {request.name} is not one")
+    if isinstance(recipe, SkillOS):
+        return _skillos(recipe, request)
+    if isinstance(recipe, Sesa):
+        return _sesa(recipe, request)
+    raise UserError(f"the recipe {request.name} names no method: make it a SkillForge, SkillOS or Sesa record")
+
+
+def _with_flags(stage: Stage, flags: list[str]) -> Stage:
+    return replace(stage, flags=[*stage.flags, *flags])
+
+
+def _check(recipe: SkillForge, request: Request) -> Plan:
+    if request.ablate:
+        raise UserError("--check tries one training run, and --ablate makes many: drop one of them")
+    flags = [*request.skills, *shlex.split(recipe.grpo)]
+    return Plan([Stage("check", "check.py", "trainer", request.model, flags)])
+
+
+def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
+    out = request.out
+    warm_up = Stage("warm-up", "train_sft.py", "warm-up", request.model, shlex.split(recipe.warm_up))
+    warms_up = bool(recipe.warm_up) or has_flag(request.flags, "expert-episodes")
+    start = f"{out}/warm-up" if warms_up else request.model
+
+    pre_retire = Stage("pre-retire", "forge.py pre-retire", "pre-retirement", start, shlex.split(recipe.pre_retire))
+    sft = Stage("sft", "train_sft.py", "cold start", start, ["--from", f"{out}/pre-retire", *shlex.split(recipe.sft)])
+    trainer = Stage("grpo", "train_grpo.py", "trainer", f"{out}/sft", shlex.split(recipe.grpo))
+    test = Stage("test", "evaluate.py", "evaluation", request.model, shlex.split(recipe.evaluate))
+    if request.ablate:
+        trainer = _as_ablation(trainer, test, request, router)
+
+    # The earlier stages have not made their models yet, so each dry run is given the first model and library.
+    dry_runs = []
+    for stage in (test, pre_retire, sft, trainer):
+        dry_runs.append(replace(_with_flags(stage, request.skills), model=request.model))
+
+    stages = [warm_up, pre_retire, sft, trainer] if warms_up else [pre_retire, sft, trainer]
+    stages[0] = _with_flags(stages[0], request.skills)
+    if request.ablate:
+        return Plan(stages, dry_runs, report=f"{out}/ablation")
+
+    rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
+    for row in rows:
+        stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}"))
+    return Plan(stages, dry_runs, report=out, table=rows, last_line=f"The skills: forge.py show {out}/grpo")
+
+
+def _as_ablation(grpo: Stage, test: Stage, request: Request, router: Router) -> Stage:
+    """ablate.py trains and then evaluates, so the flags that only the evaluation takes travel in --test-flags."""
+    ablation = replace(grpo, folder="ablation", script="ablate.py", ignores=("test-flags", "split", "limit"))
+    for_training = router.user_flags(ablation)
+    for_test_alone = [flag for flag in router.user_flags(test) if flag not in for_training]
+    test_flags = shlex.join([*test.flags, *words_of(for_test_alone)])
+    return _with_flags(ablation, ["--gpus", str(request.gpus), f"--test-flags={test_flags}"])
+
+
+def _skillos(recipe: SkillOS, request: Request) -> Plan:
+    out = request.out
+    model = request.model
+    streams = shlex.split(recipe.streams)
+    stages = []
+
+    users_executor = value_of(request.flags, "executor")
+    first_executor = users_executor or model
+    executor = first_executor
+    if recipe.executor and not users_executor:
+        stages.append(Stage("executor", "train_sft.py", "warm-up", model, shlex.split(recipe.executor)))
+        executor = f"{out}/executor"
+
+    start = model
+    if recipe.warm_up:
+        stages.append(Stage("warm-up", "train_sft.py", "warm-up", model, [*streams, *shlex.split(recipe.warm_up)]))
+        start = f"{out}/warm-up"
+
+    trainer_flags = [*streams, *shlex.split(recipe.curator)]
+    trainer = Stage("curator", "train_curator.py", "trainer", start, trainer_flags)
+    stages.append(_with_flags(trainer, ["--executor", executor]))
+
+    # Each row of the table is the same executor with another memory.
+    memories = {
+        "no-memory": ["--memory", "none"],
+        "reasoningbank": ["--memory", "reasoningbank", "--curator", model],
+        "memp": ["--memory", "memp", "--curator", model],
+        "untrained": ["--memory", "curator", "--curator", model],
+    }
+    if has_flag(request.flags, "curator") or has_flag(request.flags, "curator-model"):
+        memories["chat-model"] = ["--memory", "curator"]  # the rival: the user's flags say who it is
+    if recipe.warm_up:
+        memories["warm-up"] = ["--memory", "curator", "--curator", start]
+    memories["curator"] = ["--memory", "curator", "--curator", f"{out}/curator"]
+
+    test_flags = [*streams, *shlex.split(recipe.evaluate)]
+    test = Stage("test", "evaluate.py", "evaluation", executor, test_flags, ignores=("memory",))
+    rival = replace(test, role="rival")
+    for row, memory in memories.items():
+        stage = rival if row == "chat-model" else test
+        stages.append(replace(_with_flags(stage, memory), folder=f"test-{row}"))
+
+    dry_runs = [
+        replace(_with_flags(rival, ["--memory", "curator"]), model=first_executor),
+        replace(_with_flags(trainer, ["--executor", first_executor, *request.skills]), model=model),
+    ]
+    before_training = "warm-up" if recipe.warm_up else "untrained"
+    return Plan(stages, dry_runs, report=out, table=[*memories, "curator:no-memory", f"curator:{before_training}"])
+
+
+def _sesa(recipe: Sesa, request: Request) -> Plan:
+    out = request.out
+    start = request.model
+    trainer_flags = shlex.split(recipe.selfplay)
+    test_flags = shlex.split(recipe.evaluate)
+    almanacs = []
+    training = []
+
+    if recipe.warm_up or has_flag(request.flags, "expert-episodes"):
+        practice = f"{out}/.almanac-warm-up"  # hidden from a --data that holds --out
+        almanacs.append(["--edition", "warm-up", "--out", practice])
+        flags = [*request.skills, *shlex.split(recipe.warm_up), "--data", practice]
+        training.append(Stage("warm-up", "train_sft.py", "warm-up", start, flags, ignores=("data", "env-options")))
+        start = f"{out}/warm-up"
+        if not has_flag(request.flags, "data"):
+            almanac = f"{out}/almanac"
+            almanacs.append(["--out", almanac])
+            # No test question has one of these targets as its answer.
+            trainer_flags = ["--data", almanac, "--targets", f"{almanac}/targets.txt", *trainer_flags]
+            test_flags = ["--data", almanac, *test_flags]
+
+    sesa = Stage("sesa", "train_selfplay.py", "trainer", start, [*request.skills, *trainer_flags])
+    training.append(sesa)
+    ssp = Stage("ssp", "train_selfplay.py", "trainer", start, [*trainer_flags, "--ssp"], ignores=("no-ssp",))
+
+    with_cards = Stage("test-sesa-on", "evaluate.py", "evaluation", f"{out}/sesa", test_flags)
+    without_cards = replace(_with_flags(with_cards, ["--top-k", "0"]), ignores=("top-k",))
+    tests = [
+        with_cards,
+        replace(without_cards, folder="test-sesa-off"),
+        replace(without_cards, folder="test-ssp", model=f"{out}/ssp"),
+        replace(without_cards, folder="test-warm-start", model=start),
+    ]
+
+    note = f"--data has no questions to evaluate on. Those that self-play wrote are in {out}/sesa/questions.jsonl"
+    return Plan(
+        stages=[*training, ssp, *tests],
+        dry_runs=[replace(sesa, model=request.model), replace(with_cards, model=request.model)],
+        almanacs=almanacs,
+        report=out,
+        table=["warm-start", "ssp", "sesa-off", "sesa-on", "sesa-on:warm-start", "sesa-on:ssp", "sesa-on:sesa-off"],
+        without_questions=Plan(training, report=out, last_line=note),
+    )

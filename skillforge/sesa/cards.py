@@ -1,0 +1,180 @@
+"""SESA's memory: the solver's informative failures wait in a queue, and a teacher distils them into cards.
+
+A card is a skill of the shared store: its title is the kind of question, its condition the trigger words, and its
+principle the key distinction, the usual confusion and the query templates. Helpful is C, and hurt is U - C.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from skillforge.agent.prompts import describe
+from skillforge.episodes import Episode
+from skillforge.flags import TeacherFlags
+from skillforge.library import embeddings, teacher
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.randomness import derive_seed
+from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
+from skillforge.replies import Chat, Reply, after_thinking
+from skillforge.sesa import posing
+from skillforge.text import STOP_WORDS, shorten, terms, words
+
+LONG_EVIDENCE = 1000  # characters
+MAX_TEMPLATES = 3  # queries on a card
+OPENERS = STOP_WORDS | {"how", "if", "name", "this", "what", "when", "where", "which", "who", "whom", "whose", "why"}
+DETAIL = re.compile(r"^[\W\d]*(confusion|query)[*_]*:[*_ ]*(.+)$", re.IGNORECASE | re.MULTILINE)
+ASK = (
+    "Write a card that helps with other questions of this kind, and name no person, place or thing of this one. "
+    "Give the key distinction as `Rule: ...`. You may add `Title:` the kind of question, `Confusion:` the usual "
+    "mistake, `When:` trigger words, and up to three lines `Query:` with a search template each."
+)
+
+
+@dataclass(kw_only=True)
+class CardRules(TeacherFlags):
+    HEADING = "memory"
+
+    distil: bool = True
+    """Have the teacher distil failures into cards. --no-distil writes no new cards."""
+    distil_every: AtLeastOne = 10
+    """Steps between passes of distillation."""
+    queue_size: AtLeastOne = 300
+    """Failures that can wait to be distilled. When the queue is full, the least informative goes."""
+    min_queued: AtLeastZero = 20
+    """A pass of distillation is skipped while fewer failures than this wait."""
+    max_distilled: AtLeastZero = 30
+    """The most failures that one pass distils, the most informative first."""
+    same_cosine: NotNegative = 0.93
+    """With --embedder, a new card is refused if its cosine with another is over this."""
+    same_words: NotNegative = 0.7
+    """Without --embedder, a new card is refused if it shares more than this part of its and another card's words."""
+    evict_uses: AtLeastZero = 3
+    """From this many uses, a card that is no seed leaves if it hurt more often than it helped."""
+    cap: AtLeastZero = 800
+    """With more live cards than this, those that helped least are retired."""
+
+
+@dataclass
+class Failure:
+    question: str
+    answer: str
+    attempt: str  # one wrong episode, as text
+    cards: list[str]  # those that were shown, as text
+    evidence: int  # characters
+    times: int
+    refusals: int = 0  # of the request itself, such as for its length. It then waits behind the others
+
+    def priority(self) -> int:
+        informative = 10 * bool(self.cards) + 5 * (self.times > 1) + 3 * (self.evidence > LONG_EVIDENCE)
+        return informative - 20 * self.refusals
+
+
+def answered(episode: Episode) -> bool:
+    return episode.error is None and bool(posing.moves(episode, "answer"))
+
+
+def credit(bank: Library, attempts: Sequence[Episode]) -> None:
+    """One question counts once, by the majority of its well-formed attempts. A tie counts as neither."""
+    results = [episode.success for episode in attempts if answered(episode)]
+    if 2 * sum(results) != len(results):
+        bank.credit([replace(attempts[0], success=2 * sum(results) > len(results), error=None)])
+
+
+def enqueue(
+    queue: list[Failure], question: posing.Question, attempts: Sequence[Episode], bank: Library, size: int
+) -> None:
+    """Informative: a well-formed wrong answer after a search. A question has one place, however often it fails."""
+    searched = [episode for episode in attempts if posing.moves(episode, "search")]
+    wrong = [episode for episode in searched if answered(episode) and not episode.success]
+    if not wrong:
+        return
+    for known in queue:
+        if known.question == question.text and known.answer == question.answer:
+            known.times += len(wrong)
+            return
+    attempt = "\n".join(f"> {turn.action}\n{shorten(turn.result, 2000)}" for turn in wrong[0].turns if turn.action)
+    shown = [describe(skill) for skill in bank.skills if skill.id in wrong[0].skill_ids]
+    evidence = sum(map(len, posing.evidence(wrong[0])))
+    queue.append(Failure(question.text, question.answer, shorten(attempt, 8000), shown, evidence, len(wrong)))
+    if len(queue) > size:
+        queue.remove(min(queue, key=Failure.priority))
+
+
+def request(failure: Failure) -> str:
+    story = f"A search agent got this wrong.\nQuestion: {failure.question}\n{failure.attempt}"
+    cards = ["These cards did not help:\n" + "\n".join(failure.cards)] if failure.cards else []
+    return "\n\n".join([f"{story}\nThe right answer: {failure.answer}", *cards, ASK])
+
+
+def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
+    """Raises ValueError with what is wrong."""
+    card = {"title": "Lesson"} | teacher.read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
+    details = DETAIL.findall(after_thinking(reply.text))
+    confusions = [f"Usual confusion: {text.strip()}" for kind, text in details if kind.lower() == "confusion"]
+    queries = [f"Query: {text.strip()}" for kind, text in details if kind.lower() == "query"]
+    parts = confusions[:1] + queries[:MAX_TEMPLATES]
+    card["principle"] = " ".join([card["principle"], *(shorten(part, teacher.MAX_CHARACTERS) for part in parts)])
+    if names_entity(" ".join(card.values()), failure):
+        raise ValueError("it names an entity of the question")
+    return card
+
+
+def names_entity(text: str, failure: Failure) -> bool:
+    """The answer, or a word that both the question and the card write with a capital."""
+    names = {word for word in re.findall(r"\w+", failure.question) if word[0].isupper()}
+    shared = names.intersection(re.findall(r"\w+", text))
+    has_answer = f" {' '.join(words(failure.answer))} " in f" {' '.join(words(text))} "
+    return has_answer or any(word.casefold() not in OPENERS for word in shared)
+
+
+def nearly_same(text: str, bank: Library, rules: CardRules) -> bool:
+    """As any card that the bank ever had: one that was evicted does not come back."""
+    others = [skill.text for skill in bank.skills]
+    if bank.embedder:
+        cosines = embeddings.similarities(bank.embedder, text, others, "query")
+        return any(cosine > rules.same_cosine for cosine in cosines)
+    own = set(terms(text))
+    other_terms = [set(terms(other)) for other in others]
+    return any(len(own & other) > rules.same_words * len(own | other) for other in other_terms)
+
+
+def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, step: int) -> list[dict[str, Any]]:
+    """One pass. A failure leaves the queue only once the teacher has answered."""
+    if not queue or len(queue) < rules.min_queued:
+        return []
+
+    def add_card(failure: Failure, reply: Reply) -> dict[str, Any]:
+        queue.remove(failure)
+        card = read_card(reply, failure)
+        if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
+            return {"outcome": "copy"}
+        added = bank.add(step, "distilled", "active", extra={"distilled": True}, **card)
+        return {"outcome": "usable", "skill": added.id}
+
+    chosen = sorted(queue, key=Failure.priority, reverse=True)[: rules.max_distilled]
+    requests = []
+    for place, failure in enumerate(chosen):
+        seed = derive_seed(rules.seed, "distil", step, place)
+        requests.append(teacher.Request(request(failure), seed, partial(add_card, failure)))
+    exchanges = teacher.consult(chat, requests, rules)
+    for failure, asked in zip(chosen, requests, strict=True):
+        if isinstance(asked.error, ValueError):
+            failure.refusals += 1
+    return exchanges
+
+
+def net_score(card: Skill) -> int:
+    """Helpful less hurt."""
+    return 2 * card.successes - card.uses
+
+
+def evict(bank: Library, rules: CardRules, step: int) -> None:
+    for card in bank.live():
+        if card.extra.get("distilled") and card.uses >= rules.evict_uses and net_score(card) < 0:
+            bank.move(card, "retired", step, "hurt more than helped")
+    excess = max(0, len(bank.live()) - rules.cap)
+    for card in sorted(bank.live(), key=net_score)[:excess]:
+        bank.move(card, "retired", step, "cap")

@@ -1,0 +1,170 @@
+"""The three games of self-play on a corpus: posing a question, checking it against its evidence, and solving it."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skillforge.episodes import Episode, Step, Task
+from skillforge.replies import after_thinking
+from skillforge.tasks.questions import digest
+from skillforge.tasks.search.answers import normalise
+from skillforge.tasks.search.benchmark import Corpus
+from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, parse
+
+MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)
+MIN_WORDS = 10  # of a question
+MAX_CHARACTERS = 1000
+FAULTS = (
+    "no_question",
+    "too_short",
+    "too_long",
+    "leaks_answer",
+    "no_search",
+    "repeated_query",
+    "too_few_hops",
+    "unanswerable",
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+
+    def task(self) -> Task:
+        return Task(digest(f"{self.text}\n{self.answer}"), self.text)
+
+
+@dataclass
+class Posed:
+    """One episode of the challenger."""
+
+    episode: Episode
+    question: Question
+    fault: str | None  # None: the question is valid
+
+
+def moves(episode: Episode, kind: str) -> list[str]:
+    """What the episode's actions held inside this tag."""
+    actions = [turn.action for turn in episode.turns if turn.action and turn.action.startswith(f"<{kind}>")]
+    return [action.removeprefix(f"<{kind}>").removesuffix(f"</{kind}>") for action in actions]
+
+
+def evidence(episode: Episode) -> list[str]:
+    """The distinct passages that its searches returned, a line each."""
+    lines = []
+    for turn in episode.turns:
+        if turn.action and turn.action.startswith("<search>"):
+            lines += turn.result.split("\n")[1:-1]  # without the tags around them
+    return [line for line in dict.fromkeys(lines) if line != NO_MATCH]
+
+
+def question_in(episode: Episode, target: str) -> Question:
+    return Question(as_plain("".join(moves(episode, "question"))), target)
+
+
+def rule_fault(episode: Episode, target: str, min_searches: int = 1) -> str | None:
+    """The first rule that a challenger's episode breaks. All but the last are SSP's."""
+    text = question_in(episode, target).text
+    queries = [normalise(query) for query in moves(episode, "search")]
+
+    def spelled(words: str) -> str:
+        return " " + normalise(re.sub(r"[\W_]", " ", words)) + " "  # so that "Ines's" gives away "Ines"
+
+    broken = {
+        "no_question": not text,
+        "too_short": len(text.split()) < MIN_WORDS,
+        "too_long": len(text) > MAX_CHARACTERS,
+        "leaks_answer": spelled(target) in spelled(text) or f" {normalise(target)} " in f" {normalise(text)} ",
+        "no_search": not queries,
+        "repeated_query": len(set(queries)) < len(queries),
+        "too_few_hops": len(queries) < min_searches,
+    }
+    return next((fault for fault in broken if broken[fault]), None)
+
+
+def with_distractors(own: list[str], pool: Sequence[str], count: int, rng: random.Random) -> list[str]:
+    others = [passage for passage in dict.fromkeys(pool) if passage not in own]
+    passages = own + rng.sample(others, min(count, len(others)))
+    return rng.sample(passages, len(passages))
+
+
+class PosingEnv(SearchEnv):
+    def reset(self) -> Step:
+        return Step("Search, or ask.")
+
+    def step(self, action: str) -> Step:
+        return Step("Asked.", done=True) if action.startswith("<question>") else super().step(action)
+
+
+class Game(Corpus):
+    """On the retriever of a corpus that is already open."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.retriever = corpus.retriever
+        self.passages = corpus.passages
+
+
+class Posing(Game):
+    """The challenger's. It is never given a skill."""
+
+    instructions = "Search backwards from the answer, then write a question that only it answers. Do not name it."
+
+    @staticmethod
+    def task(target: str, hops: int) -> Task:
+        return Task(f"{hops}/{target}", f"The answer is {as_plain(target)}. Searches needed to find it: {hops}.")
+
+    def start(self, task: Task) -> PosingEnv:
+        return PosingEnv(self.retriever, [], self.passages)
+
+    def reply_format(self, think: bool) -> str:
+        return super().reply_format(think).replace("answer", "question")
+
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        for kind, text in MOVE.findall(after_thinking(reply)):
+            if text.strip():
+                return f"<{kind}>{as_plain(text)}</{kind}>"
+        return None
+
+
+class Solving(Game):
+    def __init__(self, corpus: Corpus, questions: Sequence[Question]) -> None:
+        super().__init__(corpus)
+        self.answers = {question.task().id: question.answer for question in questions}
+
+    def start(self, task: Task) -> SearchEnv:
+        return SearchEnv(self.retriever, [self.answers[task.id]], self.passages)
+
+
+@dataclass
+class Quiz:
+    env: SearchEnv
+    passages: list[str]
+
+    def reset(self) -> Step:
+        lines = ["<information>", *self.passages, "</information>", "Answer from this, without a search."]
+        return Step("\n".join(lines))
+
+    def step(self, action: str) -> Step:
+        return self.env.step(action) if parse(action)[0] == "answer" else Step("Searching is not allowed.", done=True)
+
+
+class Checking(Game):
+    """The evidence check. A task's id is its question's place."""
+
+    def __init__(self, corpus: Corpus, questions: Sequence[Question], passages: Sequence[list[str]]) -> None:
+        super().__init__(corpus)
+        self.questions = questions
+        self.shown = passages
+
+    def tasks(self, split: str = "") -> list[Task]:
+        return [Task(str(place), question.text) for place, question in enumerate(self.questions)]
+
+    def start(self, task: Task) -> Quiz:
+        place = int(task.id)
+        return Quiz(SearchEnv(self.retriever, [self.questions[place].answer]), self.shown[place])
+
+    def step_all(self, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
+        return [env.step(action) for env, action in zip(envs, actions, strict=True)]

@@ -1,0 +1,35 @@
+"""Asking a model a question whose answer is yes or no."""
+
+import re
+from collections.abc import Sequence
+
+from skillforge.agent import chat
+from skillforge.replies import Chat, after_thinking
+from skillforge.stream_flags import JudgeFlags
+
+VERDICT = re.compile(r"\W*(?:(?:verdict|answer)\W+)?(yes|correct|no|not|incorrect)\b", re.IGNORECASE)
+# What shows that a first word was no verdict, as in "Correct answer: ..."
+NO_VERDICT = re.compile(r"\s*[?/]|\s+(?:or|answer)\b|\W*:\W*(?:no|false)\b", re.IGNORECASE)
+
+
+def connect(flags: JudgeFlags) -> Chat | None:
+    return chat.connect("judge", flags.judge, flags.judge_model, flags) if flags.judge else None
+
+
+def verdict(reply: str) -> bool | None:
+    """By the first word alone: "incorrect" and "not correct" both contain "correct". None if it is neither."""
+    match = VERDICT.match(after_thinking(reply))
+    if not match:
+        return None
+    if match[1].lower() not in ("yes", "correct"):
+        return False
+    return None if NO_VERDICT.match(match.string, match.end()) else True
+
+
+def ask(judge: Chat, questions: Sequence[str], flags: JudgeFlags) -> list[bool | None]:
+    """Greedy, so each distinct question is asked once. A failed call ends the run."""
+    distinct = list(dict.fromkeys(questions))
+    requests = [f"{question}\nBegin your reply with yes or no." for question in distinct]
+    replies = chat.ask_all(judge, "judge", requests, [flags.seed] * len(requests), flags.judge_tokens, 0.0)
+    verdicts = {question: verdict(reply.text) for question, reply in zip(distinct, replies, strict=True)}
+    return [verdicts[question] for question in questions]

@@ -1,0 +1,166 @@
+"""A frozen agent meets tasks one after another, and a memory is edited after each: by a curator, or by a baseline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from skillforge import saved
+from skillforge.agent import chat
+from skillforge.agent.rollout import Job, Player, play
+from skillforge.benchmark import Benchmark
+from skillforge.episodes import Episode, Row, Task, Turn
+from skillforge.formats import agent_skills
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
+from skillforge.randomness import derive_seed
+from skillforge.replies import Chat, Reply
+from skillforge.skillos import curation, judge
+from skillforge.stream_flags import Curating
+from skillforge.text import shorten
+
+CHARACTERS_A_TOKEN = 3  # on the low side, since a curator behind a URL has no tokenizer to ask
+
+
+@dataclass
+class Stream:
+    tasks: list[Task]
+    play_seed: int  # the executor's
+    seed: int  # the curator's
+    library: Library = field(default_factory=lambda: Library(extra={"retrieval": "relevance"}))
+    visits: list[Visit] = field(default_factory=list)
+
+    def repository_after(self, number: int) -> list[Skill]:
+        state = {event["skill"]: event["to"] for event in self.library.events if event["step"] <= number}
+        return [skill for skill in self.library.skills if state.get(skill.id) == "active"]
+
+
+@dataclass
+class Visit:
+    """One task of a stream, and what the memory made of it."""
+
+    number: int  # in the stream, from 1
+    seed: int
+    library: Library
+    shown: list[Skill]
+    episode: Episode
+    attempt: str  # the episode as text
+    won: bool | None  # as far as the memory is told. None: the self-judge's reply was neither yes nor no
+    request: str = ""
+    reply: Reply = field(default_factory=lambda: Reply(""))
+    calls: list[curation.Call] = field(default_factory=list)
+
+    def story(self) -> str:
+        return f"{self.attempt}\nResult: {'success' if self.won else 'failure'}"
+
+    def record(self) -> dict[str, Any]:
+        faults = [call.fault for call in self.calls if call.fault]
+        return {"request": self.request, "reply": self.reply.text, "faults": faults}
+
+    def as_episode(self) -> Episode:
+        """The curator's own turn, to train on. Only its reply counts as sampled."""
+        ids = self.reply.prompt + self.reply.ids
+        sampled = list(range(len(self.reply.prompt), len(ids)))
+        row = Row(ids, sampled, self.reply.logprobs, turns=[0] * len(sampled))
+        turn = Turn(self.request, self.reply.text, self.reply.text)
+        return Episode(self.episode.task, turns=[turn], rows=[row], success=not any(call.fault for call in self.calls))
+
+
+class Memory(NamedTuple):
+    request: Callable[[Visit, int], str]  # given a limit in characters. Empty: nothing to ask
+    edit: Callable[[Visit], None]
+
+
+Writer = Callable[[list[Visit]], Sequence[Reply]]  # answers each visit's request
+
+
+def chat_writer(model: Chat, flags: Curating) -> Writer:
+    def write(visits: list[Visit]) -> list[Reply]:
+        requests = [visit.request for visit in visits]
+        seeds = [visit.seed for visit in visits]
+        return chat.ask_all(model, "curator", requests, seeds, flags.curator_tokens, flags.temperature)
+
+    return write
+
+
+def describe_attempt(episode: Episode, limit: int, hide_end: bool) -> str:
+    lines = [turn.observation for turn in episode.turns[:1]]
+    for turn in episode.turns:
+        lines += [f"> {turn.reply.strip()}", turn.result]
+    if hide_end:
+        lines = lines[:-1]
+    return shorten("\n".join([f"Task: {episode.task.goal}", *lines]), limit)
+
+
+def _half_of_the_prompt(flags: Curating) -> int:
+    """In characters. The attempt gets one half, and the skills the other."""
+    return flags.curator_prompt_tokens * CHARACTERS_A_TOKEN // 2
+
+
+def attempt_next(
+    benchmark: Benchmark, streams: list[Stream], player: Player, flags: Curating, self_judge: Chat | None
+) -> list[Visit]:
+    """Retrieve, solve and judge the next task of each stream. An episode that ends in an error teaches nothing."""
+    number = len(streams[0].visits) + 1
+    jobs = []
+    for stream in streams:
+        task = stream.tasks[number - 1]
+        jobs.append(Job(task, stream.library.nearest(task.goal, flags.top_k), derive_seed(stream.play_seed, task.id)))
+    episodes = play(benchmark, jobs, player, flags, flags.batch_size)
+
+    hide_end = self_judge is not None and benchmark.shows_reward
+    visits = []
+    for stream, job, episode in zip(streams, jobs, episodes, strict=True):
+        episode.rows = []  # the executor is never trained
+        attempt = describe_attempt(episode, _half_of_the_prompt(flags), hide_end)
+        seed = derive_seed(stream.seed, number)
+        visit = Visit(number, seed, stream.library, list(job.skills), episode, attempt, episode.success)
+        stream.visits.append(visit)
+        if episode.error is None:
+            visits.append(visit)
+    if self_judge:
+        questions = [f"{visit.attempt}\n\nDid the agent complete this task correctly?" for visit in visits]
+        for visit, won in zip(visits, judge.ask(self_judge, questions, flags), strict=True):
+            visit.won = won
+    return visits
+
+
+def play_streams(
+    benchmark: Benchmark,
+    streams: Sequence[Stream],
+    player: Player,
+    memory: Memory,
+    write: Writer,
+    flags: Curating,
+    self_judge: Chat | None = None,
+) -> list[Stream]:
+    """All advance together, a task at a time, and each goes on to its last task whatever the curator writes."""
+    for stream in streams:
+        stream.library.embedder = flags.embedder
+    longest = max((len(stream.tasks) for stream in streams), default=0)
+    for place in tqdm(range(longest), "streams", unit="task", leave=False, disable=None):
+        unfinished = [stream for stream in streams if place < len(stream.tasks)]
+        visits = attempt_next(benchmark, unfinished, player, flags, self_judge)
+        for visit in visits:
+            visit.library.credit([replace(visit.episode, success=bool(visit.won))])
+            visit.request = memory.request(visit, _half_of_the_prompt(flags))
+        asking = [visit for visit in visits if visit.request]
+        for visit, reply in zip(asking, write(asking), strict=True):
+            visit.reply = reply
+        for visit in visits:
+            memory.edit(visit)
+    return list(streams)
+
+
+def episodes_of(streams: Sequence[Stream]) -> list[Episode]:
+    return [visit.episode for stream in streams for visit in stream.visits]
+
+
+def write_repository(stream: Stream, folder: Path) -> None:
+    """The live skills as Markdown files, and the library with its history."""
+    agent_skills.write_folder(stream.library.live(), folder)
+    stream.library.save(folder / saved.LIBRARY)

@@ -1,0 +1,215 @@
+"""Our simulator of one ALFWorld game: the rules of the official engine in Python, its quirks included."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from skillforge.episodes import Step
+from skillforge.tasks.alfworld.problem import AGENT, TREATMENTS, Atom, Facts, Problem
+
+OPPOSITES = {"ishot": "iscool", "iscool": "ishot"}
+NOTHING = "Nothing happens."
+
+
+def satisfied(goal: Sequence[Atom], facts: Facts, bound: dict[str, str]) -> bool:
+    """Whether some choice of the ?variables makes every atom true. In these goals "=" always stands under `not`."""
+    if not goal:
+        return True
+    atom = goal[0]
+    rest = goal[1:]
+    predicate = atom[0]
+    terms = tuple([bound.get(term, term) for term in atom[1:]])
+    if predicate == "=":
+        return terms[0] != terms[1] and satisfied(rest, facts, bound)
+    if not any(term.startswith("?") for term in terms):
+        return terms in facts[predicate] and satisfied(rest, facts, bound)
+    matches = list(facts[predicate])
+    for position, term in enumerate(terms):
+        if not term.startswith("?"):
+            matches = [fact for fact in matches if fact[position] == term]
+    for fact in matches:
+        choice = dict(zip(terms, fact, strict=True))
+        if satisfied(rest, facts, bound | choice):
+            return True
+    return False
+
+
+def listing(names: Sequence[str], article: str = "a ") -> str:
+    items = [article + name for name in names]
+    if not items:
+        return "nothing"
+    if len(items) == 1:
+        return items[0]
+    return ", ".join(items[:-1]) + ", and " + items[-1]
+
+
+class Game:
+    """One play of one game. The state is a set of facts, and each command is a method that returns its reply."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.wording = problem.wording
+        self.location_of = {fact[0]: fact[1] for fact in problem.facts["receptacleatlocation"]}
+        types = problem.facts["objecttype"] | problem.facts["receptacletype"]
+        self.type_of = {fact[0]: fact[1] for fact in types}
+        self.receptacles = self.in_order(list(self.location_of))
+        self.reset()
+
+    def reset(self) -> Step:
+        copied = {predicate: set(rows) for predicate, rows in self.problem.facts.items()}
+        self.facts: Facts = defaultdict(set, copied)
+        _, self.location = next(iter(self.facts["atlocation"]))
+        self.held: str | None = None
+        room = self.look(visible=self.receptacles)
+        return self.report(f"-= Welcome to TextWorld, ALFRED! =-\n\n{room}\n\nYour task is to: {self.problem.sentence}")
+
+    def step(self, action: str) -> Step:
+        command = self.commands.get(action.strip())
+        observation = command() if command else NOTHING
+        return self.report(observation)
+
+    def report(self, observation: str) -> Step:
+        self.commands = dict(self.admissible())
+        won = satisfied(self.problem.goal, self.facts, {})
+        return Step(observation, sorted(self.commands), done=won, success=won, score=float(won))
+
+    def true(self, predicate: str, *things: str) -> bool:
+        return things in self.facts[predicate]
+
+    def in_order(self, things: list[str]) -> list[str]:
+        return sorted(things, key=self.problem.rank.__getitem__)
+
+    def things(self, predicate: str, where: str) -> list[str]:
+        return self.in_order([thing for thing, place in self.facts[predicate] if place == where])
+
+    def closed(self, receptacle: str) -> bool:
+        return self.true("openable", receptacle) and not self.true("opened", receptacle)
+
+    def admissible(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        """Each command that works now, with the call that carries it out."""
+        yield "look", self.look
+        yield "inventory", self.inventory
+        if self.wording.help:
+            yield "help", lambda: self.wording.help
+        for receptacle in self.receptacles:
+            if self.location_of[receptacle] == self.location:  # several can share a location
+                yield from self.admissible_at(receptacle)
+            else:
+                yield f"go to {receptacle}", partial(self.go, receptacle)
+        if self.held is None:
+            return
+        yield f"examine {self.held}", partial(self.describe_object, self.held)
+        if self.type_of[self.held] in ("knifetype", "butterknifetype"):
+            for thing in self.things("objectatlocation", self.location):
+                if self.true("sliceable", thing):
+                    yield f"slice {thing} with {self.held}", partial(self.slice, thing)
+
+    def admissible_at(self, receptacle: str) -> Iterator[tuple[str, Callable[[], str]]]:
+        held = self.held
+        closed = self.closed(receptacle)
+        kind = self.type_of[receptacle]
+        yield f"examine {receptacle}", partial(self.describe_receptacle, receptacle)
+        if closed:
+            yield f"open {receptacle}", partial(self.open, receptacle)
+        elif self.true("openable", receptacle):
+            yield f"close {receptacle}", partial(self.close_door, receptacle)
+        for thing in self.things("inreceptacle", receptacle):
+            if self.true("toggleable", thing):
+                yield f"use {thing}", partial(self.use, thing)
+            if held is None and not closed and self.true("pickupable", thing):
+                yield f"take {thing} from {receptacle}", partial(self.take, thing, receptacle)
+        if held is None:
+            return
+        if not closed and self.true("cancontain", kind, self.type_of[held]):
+            command = self.wording.place_command.format(o=held, r=receptacle)
+            yield command, partial(self.place, held, receptacle)
+        for verb, appliances in self.wording.appliances.items():  # these work through a closed door
+            if kind in appliances and self.true(f"{verb}able", held):
+                yield f"{verb} {held} with {receptacle}", partial(self.treat, verb, held, receptacle)
+
+    def go(self, receptacle: str) -> str:
+        self.location = self.location_of[receptacle]
+        self.facts["atlocation"] = {(AGENT, self.location)}
+        where = self.location if self.wording.arrives_at_location else receptacle
+        return f"You arrive at {where}. {self.describe_receptacle(receptacle)}"
+
+    def open(self, receptacle: str) -> str:
+        self.facts["opened"].add((receptacle,))
+        return f"You open the {receptacle}. {self.describe_receptacle(receptacle)}"
+
+    def close_door(self, receptacle: str) -> str:  # not `close`, which the rollout calls when an episode ends
+        self.facts["opened"].discard((receptacle,))
+        return f"You close the {receptacle}."
+
+    def take(self, thing: str, receptacle: str) -> str:
+        self.held = thing
+        self.facts["holds"] = {(AGENT, thing)}
+        self.facts["inreceptacle"].discard((thing, receptacle))  # it stays in any other receptacle that lists it
+        self.facts["takenfrom"].add((thing, receptacle))
+        self.facts["objectatlocation"].discard((thing, self.location))
+        return f"You pick up the {thing} from the {receptacle}."
+
+    def place(self, thing: str, receptacle: str) -> str:
+        self.held = None
+        self.facts["holds"] = set()
+        self.facts["inreceptacle"].add((thing, receptacle))
+        self.facts["takenfrom"].discard((thing, receptacle))
+        self.facts["objectatlocation"].add((thing, self.location))
+        return self.wording.place_reply.format(o=thing, r=receptacle)
+
+    def treat(self, verb: str, thing: str, appliance: str) -> str:
+        state = TREATMENTS[verb]
+        self.facts[state].add((thing,))
+        if state in OPPOSITES:
+            self.facts[OPPOSITES[state]].discard((thing,))
+        return f"You {verb} the {thing} using the {appliance}."
+
+    def use(self, lamp: str) -> str:
+        self.facts["istoggled"].add((lamp,))  # goals and texts ask whether it was ever switched, so it never goes off
+        return f"You turn on the {lamp}."
+
+    def slice(self, thing: str) -> str:
+        self.facts["issliced"].add((thing,))
+        return f"You sliced the {thing} with the {self.held}."
+
+    def inventory(self) -> str:
+        return f"You are carrying: a {self.held}." if self.held else "You are not carrying anything."
+
+    def look(self, visible: Sequence[str] = ()) -> str:
+        """Only the opening text passes `visible`: the engine's own `look` sees nothing from the middle of the room."""
+        faced = self.things("receptacleatlocation", self.location)
+        if not faced:
+            return f"You are in the middle of a room. Looking quickly around you, you see {listing(visible)}."
+        # The engine knows that a thing is not in a receptacle only once it has been taken out of it.
+        beside = []
+        for thing in self.things("objectatlocation", self.location):
+            for receptacle in faced:
+                if self.true("takenfrom", thing, receptacle):
+                    beside.append(thing)
+        return f"You are facing the {listing(faced, article='')}. Next to it, you see {listing(beside)}."
+
+    def describe_receptacle(self, receptacle: str) -> str:
+        if self.closed(receptacle):
+            return f"The {receptacle} is closed."
+        contents = listing(self.things("inreceptacle", receptacle))
+        if self.true("openable", receptacle):
+            return f"The {receptacle} is open. In it, you see {contents}."
+        return f"On the {receptacle}, you see {contents}."
+
+    def describe_object(self, thing: str) -> str:
+        if self.true("isreceptacleobject", thing):
+            contents = listing(self.things("inreceptacleobject", thing))
+            return f"This is a normal {thing}. In it, you see {contents}."
+        states = [state for state in ("hot", "cool", "clean") if self.true(f"is{state}", thing)]
+        adjectives = " and ".join(states)
+        if self.true("issliced", thing):
+            adjectives = f"{adjectives} sliced".strip()
+        if adjectives == "cool":
+            adjectives = "cold"
+        if adjectives:
+            return f"This is a {adjectives} {thing}."
+        if self.true("istoggled", thing):
+            return f"This {thing} is on."
+        return f"There's nothing special about {thing}."

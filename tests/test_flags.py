@@ -1,0 +1,121 @@
+"""Flags: their help, their ranges, and that a call from Python does what the command line does."""
+
+import contextlib
+import io
+import pickle
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+from helpers import as_args, random_rows
+
+import ablate
+import evaluate
+import evolve
+import forge
+import pre_retire
+import train_curator
+import train_grpo
+import train_selfplay
+import train_sft
+from skillforge import files
+from skillforge.command_line import launch
+from skillforge.errors import UserError
+from skillforge.flags import LearnerFlags, SamplerFlags, settle
+from skillforge.model.learner import Learner
+from skillforge.model.policy import load_sampler
+from skillforge.model.tokens import Tokens
+from skillforge.ranges import range_in
+
+KINDS = [
+    train_grpo.TrainGrpo,
+    train_sft.TrainSft,
+    train_curator.TrainCurator,
+    train_selfplay.TrainSelfplay,
+    evaluate.Evaluate,
+    evolve.Seed,
+    evolve.Evolve,
+    pre_retire.PreRetire,
+    forge.Cycle,
+    ablate.Ablate,
+]
+
+
+def parsed(kind, *args):
+    seen = []
+    launch({kind: seen.append}, "", list(map(str, args)))
+    return seen[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_help_opens_with_the_main_flags_and_lists_each_flag_once(kind, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit, match="0"):
+        parsed(kind, "--help")
+    boxes = re.split(r"(?m)^\W+\w+ options \W+$", printed.getvalue())[1:]
+    listed = [re.findall(r"^\W --([\w-]+)", box, re.MULTILINE) for box in boxes]
+    names = [[{"from": "source"}.get(flag, flag.replace("-", "_")) for flag in box] for box in listed]
+    assert set(names[0]) == set(kind.MAIN_FLAGS.split()) and len(names[0]) <= 13
+    assert sorted(name for box in names for name in box) == sorted(field.name for field in fields(kind))
+    assert len(boxes) > 2 and "other options" not in printed.getvalue()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_number_has_its_range_at_the_flag(kind):
+    hints = get_type_hints(kind, include_extras=True)
+    numbers = [field.name for field in fields(kind) if re.search(r"\b(int|float)\b", str(hints[field.name]))]
+    assert [name for name in numbers if not range_in(hints[name])] in ([], ["seeds"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"steps": 0}, "--steps is 0: give a number of 1 or more"),
+        ({"gamma": 2}, "--gamma is 2.*from 0 to 1"),
+        ({"history": -1}, "--history is -1"),
+        ({"lr": float("nan")}, "--lr is nan"),
+        ({"kl": float("inf")}, "--kl is inf"),
+    ],
+)
+def test_a_range_holds_from_python_as_on_the_command_line(tmp_path, changes, words):
+    with pytest.raises(UserError, match=words):
+        train_grpo.main(train_grpo.TrainGrpo(out=tmp_path, **changes))
+    with pytest.raises(SystemExit, match=words):
+        parsed(train_grpo.TrainGrpo, *as_args(out=tmp_path, **changes))
+
+
+def test_a_flag_of_your_own_without_a_range_may_be_negative():
+    @dataclass(kw_only=True)
+    class Own(train_grpo.TrainGrpo):
+        bonus: float = 0.0
+
+    assert parsed(Own, "--out", "x", "--bonus", -1).bonus == -1
+
+
+@pytest.mark.parametrize("changes", [{}, {"history": 5}, {"think": True, "top_k": 3}, {"show_actions": False}])
+def test_a_model_brings_its_form_to_python_as_to_the_command_line(warm, changes):
+    flags = train_grpo.TrainGrpo(model=warm, out=Path("x"), **changes)
+    assert flags == parsed(train_grpo.TrainGrpo, *as_args(model=warm, out="x", **changes))
+    expected = {"history": "all", "think": False, "show_actions": False, "top_k": 0} | changes
+    for copy in (flags, replace(flags, seed=1), pickle.loads(pickle.dumps(flags)), type(flags)(**vars(flags))):
+        settle(copy)
+        assert {name: getattr(copy, name) for name in expected} == expected
+
+
+def test_flags_may_be_made_before_their_model_and_changed_after(warm, tmp_path):
+    flags = evaluate.Evaluate(model=str(tmp_path / "later"), out=tmp_path / "out", limit=1)
+    flags.top_k = 1
+    (tmp_path / "later").symlink_to(warm)
+    evaluate.main(flags)
+    recorded = files.read_json(tmp_path / "out/config.json")["flags"]
+    assert (recorded["history"], recorded["max_reply_tokens"], recorded["top_k"]) == ("all", 6, 1)
+
+
+def test_learner_and_sampler_need_only_their_own_flags(tiny):
+    learner = Learner(LearnerFlags(model=tiny, lora_rank=2), Tokens(tiny), lr=1e-3)
+    (row, *_) = random_rows(0)
+    assert learner.logprobs([row]).shape == (len(row.sampled),)
+    (sample,) = load_sampler(SamplerFlags(model=tiny)).sample([row.ids], [0], 3, 1.0, [])
+    assert len(sample.ids) == 3

@@ -1,0 +1,205 @@
+"""The commands that a recipe starts: where each flag goes, and how a command is started and stopped."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import tyro
+from helpers import ROOT
+
+import evaluate
+import run
+from skillforge.recipes import processes, runner
+from skillforge.recipes.catalogue import RECIPES
+from skillforge.recipes.routing import ONLY_FOR, flag_names
+
+TESTS = {"test-warm-up", "test-sft", "test-grpo"}
+ALL = {"warm-up", "pre-retire", "sft", "grpo", *TESTS}
+
+
+@pytest.fixture
+def commands_of(monkeypatch, tmp_path):
+    """From a command line to the commands that it would start, on a machine with 8 GPUs."""
+    commands = []
+
+    def record(arguments, quiet=False, keep_errors=False):
+        commands.append(arguments)
+        return subprocess.CompletedProcess(arguments, 0, stderr="")
+
+    def start(line):
+        commands.clear()
+        run.main(shlex.split(line))
+        return commands
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(processes, "execute", record)
+    monkeypatch.setattr(processes, "count_gpus", lambda: 8)
+    monkeypatch.setattr(runner, "summarise", lambda out, rows: None)
+    return start
+
+
+def parse(command):
+    """As its script would. None for a command that is no stage."""
+    for script in run.FLAG_CLASSES:
+        name, *subcommand = script.split()
+        if str(ROOT / name) in command:
+            first_flag = command.index(str(ROOT / name)) + 1 + len(subcommand)
+            return tyro.cli(run.flag_class_of(script), args=command[first_flag:])
+    return None
+
+
+def stages_in(commands):
+    parsed = map(parse, commands)
+    return {flags.out.name: flags for flags in parsed if flags and not flags.dry_run}
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value", "folders"),
+    [
+        ("--max_turns=7", "max_turns", 7, ALL),
+        ("--seed -1", "seed", -1, ALL),
+        ("--env-options a=1 b=2", "env_options", ("a=1", "b=2"), ALL),
+        ("--no-pack", "pack", False, {"warm-up", "sft", "grpo"}),
+        ("--lr 0.5", "lr", 0.5, {"grpo"}),
+        ("--temperature 0.5", "temperature", 0.5, {"grpo"}),
+        ("--stable-above 0.5", "stable_above", 0.5, {"grpo"}),
+        ("--epochs 7", "epochs", 7, {"sft"}),
+        ("--episodes 7", "episodes", 7, {"pre-retire"}),
+        ("--limit 7", "limit", 7, TESTS),
+        ("--expert-episodes 7", "expert_episodes", 7, {"warm-up"}),
+        ("alfworld --expert-episodes 7", "expert_episodes", 7, {"warm-up"}),
+        ("--skills mine", "skills", Path("mine"), {"warm-up"}),
+        ("alfworld --skills mine", "skills", Path("mine"), {"pre-retire"}),
+        ("selfplay --skills mine", "skills", Path("mine"), {"warm-up", "sesa"}),
+        ("selfplay --top-k 7", "top_k", 7, {"warm-up", "sesa", "ssp", "test-sesa-on"}),
+        ("curator --expert-episodes 7", "expert_episodes", 7, {"executor", "warm-up"}),
+        ("curator --judge mine", "judge", "mine", {"curator"}),
+        ("curator --curator mine", "curator", "mine", {"test-chat-model"}),
+        ("curator --executor mine", "executor", "mine", {"curator"}),
+        ("--ablate --variants forge 'own=--kl 0'", "variants", ("forge", "own=--kl 0"), {"ablation"}),
+        ("search-cpu --ablate --limit 7", "test_flags", "--temperature 0 --limit 50 --limit 7", {"ablation"}),
+        ("alfworld --check --lora-rank 7", "lora_rank", 7, {"check"}),
+    ],
+)
+def test_a_flag_reaches_its_stages_and_no_others(commands_of, line, name, value, folders):
+    stages = stages_in(commands_of(line))
+    assert {folder for folder, flags in stages.items() if getattr(flags, name, None) == value} == folders
+
+
+def test_a_new_flag_of_a_script_needs_no_other_edit(commands_of, monkeypatch):
+    @dataclass(kw_only=True)
+    class Louder(evaluate.Evaluate):
+        be_loud: bool = False
+
+    flag_class_of = run.flag_class_of
+    monkeypatch.setattr(run, "flag_class_of", lambda name: Louder if name == "evaluate.py" else flag_class_of(name))
+    stages = stages_in(commands_of("--be-loud"))
+    assert {folder for folder, flags in stages.items() if getattr(flags, "be_loud", False)} == TESTS
+
+
+def test_the_exceptions_are_flags_that_exist():
+    names = set()
+    for script in run.FLAG_CLASSES:
+        names |= flag_names(run.flag_class_of(script))
+    assert set(ONLY_FOR) <= names
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("curator --fitness lift", "no stage of curator takes --fitness"),
+        ("selfplay --no-steps", "no stage of selfplay takes --no-steps"),
+        ("setup --nonsense", "no stage of smithy takes --nonsense"),
+        ("--judge mine", "no stage of smithy takes --judge"),
+        ("smithy 3", "'3' is not a flag"),
+        ("--seed=1 curator", "'curator' is not a flag"),
+        ("--out", "--out needs a value"),
+        ("--gpus many", "--gpus is many"),
+        ("curator --ablate", "curator is not one"),
+        ("--ablate --check", "drop one"),
+        ("test", "in a checkout"),
+    ],
+)
+def test_a_wrong_command_line_is_refused_before_any_command(monkeypatch, line, words):
+    monkeypatch.delattr(processes, "execute")
+    with pytest.raises(SystemExit, match=f"^error: .*{words}"):
+        run.main(line.split())
+
+
+def test_a_flag_for_a_stage_that_the_recipe_lacks_is_ignored_aloud(commands_of, capsys):
+    assert list(commands_of("curator --epochs 2")) == commands_of("curator")
+    assert capsys.readouterr().err == "warning: no stage of this run uses --epochs 2\n"
+
+
+def test_a_dry_run_checks_every_script_and_starts_no_stage(commands_of):
+    checked = [parse(command) for command in commands_of("alfworld --dry-run --skills mine")]
+    assert [type(flags).__name__ for flags in checked] == ["Evaluate", "PreRetire", "TrainSft", "TrainGrpo"]
+    assert {(flags.dry_run, flags.model, flags.skills) for flags in checked} == {
+        (True, RECIPES["alfworld"].model, Path("mine"))
+    }
+
+
+def test_stages_on_several_gpus_are_started_and_echoed_with_torchrun(commands_of, capsys):
+    *_, sft, ablation, _ = commands_of("alfworld --gpus 4 --ablate --out 'a b'")
+    assert sft[:4] == ["-m", "torch.distributed.run", "--nproc-per-node", "4"]
+    assert ablation[0] == str(ROOT / "ablate.py") and parse(ablation).gpus == 4
+    echoed = [shlex.split(line) for line in re.findall(r"^\$ (.*)", capsys.readouterr().out, re.M)]
+    assert echoed[-2] == ["torchrun", *sft[2:6], "train_sft.py", *sft[7:]]
+    assert echoed[-1] == ["python", "ablate.py", *ablation[1:]]
+
+
+def test_a_new_recipe_is_one_record(commands_of, monkeypatch):
+    mine = replace(RECIPES["alfworld-cpu"], grpo="--teacher large", other_models=("large",))
+    monkeypatch.setitem(RECIPES, "mine", mine)
+    assert stages_in(commands_of("mine"))["grpo"].teacher == "large"
+    policy, teacher, download, play = commands_of("setup mine --data games")
+    assert (policy[-1], teacher[-1]) == (mine.model, "large")
+    assert download[1:] == ["download", "alfworld", "--data", "games"]
+    assert play[1:] == ["play", "--env", "alfworld", "--data", "games"]
+
+
+def test_the_runner_loads_neither_torch_nor_another_methods_script(tmp_path):
+    program = """
+import sys, run
+from skillforge.recipes import processes
+processes.run = lambda *arguments, **options: None
+run.main(["--dry-run", "--steps", "1", "--executor", "unused", "--out", sys.argv[1]])
+print(*sys.modules)
+"""
+    modules = set(subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True).split())
+    assert "train_grpo" in modules
+    assert not modules & {"torch", "train_curator", "train_selfplay", "ablate"}
+
+
+def test_a_command_that_fails_or_is_killed_ends_the_recipe_with_its_status():
+    for program, status in [("raise SystemExit(3)", 3), ("import signal; signal.raise_signal(9)", 137)]:
+        with pytest.raises(SystemExit, match=f"^{status}$"):
+            processes.run(["-c", program])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_command_is_given_time_to_save(tmp_path, number):
+    program = f"""
+import os, pathlib, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.kill({os.getpid()}, {int(number)})
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.1)
+pathlib.Path({str(tmp_path)!r}, "saved").touch()
+"""
+    with pytest.raises(SystemExit, match=r"^143$"):
+        processes.run(["-c", program])
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_command_on_a_cpu_keeps_freed_memory(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    monkeypatch.setattr(processes, "count_gpus", lambda: 0)
+    program = "import os, sys; sys.exit(os.environ['GLIBC_TUNABLES'])"
+    assert "glibc.malloc." in processes.execute(["-c", program], keep_errors=True).stderr

@@ -1,0 +1,236 @@
+"""Every recipe in the catalogue, from its first stage to its table, with a tiny model.
+
+The stages run inside this process, because starting Python and loading torch would take most of the time.
+"""
+
+import contextlib
+import functools
+import io
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import recipe_data
+from helpers import as_args, rows_of
+
+import run
+import train_sft
+from skillforge import files
+from skillforge.recipes import processes
+from skillforge.recipes.catalogue import RECIPES, Sesa, SkillForge, SkillOS
+from skillforge.recipes.request import shared_flags, value_of
+
+FORM = {"history": "all", "think": False, "show_actions": False, "max_reply_tokens": 32, "precision": "fp32"}
+SIZES = {"gpus": 1, "seed": 3, "steps": 1, "tasks_per_step": 2, "group_size": 2, "limit": 2, "lr": 7e-6}
+
+
+def execute_here(arguments, quiet=False, keep_errors=False):
+    output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
+    with mock.patch.object(sys, "argv", arguments), output:
+        try:
+            runpy.run_path(arguments[0], run_name="__main__")
+        except SystemExit as stop:
+            assert keep_errors, stop.code
+            return subprocess.CompletedProcess(arguments, 1, stderr=stop.code)
+    return subprocess.CompletedProcess(arguments, 0, stderr="")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def stages_run_here(monkeypatch):
+    monkeypatch.setattr(processes, "execute", execute_here)
+
+
+@pytest.fixture(scope="module")
+def data_of(tmp_path_factory):
+    @functools.cache
+    def write(env):
+        folder = tmp_path_factory.mktemp(env)
+        recipe_data.WRITERS[env](folder)
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def winner_of(tiny, data_of, tmp_path_factory):
+    """A model that has the benchmark's one solution by heart: the cold start needs wins to learn from."""
+
+    @functools.cache
+    def train(env):
+        folder = tmp_path_factory.mktemp("winner")
+        taught = env
+        if env == "reasoning":
+            taught = folder / "solved.py"
+            taught.write_text(recipe_data.SOLVED_REASONING)
+        lessons = {"expert_episodes": 4, "epochs": 20, "episodes_per_step": 1, "lr": 1e-2, "top_k": 0}
+        out = folder / "model"
+        train_sft.main(train_sft.TrainSft(env=str(taught), data=data_of(env), model=tiny, out=out, **lessons, **FORM))
+        return out
+
+    return train
+
+
+def recipes_of(method):
+    return [name for name, recipe in RECIPES.items() if isinstance(recipe, method)]
+
+
+def env_of(name):
+    return value_of(shared_flags(RECIPES[name]), "env")
+
+
+def flags_of(out, folder):
+    return files.read_json(out / folder / "config.json")["flags"]
+
+
+def stages_with(out, name, value):
+    folders = {path.parent.name for path in out.glob("*/config.json")}
+    return {folder for folder in folders if flags_of(out, folder).get(name) == value}
+
+
+def run_recipe(name, out, capsys, **flags):
+    """Returns the stages' folders, in the order of their echoed commands."""
+    capsys.readouterr()
+    run.main([name, *as_args(out=out, **FORM | SIZES | flags)])
+    printed = capsys.readouterr().out
+    folders = [Path(shlex.split(line)[-1]).name for line in re.findall(r"^\$ python .*", printed, re.M)]
+    assert stages_with(out, "seed", 3) == set(folders)
+    assert "Finished in" in printed
+    return folders
+
+
+def sizes_in_table(out):
+    assert (out / "report.html").exists()
+    return {name: row["n"] for name, row in files.read_json(out / "summary.json").items()}
+
+
+def test_each_recipe_is_of_a_method_that_is_tested_here():
+    assert {*recipes_of(SkillForge), *recipes_of(SkillOS), *recipes_of(Sesa)} == set(RECIPES)
+
+
+@pytest.mark.parametrize("name", recipes_of(SkillForge))
+def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys):
+    env = env_of(name)
+    flags = {"top_k": 0, "max_turns": 5, "epochs": 1, "repeats": 1, "valid_limit": 2, "teacher": "policy"}
+    if env == "smithy":
+        flags |= {"model": request.getfixturevalue("warm"), "episodes": 96}
+    else:
+        flags |= {"model": winner_of(env), "data": data_of(env), "episodes": 6}
+    rows = ["sft", "grpo"]
+    training = ["pre-retire", "sft", "grpo"]
+    if RECIPES[name].warm_up:
+        flags["expert_episodes"] = 40 if env == "smithy" else 2  # without skills, the smithy's expert guesses
+        rows.insert(0, "warm-up")
+        training.insert(0, "warm-up")
+
+    folders = run_recipe(name, tmp_path, capsys, **flags)
+
+    assert folders == [*training, *(f"test-{row}" for row in rows)]
+    assert sizes_in_table(tmp_path) == dict.fromkeys(rows, 2)
+    assert stages_with(tmp_path, "env", env) == set(folders)
+    assert stages_with(tmp_path, "lr", SIZES["lr"]) == {"grpo"}
+    assert stages_with(tmp_path, "model", str(tmp_path / "sft")) == {"grpo", "test-sft"}
+    assert len(rows_of(tmp_path / "pre-retire" / "episodes.jsonl")) == flags["episodes"]
+    assert len(rows_of(tmp_path / "grpo" / "metrics.jsonl")) == 1
+
+
+@pytest.mark.parametrize("name", recipes_of(SkillOS))
+def test_a_skillos_recipe(name, tiny, data_of, api, tmp_path, capsys):
+    env = env_of(name)
+    api.answer = lambda messages: "no"
+    flags = {"model": tiny, "judge": api.url, "stream_length": 2, "curator_tokens": 4, "orders": 1}
+    flags |= {"max_turns": 3 if env == "smithy" else 1, "max_reply_tokens": 4}
+    flags |= {"outcome": "true", "groups": "type"}  # tags would need an embedding model from the hub
+    rows = ["no-memory", "reasoningbank", "memp", "untrained", "curator"]
+    training = ["curator"]
+    if env != "smithy":
+        flags["data"] = data_of(env)
+    if RECIPES[name].warm_up:
+        flags |= {"expert_episodes": 8, "curator": api.url}
+        rows[-1:-1] = ["chat-model", "warm-up"]
+        training = ["executor", "warm-up", "curator"]
+
+    folders = run_recipe(name, tmp_path, capsys, **flags)
+
+    tests = [f"test-{row}" for row in rows]
+    assert folders == [*training, *tests]
+    assert sizes_in_table(tmp_path) == dict.fromkeys(rows, 2)
+    assert set(files.read_json(tmp_path / "summary.json")["curator"]["against"]) == {"no-memory", rows[-2]}
+    assert stages_with(tmp_path, "judge", api.url) == {"curator"}
+    assert stages_with(tmp_path, "curator_tokens", 4) == {"curator", *tests}
+    assert stages_with(tmp_path, "curator", str(tmp_path / "curator")) == {"test-curator"}
+    assert {flags_of(tmp_path, test)["model"] for test in tests} == {flags_of(tmp_path, "curator")["executor"]}
+    assert len(rows_of(tmp_path / "curator" / "metrics.jsonl")) == 1
+
+
+@pytest.mark.parametrize("name", recipes_of(Sesa))
+def test_a_sesa_recipe(name, tiny, data_of, tmp_path, capsys):
+    flags = {"model": tiny, "teacher": "policy", "top_k": 1, "max_turns": 3, "questions_per_target": 2}
+    training = ["sesa", "ssp"]
+    if RECIPES[name].warm_up:
+        flags["expert_episodes"] = 6
+        training.insert(0, "warm-up")
+    else:
+        flags |= {"data": data_of("search"), "embedder": None}  # it would come from the hub
+
+    folders = run_recipe(name, tmp_path, capsys, **flags)
+
+    without_cards = ["test-sesa-off", "test-ssp", "test-warm-start"]
+    assert folders == [*training, "test-sesa-on", *without_cards]
+    assert sizes_in_table(tmp_path) == dict.fromkeys(["warm-start", "ssp", "sesa-off", "sesa-on"], 2)
+    assert set(files.read_json(tmp_path / "summary.json")["sesa-on"]["against"]) == {"warm-start", "ssp", "sesa-off"}
+    assert stages_with(tmp_path, "top_k", 0) == set(without_cards)
+    assert stages_with(tmp_path, "ssp", True) == {"ssp"}
+    assert stages_with(tmp_path, "data", flags_of(tmp_path, "sesa")["data"]) == set(folders) - {"warm-up"}
+    assert len(rows_of(tmp_path / "sesa" / "metrics.jsonl")) == 1
+
+
+def test_selfplay_on_documents_without_questions_trains_and_does_not_evaluate(tiny, data_of, tmp_path, capsys):
+    documents = tmp_path / "documents"
+    documents.mkdir()
+    (documents / "corpus.jsonl").write_text((data_of("search") / "corpus.jsonl").read_text())
+    out = tmp_path / "out"
+
+    folders = run_recipe("selfplay", out, capsys, model=tiny, data=documents, teacher="policy", expert_episodes=6)
+
+    assert folders == ["warm-up", "sesa"]
+    assert flags_of(out, "sesa")["data"] == str(documents)
+    assert flags_of(out, "warm-up")["data"] == str(out / ".almanac-warm-up")
+    assert (out / "report.html").exists() and not (out / "summary.json").exists()
+
+
+def test_an_ablation(data_of, winner_of, tmp_path, monkeypatch, capsys):
+    class PopenHere(subprocess.Popen):
+        """ablate.py starts its own commands, as `python -u SCRIPT ...`."""
+
+        def __init__(self, command, **options):
+            if command[:2] == [sys.executable, "-u"]:
+                execute_here(command[2:])
+                command = ["true"]
+            super().__init__(command, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", PopenHere)
+    flags = {"model": winner_of("search"), "data": data_of("search"), "teacher": "policy", "top_k": 0}
+    flags |= {"expert_episodes": 2, "episodes": 6, "seeds": 5, "variants": "no-kl=--kl 0", "ablate": True}
+
+    folders = run_recipe("search-cpu", tmp_path, capsys, **flags)
+
+    assert folders == ["warm-up", "pre-retire", "sft", "ablation"]
+    table = files.read_json(tmp_path / "ablation" / "summary.json")
+    assert (table["no-kl"]["n"], table["no-kl"]["seeds"]) == (2, [5])
+    trained = flags_of(tmp_path, "ablation/no-kl/seed-5/grpo")
+    tested = flags_of(tmp_path, "ablation/no-kl/seed-5/test")
+    assert (trained["model"], trained["kl"], trained["temperature"]) == (str(tmp_path / "sft"), 0, 1)
+    assert (tested["limit"], tested["temperature"]) == (2, 0)
+    assert (tmp_path / "ablation" / "report.html").exists()
