@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -73,6 +74,7 @@ def test_lift_keeps_its_old_field_names_in_code_and_in_files(tmp_path):
     lift.add(a=1.0, b=0.0, v=0.0, decay=1.0)
     lift.v += 1
     assert (lift.a, lift.b, lift.v) == (lift.extra_wins, lift.weight, lift.variance) == (2, 4, 3)
+    assert vars(replace(lift, a=7)) == {"a": 7, "b": 4, "v": 3, "harm": 0}
     Library([Skill("s1", "Look", "Look first.", lift=lift)]).save(tmp_path / "skills.json")
     assert files.read_json(tmp_path / "skills.json")["skills"][0]["lift"] == {"a": 2, "b": 4, "v": 3, "harm": 0}
 

@@ -5,15 +5,14 @@ table.py says where each name went. An old name is looked up there when it is fi
 
 import importlib
 import sys
-from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from skillforge.library.lift import Lift
-from skillforge.moved.table import LIFT_FIELDS, MOVED
+from skillforge.moved import lift_fields
+from skillforge.moved.table import MOVED
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _UNPATCHED: dict[tuple[str, str], Any] = {}
@@ -93,24 +92,10 @@ class _Finder(MetaPathFinder):
         return ModuleSpec(name, _GoneLoader()) if name.startswith("skillforge.") else None
 
 
-def _taking_old_keywords(method: Callable[..., None]) -> Callable[..., None]:
-    def translated(*args: Any, **keywords: Any) -> None:
-        return method(*args, **{LIFT_FIELDS.get(name, name): value for name, value in keywords.items()})
-
-    return translated
-
-
-def _alias(name: str) -> property:
-    return property(lambda record: getattr(record, name), lambda record, value: setattr(record, name, value))
-
-
 def keep_old_names_working() -> None:
     sys.meta_path.insert(0, _Finder())
     for name in MOVED:  # the script that imports skillforge first is already under way
         module = sys.modules.get(name)
         if module and _is_ours(getattr(module, "__file__", None)):
             module.__class__ = _OldModule
-    for old_name, new_name in LIFT_FIELDS.items():
-        setattr(Lift, old_name, _alias(new_name))
-    for method in ("__init__", "add"):
-        setattr(Lift, method, _taking_old_keywords(getattr(Lift, method)))
+    lift_fields.keep_working()
