@@ -47,12 +47,14 @@ class Difference:
 
 def _gains(before: Sequence[Episode], after: Sequence[Episode]) -> dict[str, float]:
     """For each task, or family of tasks, that both scored: how much more often `after` won it."""
-    won_before = {episode.task.id: episode.success for episode in scored(before)}
+    outcomes_before = defaultdict(list)  # a task may have been played under several sampling seeds
+    for episode in scored(before):
+        outcomes_before[episode.task.id].append(episode.success)
     gains = defaultdict(list)
     for episode in scored(after):
         task = episode.task
-        if task.id in won_before:
-            gains[task.family or task.id].append(episode.success - won_before[task.id])
+        if task.id in outcomes_before:
+            gains[task.family or task.id].append(episode.success - fmean(outcomes_before[task.id]))
     return {name: fmean(values) for name, values in gains.items()}
 
 

@@ -109,3 +109,8 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys)
     ):
         with pytest.raises(UserError, match=words):
             ablate.main(replace(flags, **changes))
+
+
+def test_a_difference_counts_every_repeat_of_a_task():
+    before, after = played([1, 1]) + played([0, 0]), played([1, 1]) + played([1, 0])
+    assert intervals.paired([before], [after]).mean == 0.25

@@ -60,7 +60,7 @@ def inventive(conversations, seeds, *_):
 def make_recipe(model, folder, steps=5, **changes):
     """The real scripts, with a scripted player and teacher."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forge, "ModelPlayer", obedient)
+        patch.setattr("pre_retire.ModelPlayer", obedient)
         patch.setattr(train_grpo, "ModelPlayer", obedient)
         patch.setattr("skillforge.agent.chat.connect_teacher", lambda flags: inventive)
         with patch.context() as briefly:
