@@ -77,5 +77,5 @@ def test_a_slip_stays_in_the_transcript_and_is_not_imitated(tmp_path, tiny, hist
 
 def test_drills_have_to_be_asked_for(tmp_path):
     assert ALFWorld(write_games(tmp_path)).practice(random.Random(0)) is None
-    with pytest.raises(UserError, match="choose games or drills"):
+    with pytest.raises(UserError, match="choose games, drills or advice"):
         ALFWorld(tmp_path, warm_up="drill")

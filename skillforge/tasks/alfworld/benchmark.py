@@ -8,23 +8,26 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Task
 from skillforge.errors import UserError
+from skillforge.library.skill import Skill
+from skillforge.tasks.alfworld.advice import write_advice
 from skillforge.tasks.alfworld.drills import drill
-from skillforge.tasks.alfworld.expert import Odds, Searcher
+from skillforge.tasks.alfworld.expert import Odds, Searcher, kind
 from skillforge.tasks.alfworld.folders import GAME_FILE, SPLITS, any_game, games_folder
+from skillforge.tasks.alfworld.follower import Follower, hide_on_the_way
 from skillforge.tasks.alfworld.game import Game
 from skillforge.tasks.alfworld.problem import Problem, read_problem, read_sentence, read_wording
 from skillforge.tasks.alfworld.sweeper import Sweeper
 
-if TYPE_CHECKING:
-    from skillforge.library.skill import Skill
-
 SLIPS = 0.07  # in a drill, the expert's chance of each mistake
 WITH_SKILLS = 0.25  # in a drill, the chance of seeing skills
+_ADVICE_WITH_SKILLS = 0.9  # the same under warm_up=advice
+_SKILLS_IN_A_DRILL = 4
 DRILL = re.compile(r"drill-(?P<seed>\d+)/(?P<game>.+)")  # its task's id
 TASK_TYPES = {  # how a task folder's name begins
     "pick_and_place_simple": "pick_and_place",
@@ -52,17 +55,21 @@ def _goal_if_solvable(file: dict[str, Any]) -> str | None:
     return read_sentence(file["grammar"])
 
 
+def _kinds_of_place(problem: Problem) -> list[str]:
+    return sorted({kind(receptacle) for receptacle, _ in problem.facts["receptacleatlocation"]})
+
+
 class ALFWorld(Benchmark):
     name = "alfworld"
     max_turns = 50
     valid_split = "valid_seen"
     test_split = "valid_unseen"
-    seed_skills = Path(__file__).parents[2] / "seeds" / "alfworld.json"
+    seed_skills: Path = Path(__file__).parents[2] / "seeds" / "alfworld.json"
 
     def __init__(self, data: Path | None = None, warm_up: str = "games") -> None:
         super().__init__(data)
-        if warm_up not in ("games", "drills"):
-            raise UserError(f"the option warm_up is {warm_up!r}: choose games or drills")
+        if warm_up not in ("games", "drills", "advice"):
+            raise UserError(f"the option warm_up is {warm_up!r}: choose games, drills or advice")
         self.warm_up = warm_up
         self.folder = games_folder(data)
         sample = any_game(self.folder)
@@ -70,8 +77,8 @@ class ALFWorld(Benchmark):
             raise UserError(f"no ALFWorld games in {self.folder}: run `python envs.py download alfworld` or set --data")
         self.train_split = "train" if (self.folder / "train").is_dir() else "valid_train"
         wording = read_game(sample, lambda file: read_wording(file["pddl_domain"], file["grammar"]))
-        place = wording.place_command.format(o="X", r="Y")
-        commands = f"go to Y, open Y, take X from Y, {place}, clean/heat/cool X with Y, use X"
+        self.place_command = wording.place_command.format(o="X", r="Y")
+        commands = f"go to Y, open Y, take X from Y, {self.place_command}, clean/heat/cool X with Y, use X"
         self.instructions = f"Do the household task. Commands: {commands}."
         self.problem = lru_cache(maxsize=256)(self.load_problem)  # a group plays the same game several times
 
@@ -96,9 +103,32 @@ class ALFWorld(Benchmark):
 
     def load_problem(self, task_id: str) -> Problem:
         seeded = DRILL.fullmatch(task_id)
-        if seeded:
-            return drill(self.problem(seeded["game"]), int(seeded["seed"]))
-        return read_game(self.folder / task_id / GAME_FILE, read_problem)
+        if not seeded:
+            return read_game(self.folder / task_id / GAME_FILE, read_problem)
+        seed = int(seeded["seed"])
+        problem = drill(self.problem(seeded["game"]), seed)
+        if self.warm_up == "advice":
+            return hide_on_the_way(problem, self._drill_skills(task_id, problem), seed)
+        return problem
+
+    def _drill_skills(self, task_id: str, problem: Problem) -> list[Skill]:
+        """Seed skills that fit the drill's type, with random advice in the place of up to two of them."""
+        rng = random.Random(task_id)
+        task_type = TASK_TYPES[task_id.split("/")[2].split("-")[0]]
+        fitting = [skill for skill in self._seeds if skill.task_type in (None, task_type)]
+        skills = rng.sample(fitting, _SKILLS_IN_A_DRILL)
+        titles = [skill.title for skill in self._seeds]
+        for position in rng.sample(range(len(skills)), rng.choice((0, 1, 1, 1, 1, 1, 2))):
+            skills[position] = write_advice(_kinds_of_place(problem), self._all_kinds_of_place, titles, rng)
+        return skills if rng.random() < _ADVICE_WITH_SKILLS else []
+
+    @cached_property
+    def _seeds(self) -> list[Skill]:
+        return [Skill(**record) for record in files.read_json(self.seed_skills)["skills"]]
+
+    @cached_property
+    def _all_kinds_of_place(self) -> list[str]:
+        return sorted({place for task in self.training_tasks for place in _kinds_of_place(self.problem(task.id))})
 
     def start(self, task: Task) -> Game:
         return Game(self.problem(task.id))
@@ -116,6 +146,8 @@ class ALFWorld(Benchmark):
         game = rng.choice(games)
         name = f"drill-{rng.getrandbits(32)}/{game.id}"
         task = Task(name, self.problem(name).sentence, game.type)
+        if self.warm_up == "advice":
+            return task, self._drill_skills(name, self.problem(name))
         if rng.random() < WITH_SKILLS:
             return task, None  # None stands for the library's skills
         return task, []
@@ -131,7 +163,11 @@ class ALFWorld(Benchmark):
         return odds
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
+        seeded = DRILL.fullmatch(task.id)
+        slips = SLIPS if seeded else 0.0
+        if self.warm_up == "advice":
+            seed = int(seeded["seed"]) if seeded else rng.getrandbits(32)
+            return Follower(task.goal, skills, self.place_command, seed, slips)
         if self.warm_up == "drills":
-            slips = SLIPS if DRILL.fullmatch(task.id) else 0.0
             return Sweeper(task.goal, self.odds, rng, slips)
         return Searcher(task.goal, self.odds, rng)
