@@ -37,6 +37,8 @@ VARIANTS = {
     "fixed": "--library fixed",
     "append": "--library append",
     "lift": "--fitness lift",
+    "contest": "--promotion contest",
+    "paper": "--promotion uses --fitness ratio",
     "average": "--fitness average",
     "no-retirement": "--no-retire",
     "no-mutation": "--max-mutations 0",

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import envs
-from skillforge import files, inputs, intervals, ranks, saved, scores
+from skillforge import files, inputs, intervals, locating, ranks, scores
 from skillforge.agent import chat
 from skillforge.agent.playing import play_each_once
 from skillforge.command_line import launch
@@ -37,12 +37,20 @@ class Evaluate(Frozen, Streaming):
     """Play each task under this many sampling seeds, from --seed up."""
 
 
+def _success_by_turn(episodes: list[Episode]) -> list[float]:
+    """What a limit of 1, 2, 3... turns would have given. The agent is never told its limit."""
+    lengths = [len(episode.turns) for episode in episodes if episode.success]
+    longest = max(len(episode.turns) for episode in episodes)
+    return [sum(length <= limit for length in lengths) / len(episodes) for limit in range(1, longest + 1)]
+
+
 def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict[str, Any], flags: Evaluate) -> Any:
     repeats = flags.repeats if flags.memory == "library" else flags.orders
     results = intervals.with_interval(episodes, repeats) | more
     if flags.repeats > 1:
         results["repeats"] = flags.repeats
         results["per_seed"] = [scores.success_rate(part) for part in intervals.in_parts(episodes, flags.repeats)]
+    results["success_by_turn"] = _success_by_turn(scores.scored(episodes))
     per_type = {}
     for name, group in scores.by_type(episodes).items():
         per_type[name or "untyped"] = intervals.with_interval(group, repeats)
@@ -101,9 +109,9 @@ def main(flags: Evaluate) -> None:
         "env": benchmark.name,
         "settings": dict(benchmark.settings),
         "split": split,
-        "model": saved.locate(flags.model),
+        "model": locating.locate(flags.model),
         "model_step": run.model_step,
-        "curator_step": saved.note(flags.curator).get("step") if flags.curator else None,
+        "curator_step": locating.note(flags.curator).get("step") if flags.curator else None,
         "skills": None if streaming else inputs.library_path(flags, benchmark),
     }
     if _is_up_to_date(run, evaluated):

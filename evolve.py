@@ -7,7 +7,7 @@ Both are ours. `evolve` is the loop of train_grpo.py without the update.
 """
 
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +29,7 @@ from skillforge.library.evidence import Evidence
 from skillforge.library.growth import seed_request
 from skillforge.library.news import describe_replies
 from skillforge.library.store import Library
-from skillforge.library.table import describe_library
+from skillforge.library.table import describe_library, describe_winners
 from skillforge.randomness import derive_seed, draw_tasks
 from skillforge.ranges import AtLeastOne, AtLeastZero
 from skillforge.replies import Chat
@@ -60,6 +60,8 @@ class Evolve(Limits, train_grpo.Forging):
 
     fitness: Literal["ratio", "average", "lift"] = "lift"
     """lift: each skill's effect. ratio: the paper's share of a skill's uses that succeeded. average: its moving one."""
+    promotion: Literal["uses", "contest"] = "contest"
+    """How a new skill gets in. contest: only by beating its parent. uses: the paper's rule, after --promote-uses."""
     steps: AtLeastOne = 40
     """Batches to play. Fewer are played if the budget would not leave enough for the comparison."""
     tasks_per_step: AtLeastOne = 8
@@ -82,7 +84,9 @@ def connect(run: Run, flags: Seed | Evolve, teaching: bool = True) -> tuple[Play
     return budget.player(player), budget.chat(teacher or own_chat), budget
 
 
-def seed_requests(environment: str, episodes: list[Episode], flags: Seed) -> list[tuple[str, dict[str, Any]]]:
+def seed_requests(
+    environment: str, episodes: list[Episode], flags: Seed, instructions: str = ""
+) -> list[tuple[str, dict[str, Any]]]:
     """Each request shows other episodes: up to two wins and three failures."""
     by_type = scores.by_type(episodes)
     wanted: list[str | None] = [None] * flags.general  # the task type of each skill
@@ -97,7 +101,7 @@ def seed_requests(environment: str, episodes: list[Episode], flags: Seed) -> lis
         wins = [episode for episode in shuffled if episode.success]
         failures = [episode for episode in shuffled if not episode.success]
         request = seed_request(environment, task_type, wins[:2] + failures[:3])
-        requests.append((request, {"title": "Lesson", "task_type": task_type}))
+        requests.append((f"{instructions}\n\n{request}".lstrip(), {"title": "Lesson", "task_type": task_type}))
     return requests
 
 
@@ -122,7 +126,7 @@ def run_seed(flags: Seed) -> None:
     print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
 
     library = Library(extra={"note": "Model-written, from training episodes."})
-    requests = seed_requests(benchmark.name, episodes, flags)
+    requests = seed_requests(benchmark.name, episodes, flags, benchmark.instructions)
     exchanges = forge.write_skills(library, flags, 0, chat, requests, "seeded")
     run.log("teacher.jsonl", 0, *exchanges)
     print(describe_replies(exchanges))
@@ -188,6 +192,9 @@ def run_evolve(flags: Evolve) -> None:
     settle(flags)
     if flags.fitness == "lift" and (flags.group_size < 2 or flags.top_k == 0):
         raise UserError("lift compares episodes with and without a skill: use --group-size 2 and --top-k 1, or more")
+    if flags.promotion == "contest" and flags.group_size < 2:
+        print("warning: a contest needs --group-size 2 or more, so new skills are promoted by their uses")
+        flags = replace(flags, promotion="uses")
     run = Run(flags)
     benchmark = envs.from_flags(flags)
     train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
@@ -197,11 +204,12 @@ def run_evolve(flags: Evolve) -> None:
     library = inputs.load_library(flags, benchmark, checkpoint)
     if not library.skills:
         raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
+    library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     inputs.warn_of_stray_types(library, train)
     if flags.dry_run:
         return
 
-    player, chat, budget = connect(run, flags, teaching=flags.library != "fixed" and flags.mutations > 0)
+    player, chat, budget = connect(run, flags, teaching=flags.library != "fixed" and flags.asks_teacher)
     run.start()
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
     before = held_out(run.folder / "before.jsonl", benchmark, test, library, player, flags)
@@ -219,7 +227,7 @@ def run_evolve(flags: Evolve) -> None:
     difference = intervals.paired([before], [after])
     facts = {"difference": asdict(difference), "split": split, "steps": step, "usage": budget.used}
     files.write_json(run.folder / "comparison.json", results | facts)
-    print("", *describe_library(library), "", budget, sep="\n")
+    print("", *describe_library(library), *describe_winners(library), "", budget, sep="\n")
     rates = f"before {results['before']['success']:.1%}, after {results['after']['success']:.1%}"
     print(f"On {len(test)} tasks of {split}: {rates}. In points: {difference}")
 

@@ -22,21 +22,21 @@ from skillforge.agent.chat import connect_teacher
 from skillforge.command_line import Elsewhere, launch
 from skillforge.errors import UserError
 from skillforge.flags import TeacherFlags, settle
-from skillforge.library import growth, news, teacher
-from skillforge.library.evidence import Evidence, mutation_request
+from skillforge.library import contests, growth, news, teacher
+from skillforge.library.evidence import Case, Evidence
+from skillforge.library.requests import cases_about, evidence_request, mutation_request
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
 from skillforge.library.withholding import LiftThresholds
 from skillforge.randomness import derive_seed
 from skillforge.ranges import AtLeastZero, ZeroToOne
 from skillforge.replies import Chat, Reply
-from skillforge.text import words
 
 Record = dict[str, Any]
 
 
 @dataclass(kw_only=True)
-class Rules(TeacherFlags, LiftThresholds):
+class Rules(TeacherFlags, LiftThresholds, contests.ContestRules):
     """The thresholds of the forging cycle. A skill's uses are the episodes that retrieved it."""
 
     HEADING = "forging"
@@ -66,7 +66,11 @@ class Rules(TeacherFlags, LiftThresholds):
     max_mutations: AtLeastZero | None = None
     """The most children of one cycle. Default: 5, or 2 under lift, where more would spread the evidence too thin."""
     max_failures: AtLeastZero = 8
-    """Recent failed episodes that the teacher sees."""
+    """Recent failed episodes that the teacher sees, each beside a win of the same task if there was one."""
+    teacher_request: Literal["evidence", "paper"] = "evidence"
+    """evidence: wins beside losses, the other skills and what was tried. paper: analyse failures, answer in JSON."""
+    new_skills: AtLeastZero | None = None
+    """Requests in a cycle for a new skill, from failures that no skill covers. Default: 0, or 1 with the contest."""
     cap: AtLeastZero = 100
     """With more live skills than this, the least fit of the active ones are retired."""
 
@@ -75,10 +79,18 @@ class Rules(TeacherFlags, LiftThresholds):
         default = 2 if self.fitness == "lift" else 5
         return default if self.max_mutations is None else self.max_mutations
 
+    @property
+    def inventions(self) -> int:
+        default = 1 if self.promotion == "contest" and self.mutations else 0
+        return default if self.new_skills is None else self.new_skills
+
+    @property
+    def asks_teacher(self) -> bool:
+        return self.mutations + self.inventions > 0
+
     def f(self, skill: Skill) -> float:
         """The paper's f: the skill's fitness."""
-        moving = self.fitness == "average" and skill.uses >= self.min_uses
-        return skill.average if moving else skill.fitness(self.min_uses)
+        return skill.fitness(self.min_uses, self.fitness == "average")
 
 
 def promote(library: Library, rules: Rules, step: int) -> None:
@@ -140,13 +152,36 @@ def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Ski
 
 
 def mutate(library: Library, rules: Rules, step: int, chat: Chat, environment: str, evidence: Evidence) -> list[Record]:
-    """The parent stays. Its child starts on trial, and takes whatever the teacher left out from the parent."""
+    """The parent stays. Its child starts on trial, or as a contender for its place."""
+    rng = random.Random(derive_seed(rules.seed, "parents", step))
+    parents = draw_parents(library, rules, rng)
+    if rules.promotion == "contest":
+        if len(library.in_state("contender")) >= rules.contests:
+            return []
+        parents = (growth.to_correct(library, evidence.cases) + parents)[: rules.mutations]
     requests = []
-    for parent in draw_parents(library, rules, random.Random(derive_seed(rules.seed, "parents", step))):
-        request = mutation_request(environment, parent, rules.f(parent), evidence.of_skill.get(parent.id, []))
-        inherited = {"title": parent.title, "when_to_apply": parent.when_to_apply, "task_type": parent.task_type}
-        requests.append((request, inherited | {"parent": parent.id, "generation": parent.generation + 1}))
+    for parent in parents:
+        cases = cases_about(parent, evidence.cases)
+        if rules.teacher_request == "paper":
+            text = mutation_request(environment, parent, rules.f(parent), evidence.of_skill.get(parent.id, []))
+        else:
+            text = evidence_request(environment, library, evidence, cases, parent, rules.max_failures)
+        requests.append((text, _born_of(parent, cases, rules)))
+    if rules.inventions:
+        texts = growth.new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
+        requests += [(text, _born_of(None, [], rules)) for text in texts]
     return write_skills(library, rules, step, chat, requests, "mutation")
+
+
+def _born_of(parent: Skill | None, cases: list[Case], rules: Rules) -> Record:
+    """A new skill's fields. What the teacher writes then takes the place of its title and condition."""
+    fields: Record = {"title": "Lesson", "generation": 1}
+    if parent:
+        fields = {"title": parent.title, "when_to_apply": parent.when_to_apply, "task_type": parent.task_type}
+        fields |= {"parent": parent.id, "generation": parent.generation + 1}
+    if rules.promotion == "contest":
+        fields |= contests.entry_for(parent, [case["goal"] for case in cases])
+    return fields
 
 
 def cap(library: Library, rules: Rules, step: int) -> None:
@@ -166,6 +201,8 @@ def cycle(
 ) -> list[Record]:
     """The six operations, in the paper's order. Returns what the teacher was asked and what came of it."""
     promote(library, rules, step)
+    if rules.promotion == "contest":
+        contests.settle(library, rules, step)
     if rules.fitness == "lift":
         judge_by_lift(library, rules, step)
     else:
@@ -176,6 +213,8 @@ def cycle(
     exchanges = mutate(library, rules, step, chat, environment, evidence or Evidence()) if chat else []
     if rules.retire:
         cap(library, rules, step)
+    if rules.promotion == "contest":
+        contests.replace_retired_rivals(library, rules)
     return exchanges
 
 
@@ -195,14 +234,17 @@ def write_skills(
 
     def add_skill(defaults: Record, reply: Reply) -> Record:
         fields = defaults | teacher.read_skill(reply)
-        if any(words(skill.principle) == words(fields["principle"]) for skill in library.skills):
+        known = [skill for skill in library.skills if not skill.tried_elsewhere(fields.get("parent"))]
+        if any(teacher.is_near_copy(fields["principle"], skill.principle) for skill in known):
             return {"outcome": "copy"}
         return {"outcome": "usable", "skill": library.add(step, reason, **fields).id}
 
     asked = []
     for place, (text, defaults) in enumerate(requests):
         seed = derive_seed(rules.seed, "teacher", step, place)
-        asked.append(teacher.Request(text, seed, partial(add_skill, defaults), {"parent": defaults.get("parent")}))
+        about = {"parent": defaults.get("parent")}
+        first_words = "{" if text.endswith(teacher.JSON_FORM) else teacher.FIRST_WORDS
+        asked.append(teacher.Request(text, seed, partial(add_skill, defaults), about, first_words))
     exchanges = teacher.consult(chat, asked, rules)
     errors = [request.error for request in asked if request.error]
     if errors:
@@ -234,7 +276,7 @@ def run_cycle(flags: Cycle) -> None:
     evidence = Evidence()
     if flags.failures_from:
         evidence.add(inputs.pre_retirement_episodes(flags.failures_from), flags.max_failures)
-    chat = connect_teacher(flags) if flags.mutations else None
+    chat = connect_teacher(flags) if flags.asks_teacher else None
     known = len(library.events)
     step = max((event["step"] for event in library.events), default=0) + 1
     exchanges = cycle(library, flags, step, chat, flags.env, evidence)

@@ -18,7 +18,7 @@ from skillforge.flags import Common, settle
 from skillforge.library.news import describe_events
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
-from skillforge.model.policy import load_sampler
+from skillforge.model import policy
 from skillforge.model.tokens import Tokens
 from skillforge.randomness import derive_seed, draw_tasks
 from skillforge.ranges import AtLeastOne, AtLeastZero, ZeroToOne
@@ -89,7 +89,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     if flags.dry_run or run.finished("summary.json"):
         return
     tokens = Tokens(flags.model, flags.think)
-    player = ModelPlayer(load_sampler(flags), tokens, flags.temperature)
+    player = ModelPlayer(policy.load_sampler(flags), tokens, flags.temperature)
     run.start()
 
     jobs = []

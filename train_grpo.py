@@ -9,7 +9,6 @@ Defaults are the paper's. Two things are ours: rows whose advantages are all zer
 
 from __future__ import annotations
 
-import random
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -20,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import envs
 import forge
 from skillforge import files, inputs, ranks, saved, scores
-from skillforge.agent.chat import connect_teacher
+from skillforge.agent import chat
 from skillforge.agent.local import ModelPlayer, sampler_chat
 from skillforge.agent.playing import play_each_once, play_on_all_ranks
 from skillforge.agent.rollout import Job
@@ -28,7 +27,7 @@ from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.episodes import Episode, Row, Task
 from skillforge.flags import Common, Training, settle
-from skillforge.library import news, withholding
+from skillforge.library import contests, news, trials, withholding
 from skillforge.library.evidence import Evidence
 from skillforge.library.store import Library
 from skillforge.model import policy
@@ -107,18 +106,19 @@ class TrainGrpo(Grpo, Forging):
 
 
 def draw_jobs(train: list[Task], library: Library, step: int, flags: Forging) -> list[Job]:
-    """The episodes of a group share their task and skills, and differ in their seed. Under lift each lacks a few."""
+    """The episodes of a group share their task and skills, and differ in their seed."""
     start = (step - 1) * flags.tasks_per_step
     tasks = draw_tasks(train, start, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
-    by_lift = flags.fitness == "lift"
-    suspects = withholding.suspects(library.live(), flags) if by_lift else set()
-    rng = random.Random(derive_seed(flags.seed, "withhold", step))
+    library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
+    suspects = withholding.suspects(library.live(), flags) if flags.fitness == "lift" else set()
+    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects)
+    groups: list[trials.Group] = [[(skills, [])] * flags.group_size for skills in retrieved]
+    if flags.fitness == "lift" or flags.promotion == "contest":  # ours: a group then also compares prompts
+        groups = trials.plan(library, tasks, retrieved, flags, derive_seed(flags.seed, "withhold", step))
     jobs = []
-    for group, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects)):
-        plan = withholding.plan_group(skills, flags.group_size, rng, flags) if by_lift else [[]] * flags.group_size
-        for member, withheld in enumerate(plan):
-            shown = [skill for skill in skills if skill.id not in withheld]
-            jobs.append(Job(tasks[group], shown, derive_seed(flags.seed, "grpo", step, group, member), withheld))
+    for number, group in enumerate(groups):
+        for member, (shown, withheld) in enumerate(group):
+            jobs.append(Job(tasks[number], shown, derive_seed(flags.seed, "grpo", step, number, member), withheld))
     return jobs
 
 
@@ -132,6 +132,8 @@ def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
     library.credit(episodes, flags.average_decay)
     if flags.fitness == "lift":
         withholding.measure(library.live(), into_groups(episodes, flags.group_size), flags.lift_decay)
+    if flags.promotion == "contest":
+        contests.measure(library, into_groups(episodes, flags.group_size), flags)
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -152,8 +154,10 @@ def episode_advantages(rewards: list[float], divide_by_std: bool = True) -> list
     return [advantage / scale for advantage in advantages]
 
 
-def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) -> dict[tuple[int, int], float]:
-    """GiGPO. For (episode, turn): its discounted return, less the mean over the group's turns that saw the same."""
+def turn_advantages(
+    group: list[Episode], rewards: list[float], gamma: float, divide_by_std: bool = False
+) -> dict[tuple[int, int], float]:
+    """GiGPO. For (episode, turn): its discounted return, against those of the group's turns that saw the same."""
     by_observation: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
     for member, episode in enumerate(group):
         for number, turn in enumerate(episode.turns):
@@ -161,7 +165,7 @@ def turn_advantages(group: list[Episode], rewards: list[float], gamma: float) ->
             by_observation[turn.observation][member, number] = rewards[member] * gamma**turns_left
     advantages: dict[tuple[int, int], float] = {}
     for returns in by_observation.values():
-        advantages.update(zip(returns, centred(list(returns.values())), strict=True))
+        advantages.update(zip(returns, episode_advantages(list(returns.values()), divide_by_std), strict=True))
     return advantages
 
 
@@ -173,7 +177,7 @@ def weighted_rows(
     all_tokens = sum(len(row.sampled) for episode in episodes for row in episode.rows)
     rows = []
     for group, rewards in zip(groups, all_rewards, strict=True):
-        of_turn = {} if gamma is None else turn_advantages(group, rewards, gamma)
+        of_turn = {} if gamma is None else turn_advantages(group, rewards, gamma, flags.divide_by_std)
         for member, advantage in enumerate(episode_advantages(rewards, flags.divide_by_std)):
             own_tokens = sum(len(row.sampled) for row in group[member].rows)
             for row in group[member].rows:
@@ -210,24 +214,26 @@ def grpo_loss(
 def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     """Learn from rows. This knows nothing of episodes or skills."""
     useful = [row for row in rows if flags.exact_kl or any(row.advantages)]
-    batches = learner.micro_batches(useful or rows[:1])  # with nothing to learn, one row still measures the gap
+    learning = len(useful) > 0
+    batches = learner.micro_batches(useful if learning else rows[:1])  # one row still measures the gap
     references = learner.reference_logprobs(batches) if flags.kl else None
-    old: list[Tensor] = []
+    old: list[Tensor] = []  # for each micro-batch, its log-probabilities before this step
     tally = Tally()
-    for repeat in range(flags.updates_per_batch if useful else 1):
+    for repeat in range(flags.updates_per_batch if learning else 1):
         for number, batch in enumerate(batches):
-            new = learner.logprobs(batch, grad=bool(useful))  # [sampled tokens], as is each column
+            new = learner.logprobs(batch, grad=learning)  # [sampled tokens], as is each column
             if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
                 old.append(new.detach())
-            sampled = learner.column(batch, "logprobs")
-            reference = references[number] if references else new
-            losses, kl = grpo_loss(new, old[number], sampled, reference, learner.column(batch, "advantages"), flags)
+            as_sampled = learner.column(batch, "logprobs")
+            advantages = learner.column(batch, "advantages")
             weights = learner.column(batch, "weights")
+            reference = references[number] if references else new
+            losses, kl = grpo_loss(new, old[number], as_sampled, reference, advantages, flags)
             if repeat == 0:
-                tally.add(weights, losses, kl=kl, gap=(new - sampled).abs())
-            if useful:
+                tally.add(weights, losses, kl=kl, gap=(new - as_sampled).abs())
+            if learning:
                 learner.backward((losses * weights).sum())
-        grad_norm = learner.step() if useful else 0.0
+        grad_norm = learner.step() if learning else 0.0
     return tally.figures() | {"grad_norm": grad_norm, "trained_rows": len(useful)}
 
 
@@ -236,6 +242,7 @@ def forge_library(
 ) -> tuple[Library, dict[str, int]]:
     """One cycle. Rank 0 runs it, and all ranks take its library."""
     known = len(library.events)
+    evidence.instructions = benchmark.instructions
     operations = forge.append_only if flags.library == "append" else forge.cycle
     exchanges = operations(library, flags, step, chat, benchmark.name, evidence)
     for line in news.describe_events(library, library.events[known:]):
@@ -243,7 +250,8 @@ def forge_library(
     if exchanges:
         ranks.say(news.describe_replies(exchanges))
     rate = fmean(chain(*evidence.outcomes.values()))
-    if flags.library == "forge" and flags.retire and flags.fitness != "lift" and rate < flags.retire_below:
+    retires_by_success = flags.library == "forge" and flags.retire and flags.fitness != "lift"
+    if retires_by_success and library.skills and rate < flags.retire_below:
         ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
     return library, run.log_cycle(step, library, known, exchanges)
 
@@ -284,7 +292,7 @@ def main(flags: TrainGrpo) -> None:
     inputs.warn_of_stray_types(library, train)
     evidence = Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
     forging = flags.library != "fixed" and flags.top_k > 0
-    chat = connect_teacher(flags) if forging and flags.mutations and flags.teacher != "policy" else None
+    teacher = chat.connect_teacher(flags) if forging and flags.asks_teacher and flags.teacher != "policy" else None
     tokens = Tokens(flags.model, flags.think)
     policy.check_setup(flags)
     if flags.dry_run:
@@ -294,7 +302,7 @@ def main(flags: TrainGrpo) -> None:
     learner, sampler = policy.load_policy(flags, tokens, checkpoint)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     if flags.teacher == "policy":
-        chat = sampler_chat(lambda: sampler, Tokens(flags.model))
+        teacher = sampler_chat(lambda: sampler, Tokens(flags.model))
     if not done:
         run.save_snapshot(0, library)
 
@@ -321,7 +329,7 @@ def main(flags: TrainGrpo) -> None:
 
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
-                    cycle = partial(forge_library, run, flags, step, library, chat, benchmark, evidence)
+                    cycle = partial(forge_library, run, flags, step, library, teacher, benchmark, evidence)
                     library, counts = ranks.on_first(cycle)
                 metrics |= counts
                 evidence.outcomes.clear()

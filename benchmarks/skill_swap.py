@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 import evaluate
-from skillforge import files, saved
+from skillforge import files, locating
 from skillforge.library.store import Library
 from skillforge.tasks import smithy
 from skillforge.text import words
@@ -25,7 +25,7 @@ def main(model: str, out: Path) -> None:
     for name, changed in ("true", {}), ("false", false):
         path = out / f"{name}.json"
         Library([changed.get(skill.id, skill) for skill in seeds]).save(path)
-        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **saved.form_of(model, "smithy")))
+        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **locating.form_of(model, "smithy")))
         types = files.read_json(out / name / "results.json")["per_type"]
         rows = [types[metal] for metal in true]
         wins, count = sum(row["success"] * row["n"] for row in rows), sum(row["n"] for row in rows)

@@ -21,7 +21,7 @@ import tyro
 
 import envs
 import train_grpo
-from skillforge import saved
+from skillforge import locating
 from skillforge.agent import playing
 from skillforge.agent.local import ModelPlayer
 from skillforge.agent.rollout import Job, RunningEpisode, play
@@ -55,7 +55,9 @@ class Speed:
     """Their turn limit. The expert needs about this many."""
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
-        settings: Any = saved.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes
+        settings: Any = (
+            locating.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes
+        )
         return train_grpo.TrainGrpo(model=self.model, env="alfworld", data=self.data, out=Path("unused"), **settings)
 
 
@@ -127,7 +129,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
         return [n % 2 for n in range(len(completions))]
 
     data = datasets.Dataset.from_dict({"prompt": prompts(Tokens(speed.model))})
-    return timed(trl.GRPOTrainer(saved.locate(speed.model), alternating, config, data).train)
+    return timed(trl.GRPOTrainer(locating.locate(speed.model), alternating, config, data).train)
 
 
 def against_trl(speed: Speed) -> None:
@@ -192,7 +194,7 @@ def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
 def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
     """Forward and backward: ours on the rows, and plain transformers on as many tokens in rows of the same length."""
     learner = Learner(speed.flags(micro_batch_tokens=4096), Tokens(speed.model), 1e-6)
-    bare: Any = transformers.AutoModelForCausalLM.from_pretrained(saved.locate(speed.model), dtype=torch.float32)
+    bare: Any = transformers.AutoModelForCausalLM.from_pretrained(locating.locate(speed.model), dtype=torch.float32)
     distinct = len({hash(tuple(row.ids[: n + 1])) for row in rows for n in range(len(row.ids))})
     count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
     ids = torch.randint(100, 3000, (count, distinct // count))

@@ -7,9 +7,9 @@ The rollout, the sampler and the learner each ask for a small class of their own
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
-from skillforge import saved
+from skillforge import locating
 from skillforge.errors import UserError
 from skillforge.prompt_form import PromptForm, TokenLimits
 from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative, ZeroToOne, check_ranges
@@ -153,7 +153,7 @@ class Training(Common, LearnerFlags):
 
 def remembered_form(flags: Common) -> dict[str, Any]:
     """A model that was trained here is prompted as it was then: these are the defaults that it brings."""
-    form = saved.form_of(str(flags.agent()), flags.env)
+    form = locating.form_of(str(flags.agent()), str(flags.env))
     if flags.agent() != flags.model:
         form.pop("load_in_4bit", None)  # that flag is about --model
     return form
@@ -168,6 +168,12 @@ def _adopt_form(flags: Common) -> None:
 
 def settle(flags: Any) -> None:
     """The first line of each command, so that a call from Python does what the command line does."""
+    for name, hint in get_type_hints(type(flags)).items():
+        value = getattr(flags, name, None)
+        if isinstance(value, str) and hint in (Path, Path | None):
+            setattr(flags, name, Path(value))
+        elif isinstance(value, Path) and hint in (str, str | None):
+            setattr(flags, name, str(value))
     check_ranges(flags)
     if isinstance(flags, Common):
         _adopt_form(flags)

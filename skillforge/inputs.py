@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, ranks, saved
+from skillforge import files, locating, ranks, saved
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
@@ -22,10 +22,10 @@ def choose_tasks(benchmark: Benchmark, split: str, limit: int | None) -> list[Ta
 
 def library_path(flags: Common, benchmark: Benchmark) -> Path | None:
     """--skills, else the library that the model has for this benchmark, else the benchmark's seeds."""
-    beside_the_model = Path(saved.locate(flags.model), saved.LIBRARY)
+    beside_the_model = Path(locating.locate(flags.model), saved.LIBRARY)
     if flags.skills:
         return flags.skills
-    trained_on = saved.note(flags.model).get("env", flags.env)
+    trained_on = locating.note(flags.model).get("env", flags.env)
     if beside_the_model.exists() and Path(trained_on).name == Path(flags.env).name:
         return beside_the_model
     return benchmark.seed_skills

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from skillforge.errors import UserError
 
@@ -40,6 +40,13 @@ def check_ranges(flags: Any) -> None:
     hints = get_type_hints(type(flags), include_extras=True)
     for field in fields(flags):
         value = getattr(flags, field.name)
-        allowed = range_in(hints[field.name])
+        hint = hints[field.name]
+        flag = f"--{field.name.replace('_', '-')}"
+        allowed = range_in(hint)
         if allowed and isinstance(value, int | float) and value not in allowed:
-            raise UserError(f"--{field.name.replace('_', '-')} is {value}: give a number {allowed}")
+            raise UserError(f"{flag} is {value}: give a number {allowed}")
+        # The command line's parser refuses these two itself, and Python does not.
+        if get_origin(hint) is Literal and value not in get_args(hint):
+            raise UserError(f"{flag} is {value!r}: choose one of {', '.join(map(str, get_args(hint)))}")
+        if isinstance(value, float) and any(part in (AtLeastZero, AtLeastOne) for part in (hint, *get_args(hint))):
+            raise UserError(f"{flag} is {value}: give a whole number")

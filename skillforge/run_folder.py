@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, ranks, saved
+from skillforge import files, locating, ranks, saved
 from skillforge.errors import UserError
 from skillforge.flags import Common
 
@@ -52,7 +52,7 @@ class RunFolder:
         self.flags = flags
         self.folder = flags.out
         self.settings = json.loads(json.dumps(asdict(flags), default=str))  # as config.json holds them
-        self.model_step = saved.note(flags.model).get("step")
+        self.model_step = locating.note(flags.model).get("step")
         self.signals: set[int] = set()  # that have come
         self.board: Any = None  # TensorBoard's writer
         self.companions: dict[str, Any] = {}  # further learners, each saved in a folder of that name

@@ -6,7 +6,7 @@ from pathlib import Path
 import tyro
 
 from skillforge.library.news import describe_events
-from skillforge.library.table import describe_library
+from skillforge.library.table import describe_library, describe_winners
 from skillforge.stages import latest_library
 
 
@@ -22,7 +22,7 @@ class Show:
 
 def run_show(flags: Show) -> None:
     library = latest_library(flags.file)
-    print(*describe_library(library), sep="\n")
+    print(*describe_library(library), *describe_winners(library), sep="\n")
     if flags.events:
         for event, line in zip(library.events, describe_events(library, library.events), strict=True):
             print(f"step {event['step']:>4}{line}")

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, saved
+from skillforge import files, locating, saved
 from skillforge.library.store import Library
 
 Record = dict[str, Any]
@@ -100,5 +100,5 @@ def latest_library(path: Path) -> Library:
     stage = with_library(stages)
     if stage:
         return stage.snapshots[max(stage.snapshots)]
-    folder = Path(saved.locate(str(stages[-1].folder))) if stages else path
+    folder = Path(locating.locate(str(stages[-1].folder))) if stages else path
     return Library.load(folder / saved.LIBRARY if (folder / saved.LIBRARY).exists() else path)

@@ -11,7 +11,6 @@ import pytest
 import skills_ref
 from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
 
-import forge
 import pre_retire
 import train_grpo
 import train_sft

@@ -86,6 +86,20 @@ def test_a_range_holds_from_python_as_on_the_command_line(tmp_path, changes, wor
         parsed(train_grpo.TrainGrpo, *as_args(out=tmp_path, **changes))
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"library": "fix"}, "--library is 'fix': choose one of forge, fixed"), ({"steps": 2.5}, "a whole number")],
+)
+def test_python_is_refused_what_the_parser_would_refuse(tmp_path, changes, words):
+    with pytest.raises(UserError, match=words):
+        train_grpo.main(train_grpo.TrainGrpo(out=tmp_path, **changes))
+
+
+def test_a_path_may_be_text_and_a_model_a_path(warm, tmp_path):
+    evaluate.main(evaluate.Evaluate(model=Path(warm), out=str(tmp_path), limit=1))
+    assert files.read_json(tmp_path / "config.json")["flags"]["history"] == "all"
+
+
 def test_a_flag_of_your_own_without_a_range_may_be_negative():
     @dataclass(kw_only=True)
     class Own(train_grpo.TrainGrpo):

@@ -125,10 +125,10 @@ def test_the_teacher_sees_goal_actions_and_outcome():
     library, evidence = library_of(("active", 6, 12)), Evidence()
     failures = [episode(False, ["s0"], turns=n) for n in range(1, 11)]
     failures[-1].turns[-1].result = "start " + "x" * 5000 + " end"
-    evidence.add([*failures, episode(True, ["s0"], turns=40), episode(False, ["other"], turns=40)], keep=8)
+    evidence.add([*failures, episode(True, ["s0"], turns=40), episode(False, [], turns=40)], keep=8)
     (exchange,) = forge.cycle(library, RULES, 10, writer, "the smithy", evidence)
     request = exchange["request"]
-    assert request.count("Task: the goal") == 8 and "act 39" not in request
+    assert request.count("Task: the goal") == 8 and request.count("act 39") == 1  # the win, and not the other's loss
     for part in (
         "the smithy",
         "old rule 0",

@@ -11,8 +11,9 @@ from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
-from skillforge import files, saved
+from skillforge import files, locating, saved
 from skillforge.errors import UserError
+from skillforge.library.skill import Skill
 from skillforge.library.store import Library
 from skillforge.tasks import smithy
 
@@ -155,7 +156,7 @@ def test_resume_refuses_other_settings_and_extends_a_finished_run(warm, tmp_path
     with pytest.raises(UserError, match="--group-size 8"):
         train(warm, tmp_path, resume=True, group_size=4)
     assert len(train(warm, tmp_path, resume=True)) == 2 and "already finished" in capsys.readouterr().out
-    assert len(train(warm, tmp_path, resume=True, steps=3)) == 3 == saved.note(str(tmp_path))["step"]
+    assert len(train(warm, tmp_path, resume=True, steps=3)) == 3 == locating.note(str(tmp_path))["step"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -173,7 +174,7 @@ def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, mon
     scores = iter([0.2, 0.6, 0.4])
     monkeypatch.setattr(train_grpo, "validate", lambda *_: next(scores))
     train(warm, tmp_path, steps=3, valid_every=1, forge_every=1)
-    assert Path(saved.locate(str(tmp_path))).name == "best" and saved.note(str(tmp_path))["step"] == 2
+    assert Path(locating.locate(str(tmp_path))).name == "best" and locating.note(str(tmp_path))["step"] == 2
     assert files.read_json(tmp_path / "best" / "skills.json") == files.read_json(
         tmp_path / "libraries" / "step-000002.json"
     )
@@ -220,3 +221,22 @@ def test_tensorboard_gets_the_same_metrics(warm, tmp_path):
     metrics = train(warm, tmp_path, tensorboard=True)
     logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("success")
     assert [(point.step, point.value) for point in logged] == [(row["step"], row["success"]) for row in metrics]
+
+
+def test_gigpo_divides_both_advantages_by_their_deviation_or_neither():
+    group = [episode(True, turns=2, tokens_a_turn=1), episode(False, turns=1, tokens_a_turn=1)]
+    win, loss = train_grpo.training_rows([group], grpo_flags("unused", turn_advantage=True, gamma=0.5))
+    unit = 0.5**0.5  # either of two different values, standardised
+    assert win.advantages + loss.advantages == pytest.approx([2 * unit, unit, -2 * unit], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "best"), [({}, "steady"), ({"min_uses": 2}, "lucky"), ({"fitness": "average"}, "rising")]
+)
+def test_retrieval_ranks_by_the_runs_fitness_in_training_and_afterwards(tmp_path, changes, best):
+    counts = {"steady": (70, 100, 0.6), "lucky": (3, 3, 0.6), "rising": (40, 100, 0.9)}
+    skills = [Skill(name, "A", "B", successes=c, uses=u, average=mean) for name, (c, u, mean) in counts.items()]
+    library, task = Library(skills), episode(True).task
+    train_grpo.draw_jobs([task], library, 1, grpo_flags("unused", **changes))
+    library.save(tmp_path / "skills.json")
+    assert [skill.id for skill in Library.load(tmp_path / "skills.json").retrieve(task, 1)] == [best]

@@ -149,3 +149,15 @@ def test_lift_is_saved_shown_and_checked(tmp_path, capsys):
         files.write_json(path, [{"title": "T", "principle": "P", "lift": bad}])
         with pytest.raises(UserError, match="skill 1: `lift`"):
             Library.load(path)
+
+
+@pytest.mark.parametrize("extra_wins", [20, -20])
+def test_a_verdict_fades_with_its_evidence(extra_wins):
+    lift = Lift()
+    lift.add(extra_wins, 40, 10, 0.97)
+    assert lift.verdict() == ("helps" if extra_wins > 0 else "harms")
+    for _ in range(200):
+        lift.add(0, 0, 0, 0.97)
+        _, low, high = lift.interval()
+        assert lift.verdict() == "not enough evidence" or low > 0 or high < 0
+    assert lift.describe().endswith("[-1.00, +1.00] not enough evidence")

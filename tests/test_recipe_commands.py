@@ -15,6 +15,7 @@ from helpers import ROOT
 
 import evaluate
 import run
+from skillforge import Library
 from skillforge.recipes import processes, runner
 from skillforge.recipes.catalogue import RECIPES
 from skillforge.recipes.routing import ONLY_FOR, flag_names
@@ -41,6 +42,7 @@ def commands_of(monkeypatch, tmp_path):
     monkeypatch.setattr(processes, "execute", record)
     monkeypatch.setattr(processes, "count_gpus", lambda: 8)
     monkeypatch.setattr(runner, "summarise", lambda out, rows: None)
+    monkeypatch.setattr(runner, "latest_library", lambda folder: Library())
     return start
 
 
@@ -167,6 +169,7 @@ def test_a_new_recipe_is_one_record(commands_of, monkeypatch):
 def test_the_runner_loads_neither_torch_nor_another_methods_script(tmp_path):
     program = """
 import sys, run
+from skillforge import Library
 from skillforge.recipes import processes
 processes.run = lambda *arguments, **options: None
 run.main(["--dry-run", "--steps", "1", "--executor", "unused", "--out", sys.argv[1]])

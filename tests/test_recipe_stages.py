@@ -131,6 +131,8 @@ def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys
     training = ["pre-retire", "sft", "grpo"]
     if RECIPES[name].warm_up:
         flags["expert_episodes"] = 40 if env == "smithy" else 2  # without skills, the smithy's expert guesses
+        if "warm_up=advice" in RECIPES[name].warm_up:  # its expert is not meant to be quick
+            flags |= {"expert_episodes": 8, "max_turns": 12}
         rows.insert(0, "warm-up")
         training.insert(0, "warm-up")
 

@@ -13,11 +13,17 @@ from unittest import mock
 import pytest
 from helpers import ROOT, SMALL, as_args, rows_of
 
+import run
+import train_grpo
 from skillforge import Library, Skill, files
+from skillforge.command_line import launch
 from skillforge.library.lift import Lift
 from skillforge.model import sampler
-from skillforge.moved import new_homes
+from skillforge.moved.old_module import new_homes
 from skillforge.moved.table import MOVED
+from skillforge.recipes.plans import make_plan
+from skillforge.recipes.request import read_request
+from skillforge.recipes.routing import Router
 
 RELEASE = "a7a5746"
 # Runs scripts one after another in one process, since loading torch takes longer than these runs do.
@@ -124,3 +130,16 @@ def test_runs_of_the_release_resume_to_what_the_release_would_have_reached(relea
             assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
         assert Library.load(resumed / "final/skills.json") == Library.load(whole / "final/skills.json")
     assert "Quench iron in sand." in (tmp_path / "whole/grpo/report.html").read_text()
+
+
+def test_the_default_recipe_resumes_a_run_that_the_releases_recipe_began(release, warm, tmp_path):
+    """Its flags have changed since, and a resumed run must keep its own."""
+    stages = [["train_grpo.py", *as_args(model=warm, out=tmp_path / "grpo", **SMALL | {"max_reply_tokens": 8})]]
+    stages[0] += as_args(steps=1, tasks_per_step=8, lr=2e-5, valid_every=10, teacher_tokens=40, top_k=4, valid_limit=1)
+    run_all(release, stages)
+    request = read_request(["--resume", *as_args(out=tmp_path, precision="fp32", valid_limit=1, teacher="policy")])
+    router = Router(request, run.flag_class_of)
+    (stage,) = [stage for stage in make_plan(request, router).stages if stage.folder == "grpo"]
+    args = [*router.arguments(stage), *as_args(model=warm, out=tmp_path / "grpo", steps=2)]
+    launch({train_grpo.TrainGrpo: train_grpo.main}, "", args)
+    assert len(rows_of(tmp_path / "grpo/metrics.jsonl")) == 2

@@ -7,8 +7,9 @@ import torch
 import transformers
 from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
+from skillforge.flags import Compute
 from skillforge.model import loading
-from skillforge.model.policy import load_sampler
+from skillforge.model.policy import load_frozen_sampler, load_sampler
 from skillforge.model.sampler import TransformersSampler, draw
 from skillforge.model.vllm_sampler import VllmSampler
 
@@ -98,3 +99,18 @@ def test_vllm_sleeps_and_wakes_in_the_order_that_a_gpu_needs():
     sampler.sync("all")
     reload = ("collective_rpc", "reload_weights", {"weights_iterator": "all"})
     assert calls == [("sleep", 2), ("wake_up", ["weights"]), reload, ("reset_prefix_cache",), ("wake_up", ["kv_cache"])]
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_failed_call_leaves_nothing_false_in_the_cache(tiny, error):
+    sampler, prompts = load_frozen_sampler(tiny, Compute(precision="fp32")), [list(range(2, 40))]
+    expected = sampler.sample(prompts, [0], 4, 1.0, [])
+    sampler.sleep()
+    sampler.sample([list(range(50, 90))], [0], 4, 1.0, [])
+
+    def fail(*_):
+        raise error
+
+    with sampler.model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(error):
+        sampler.sample(prompts, [0], 4, 1.0, [])
+    assert sampler.sample(prompts, [0], 4, 1.0, []) == expected

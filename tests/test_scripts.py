@@ -17,7 +17,7 @@ import evaluate
 import pre_retire
 import train_grpo
 import train_sft
-from skillforge import episodes, files, inputs, intervals, saved
+from skillforge import episodes, files, inputs, intervals, locating, saved
 from skillforge.command_line import launch
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
@@ -120,7 +120,7 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
     shared = SMALL | {"env": own_env, "model": warm}
     pre_retire.run_pre_retire(pre_retire.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
     train_sft.main(train_sft.TrainSft(source=pre, out=sft, env=own_env, model=warm))
-    assert saved.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
+    assert locating.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
     settings = {"env": own_env, "teacher": api.url, "valid_every": 1, "forge_every": 2, "retire_below": 0.0}
     train_grpo.main(grpo_flags(sft, grpo, **settings))
     assert "Failed with" in str(api.requests) and "MARKER" not in str(api.requests)
@@ -130,7 +130,7 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
     before = {path: path.read_bytes() for path in grpo.rglob("skills.json")}
     results, rows = evaluated(test, "--env", own_env, "--model", grpo, "--max-reply-tokens", 7)
     assert "MARKER" in str(rows) and before == {path: path.read_bytes() for path in before}
-    assert results["evaluated"]["skills"] == str(Path(saved.locate(str(grpo)), "skills.json"))
+    assert results["evaluated"]["skills"] == str(Path(locating.locate(str(grpo)), "skills.json"))
     flags = files.read_json(test / "config.json")["flags"]
     assert (flags["history"], flags["think"], flags["max_reply_tokens"]) == ("all", False, 7)
     with pytest.raises(UserError, match="not a finished pre-retirement"):
@@ -284,3 +284,10 @@ def test_the_smithys_orders_of_one_pair_count_as_one_trial():
     assert intervals.with_interval(orders)["interval"] == intervals.with_interval(pairs)["interval"]
     all_lost = [[Episode(played.task) for played in episodes] for episodes in (orders, pairs)]
     assert intervals.paired([all_lost[0]], [orders]) == intervals.paired([all_lost[1]], [pairs])
+
+
+def test_success_by_turn_is_what_each_turn_limit_would_give(warm, tmp_path):
+    same = ["--model", warm, "--precision", "fp32", "--max-turns"]
+    whole, short = (evaluated(tmp_path / str(limit), *same, limit)[0] for limit in (5, 3))
+    assert whole["success_by_turn"][:3] == [0, 0, short["success"]] and short["success"] > 0
+    assert whole["success_by_turn"][-1] == whole["success"]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from skillforge import saved
+from skillforge import locating
 from skillforge.agent.api import api_chat
 from skillforge.agent.local import ModelPlayer, sampler_chat
 from skillforge.agent.players import ChatPlayer
@@ -23,7 +23,7 @@ def local_chat(model: str, compute: Compute, think: bool = False) -> Chat:
 
 def connect(role: str, source: str, api_model: str | None, compute: Compute, think: bool = False) -> Chat:
     """For the flags --ROLE and --ROLE-model."""
-    if saved.is_url(source):
+    if locating.is_url(source):
         return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency)
     return local_chat(source, compute, think)
 
@@ -36,7 +36,7 @@ def connect_teacher(flags: TeacherFlags) -> Chat:
 
 def frozen_agent(flags: Frozen, role: str = "model") -> tuple[Player, Chat]:
     """--model, local or behind a URL: as a player, and to be asked other things."""
-    if saved.is_url(flags.model):
+    if locating.is_url(flags.model):
         chat = api_chat(flags.model, flags.api_model, role, "--api-model", flags.concurrency)
         return ChatPlayer(chat, flags.temperature), chat
     tokens = Tokens(flags.model, flags.think)

@@ -1,12 +1,21 @@
-"""What the teacher is shown of training: recent failures, and the request to improve a skill."""
+"""What the teacher can be shown of training: recent failures, and wins of the same tasks beside them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
 
 from skillforge.episodes import Episode
-from skillforge.library.skill import Skill
-from skillforge.library.teacher import ASK, FORM
+from skillforge.scores import scored
 from skillforge.text import shorten
+
+_CASES_KEPT = 64
+
+# One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
+# its text as a `failure` and its last `action`; the `win` beside it, if there was one; and the group's `choices`.
+Case = dict[str, Any]
 
 
 @dataclass
@@ -16,44 +25,81 @@ class Evidence:
     of_skill: dict[str, list[str]] = field(default_factory=dict)  # id -> its latest failures, as text
     of_type: dict[str, list[str]] = field(default_factory=dict)
     outcomes: dict[str, list[bool]] = field(default_factory=dict)  # task type -> results since the last cycle
+    cases: list[Case] = field(default_factory=list)  # oldest first
+    instructions: str = ""  # the benchmark's
 
     def add(self, episodes: Iterable[Episode], keep: int) -> None:
-        for episode in episodes:
-            if episode.error is not None:
-                continue
+        by_task = defaultdict(list)
+        for episode in scored(list(episodes)):
+            by_task[episode.task].append(episode)
             task_type = episode.task.type or ""
             self.outcomes.setdefault(task_type, []).append(episode.success)
-            if episode.success:
-                continue
-            failure = describe_episode(episode)
-            _remember(self.of_type.setdefault(task_type, []), failure, keep)
-            for skill_id in episode.skill_ids:
-                _remember(self.of_skill.setdefault(skill_id, []), failure, keep)
+            if not episode.success:
+                failure = describe_episode(episode)
+                _remember(self.of_type.setdefault(task_type, []), failure, keep)
+                for skill_id in episode.skill_ids:
+                    _remember(self.of_skill.setdefault(skill_id, []), failure, keep)
+        for group in by_task.values():
+            if not all(episode.success for episode in group):
+                _remember(self.cases, _as_case(group), _CASES_KEPT)
 
 
-def _remember(latest: list[str], text: str, keep: int) -> None:
-    """`latest` stays the last `keep` distinct texts."""
-    if text in latest:
-        latest.remove(text)
-    latest.append(text)
+def _remember(latest: list[Any], entry: Any, keep: int) -> None:
+    """`latest` stays the last `keep` distinct entries."""
+    if entry in latest:
+        latest.remove(entry)
+    latest.append(entry)
     while len(latest) > keep:
         del latest[0]
 
 
-def describe_episode(episode: Episode) -> str:
-    """Goal, every action, the outcome and the last observations. Whatever is shortened says so."""
-    actions = "; ".join(shorten(turn.action or "(no action)", 200) for turn in episode.turns)
+def _actions(episode: Episode) -> list[str]:
+    return [shorten(turn.action or "(no action)", 200) for turn in episode.turns]
+
+
+def _course(episode: Episode) -> str:
     last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
-    outcome = "Won with" if episode.success else "Failed with"
-    return f"Task: {shorten(episode.task.goal, 1000)}\nActions: {shorten(actions, 3000)}\n{outcome}: {last}"
+    return (
+        f"Actions: {shorten('; '.join(_actions(episode)), 3000)}\n{'Won' if episode.success else 'Failed'} with: {last}"
+    )
 
 
-def mutation_request(environment: str, parent: Skill, fitness: float, failures: Sequence[str]) -> str:
-    paragraphs = [f"An agent plays {environment}."]
-    if failures:
-        paragraphs += ["Some episodes that it lost:", *failures]
-    condition = f" When: {parent.when_to_apply}" if parent.when_to_apply else ""
-    record = f"It won {parent.successes} of the {parent.uses} episodes that showed it (fitness {fitness:.2f})."
-    paragraphs.append(f'Its rule is "{parent.title}": {parent.principle}{condition}\n{record}')
-    paragraphs.append(f"{ASK} {FORM} The rule to improve: {parent.principle}")
-    return "\n\n".join(paragraphs)
+def describe_episode(episode: Episode) -> str:
+    """Goal, first observation, every action, the outcome and the last observations. Whatever is shortened says so."""
+    start = " ".join(episode.turns[0].observation.split()) if episode.turns else ""
+    return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode)}"
+
+
+def _choices(group: Sequence[Episode]) -> dict[str, float]:
+    """Where episodes that had done the same went on differently: how much more often each next action then won.
+
+    Counting all the actions of wins would credit those that only follow from winning. Numbers are left out, so that
+    choices add up over tasks.
+    """
+    forks = defaultdict(list)  # the actions so far -> each episode's next action and its outcome
+    for episode in group:
+        actions = _actions(episode)
+        for number, action in enumerate(actions):
+            forks[tuple(actions[:number])].append((re.sub(r"\s+\d+\b", "", action), episode.success))
+    gains: dict[str, float] = defaultdict(float)
+    for branches in forks.values():
+        if len({action for action, _ in branches}) > 1:
+            mean = fmean(success for _, success in branches)
+            for action, success in branches:
+                gains[action] += success - mean
+    return dict(gains)
+
+
+def _as_case(group: Sequence[Episode]) -> Case:
+    """Its loss is the one that saw the most skills, and its win the shortest."""
+    loss = max((episode for episode in group if not episode.success), key=lambda episode: len(episode.skill_ids))
+    win = min((episode for episode in group if episode.success), key=lambda episode: len(episode.turns), default=None)
+    return {
+        "goal": shorten(loss.task.goal, 1000),
+        "type": loss.task.type,
+        "skills": loss.skill_ids,
+        "failure": describe_episode(loss),
+        "action": "".join(_actions(loss)[-1:]),
+        "win": _course(win) if win else "",
+        "choices": _choices(group),
+    }

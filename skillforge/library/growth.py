@@ -1,14 +1,72 @@
-"""The requests for skills that have no parent: SkillRL's growth, and a first library."""
+"""Skills that have no live parent: for failures that no skill covers, for SkillRL's growth, and for a first library."""
 
+import random
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from skillforge.episodes import Episode
-from skillforge.library.evidence import Evidence, describe_episode
+from skillforge.library.evidence import Case, Evidence, describe_episode
+from skillforge.library.requests import better_choices, cases_about, evidence_request, opening
+from skillforge.library.skill import Skill
+from skillforge.library.store import Library
 from skillforge.library.teacher import ASK, FORM
+from skillforge.text import terms
 
 _PER_TYPE = 3  # SkillRL's limit of new skills for a task type, in one cycle
+_MANY_CASES = 8
+_CORRECTIONS = 4  # the most that are tried for one skill
+_FOUND_WANTING = ("pre-retirement", "low fitness", "harmful lift")  # reasons for a retirement
+
+
+def uncovered(library: Library, cases: Sequence[Case]) -> list[Case]:
+    """The cases in which no skill that was shown speaks both of the goal and of the last action."""
+    terms_of = {skill.id: set(terms(skill.text)) for skill in library.live()}
+
+    def is_covered(case: Case) -> bool:
+        shown = [terms_of[skill_id] for skill_id in case["skills"] if skill_id in terms_of]
+        return any(own.intersection(terms(case["goal"])) and own.intersection(terms(case["action"])) for own in shown)
+
+    return [case for case in cases if not is_covered(case)]
+
+
+def new_skill_requests(
+    environment: str, library: Library, evidence: Evidence, count: int, most: int, rng: random.Random
+) -> list[str]:
+    """From the failures that no skill covers. Each request shows other ones, `most` at a time.
+
+    Once there are many, every other request shows only the choices that won over all of them: a small teacher that is
+    shown an episode writes a rule about that one task.
+    """
+    cases = uncovered(library, evidence.cases)
+    if not cases:
+        return []
+    choices = better_choices(cases)
+    has_many = sum(bool(case["win"]) for case in cases) >= _MANY_CASES
+    invented = sum(skill.generation == 1 and skill.parent is None for skill in library.skills)
+    requests = []
+    for number in range(invented, invented + count):
+        shuffled = rng.sample(cases, len(cases))
+        if choices and has_many and number % 2 == 0:
+            found = f"In many tasks, it won more often when it chose one of these actions: {'; '.join(choices)}."
+            ask = f"Write one rule for the agent, as one sentence that tells it to prefer all of those actions. {FORM}"
+            requests.append("\n\n".join([opening(environment, library, evidence, shuffled[:1], None), found, ask]))
+        else:
+            requests.append(evidence_request(environment, library, evidence, shuffled, None, most))
+    return requests
+
+
+def to_correct(library: Library, cases: Sequence[Case]) -> list[Skill]:
+    """Skills that were retired for doing badly, and have no heir yet, on whose tasks the agent both wins and loses."""
+    wanting = {event["skill"] for event in library.events if event["reason"] in _FOUND_WANTING}
+    found = []
+    for skill in library.in_state("retired"):
+        children = [child for child in library.skills if child.parent == skill.id]
+        all_lost = all(child.contest and child.contest.result in ("lost", "undecided") for child in children)
+        is_due = skill.id in wanting and all_lost and len(children) < _CORRECTIONS
+        if is_due and any(case["win"] for case in cases_about(skill, cases)):
+            found.append(skill)
+    return found
 
 
 def growth_request(environment: str, task_type: str | None, failures: Sequence[str]) -> str:
@@ -25,6 +83,7 @@ def growth_requests(environment: str, evidence: Evidence, below: float, most: in
         failures = evidence.of_type.get(task_type, [])
         for part in range(min(_PER_TYPE, most, len(failures))):
             request = growth_request(environment, task_type, failures[part::_PER_TYPE])
+            request = f"{evidence.instructions}\n\n{request}".lstrip()
             requests.append((request, {"title": "Lesson", "task_type": task_type or None}))
     return requests
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 CLEAR_Z = 2.75  # well above 1.96, since every skill is looked at again in every cycle
 CLEAR_HARM = 5.0
 HARM_EFFECT = 0.7  # the loss, in log-odds, that `harm` is quickest to find
+_LEAST_VARIANCE = 1.0  # about three groups' worth. Without this floor, sums that fade together would keep their z
 SAVED_AS = {"extra_wins": "a", "weight": "b", "variance": "v", "harm": "harm"}  # the keys in a skills file
 
 
@@ -28,7 +29,7 @@ class Lift:
     @property
     def z(self) -> float:
         """The lift in standard errors."""
-        return self.extra_wins / math.sqrt(self.variance) if self.variance else 0.0
+        return self.extra_wins / math.sqrt(max(self.variance, _LEAST_VARIANCE))
 
     def interval(self) -> tuple[float, float, float] | None:
         """The lift, as a share of episodes, and its 95% interval. None if it was never measured."""
@@ -39,7 +40,8 @@ class Lift:
         return estimate, max(-1.0, estimate - margin), min(1.0, estimate + margin)
 
     def verdict(self) -> str:
-        if self.harm > CLEAR_HARM or self.z < -CLEAR_Z:
+        has_faded = self.variance < _LEAST_VARIANCE  # `harm` itself does not fade
+        if (self.harm > CLEAR_HARM and not has_faded) or self.z < -CLEAR_Z:
             return "harms"
         return "helps" if self.z > CLEAR_Z else "not enough evidence"
 

@@ -7,7 +7,7 @@ from skillforge.library.store import Library
 
 
 def describe_events(library: Library, events: list[dict[str, Any]]) -> list[str]:
-    principles = {skill.id: skill.principle for skill in library.skills}
+    principles = {skill.id: " ".join(skill.principle.split()) for skill in library.skills}
     lines = []
     for event in events:
         change = f"{event['skill']} {event['from'] or 'new'} -> {event['to']}"

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from skillforge.library.contest_record import Contest
 from skillforge.library.lift import SAVED_AS, Lift
 
 
@@ -13,7 +14,7 @@ class Skill:
     principle: str
     when_to_apply: str = ""
     task_type: str | None = None  # None: a general skill
-    state: str = "active"  # trial, active, stable or retired
+    state: str = "active"  # trial, active, stable or retired; or contender, while it plays its contest
     uses: int = 0  # U: episodes that retrieved it
     successes: int = 0  # C: those of them that succeeded
     generation: int = 0
@@ -21,10 +22,17 @@ class Skill:
     average: float = 0.5  # moving average of success, for --fitness average
     extra: dict[str, Any] = field(default_factory=dict)  # keys of the user's own, kept as they are
     lift: Lift = field(default_factory=Lift)  # measured only under --fitness lift
+    contest: Contest | None = None  # only under --promotion contest
 
-    def fitness(self, min_uses: int = 5) -> float:
-        """C/U, and 0.5 until there is some evidence."""
+    def fitness(self, min_uses: int = 5, moving_average: bool = False) -> float:
+        """C/U or its moving average, and 0.5 until there is some evidence."""
+        if moving_average and self.uses >= min_uses:
+            return self.average
         return self.successes / self.uses if self.uses >= max(min_uses, 1) else 0.5
+
+    def tried_elsewhere(self, parent: str | None) -> bool:
+        """A contest for another skill's place, not won, says nothing of how its rule would do in this one."""
+        return self.contest is not None and self.contest.result != "won" and self.parent != parent
 
     def record(self) -> dict[str, Any]:
         """As it is saved."""
@@ -32,9 +40,15 @@ class Skill:
         sums = record.pop("lift")
         if any(sums.values()):
             record["lift"] = {SAVED_AS[name]: value for name, value in sums.items()}
+        if self.contest is None:
+            del record["contest"]
         extra = record.pop("extra")
         return record | extra
 
     @property
     def text(self) -> str:
         return f"{self.title} {self.principle} {self.when_to_apply}"
+
+    @property
+    def search_text(self) -> str:
+        return self.contest.retrieved_as if self.contest and self.contest.retrieved_as else self.text

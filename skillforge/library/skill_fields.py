@@ -2,11 +2,12 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, get_type_hints
 
+from skillforge.library.contest_record import Contest
 from skillforge.library.lift import SAVED_AS, Lift
 
-STATES = ("trial", "active", "stable", "retired")
+STATES = ("trial", "active", "stable", "retired", "contender")
 TEXTS = ("id", "title", "principle", "when_to_apply", "task_type", "state", "parent")
 COUNTS = ("uses", "successes", "generation")
 
@@ -52,6 +53,14 @@ def checked_lift(sums: Any) -> Lift:
     raise ValueError("`lift` holds the sums a, b, v and harm that training measures: remove it, or rename your key")
 
 
+def _is_contest(value: Any) -> bool:
+    """Anything else under `contest` is a key of the user's own."""
+    kinds = get_type_hints(Contest) | {"evidence": int | float}
+    if not isinstance(value, dict) or set(value) != set(kinds):
+        return False
+    return all(isinstance(value[name], kind) for name, kind in kinds.items())
+
+
 def checked_fields(entry: Any) -> Record:
     """An empty or null value means the default. What is not ours ends under `extra`."""
     extra = tidy_keys(entry, (*TEXTS, *COUNTS, "average", "lift"))
@@ -76,4 +85,8 @@ def checked_fields(entry: Any) -> Record:
     if type(record["average"]) not in (int, float) or not 0 <= record["average"] <= 1:
         raise ValueError("`average` must be a number from 0 to 1: mend it, or remove it")
     record["lift"] = checked_lift(extra.pop("lift", None) or {})
+    if _is_contest(extra.get("contest")):
+        record["contest"] = Contest(**extra.pop("contest"))
+    elif record["state"] == "contender":
+        raise ValueError("a contender needs the `contest` that forging wrote: restore it, or use the state trial")
     return record | {"extra": extra}

@@ -9,6 +9,7 @@ from skillforge.errors import UserError
 from skillforge.library.skill_fields import Record, checked_fields, tidy_keys
 
 FORMAT = 1
+RANKING = "ranked_by_fitness"  # the key of a library that was not trained with the default fitness
 EVENT_KEYS = ("step", "skill", "from", "to", "reason", "uses", "successes")
 SKILLRL_KEYS = ("general_skills", "task_specific_skills", "query_type_skills", "common_mistakes")
 
@@ -28,6 +29,7 @@ def read_library(path: Path) -> tuple[list[Record], list[Record], Record]:
         records = [checked(entry, number) for number, entry in enumerate(_take_entries(content), 1)]
         give_ids(records)
         events = _take_events(content)
+        _check_ranking(content)
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
     return records, events, content
@@ -47,6 +49,13 @@ def _take_events(content: Record) -> list[Record]:
         if not (isinstance(event, dict) and set(EVENT_KEYS) <= set(event) and type(event["step"]) is int):
             raise ValueError(f"event {number} needs {', '.join(EVENT_KEYS)}: mend it, or remove `events`")
     return events
+
+
+def _check_ranking(content: Record) -> None:
+    match content.get(RANKING):
+        case None | {"min_uses": int(), "moving_average": bool()}:
+            return
+    raise ValueError(f"`{RANKING}` holds the min_uses and moving_average that training ranked by: mend or remove it")
 
 
 def as_list(value: Any, name: str) -> list[Any]:

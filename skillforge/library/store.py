@@ -16,7 +16,7 @@ from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 from skillforge.library import embeddings
 from skillforge.library.skill import Skill
-from skillforge.library.skill_files import FORMAT, read_library
+from skillforge.library.skill_files import FORMAT, RANKING, read_library
 from skillforge.text import terms
 
 
@@ -42,7 +42,8 @@ class Library:
         files.write_json(Path(path), {"format": FORMAT, **self.extra, "skills": records, "events": self.events})
 
     def live(self) -> list[Skill]:
-        return [skill for skill in self.skills if skill.state != "retired"]
+        """Those that retrieval can show. A contender is shown only in its contest."""
+        return [skill for skill in self.skills if skill.state not in ("retired", "contender")]
 
     def in_state(self, state: str) -> list[Skill]:
         return [skill for skill in self.skills if skill.state == state]
@@ -85,7 +86,7 @@ class Library:
     def relevance(self, query: str) -> dict[str, float]:
         """Of each live skill, by id."""
         live = self.live()
-        texts = [skill.text for skill in live]
+        texts = [skill.search_text for skill in live]
         scores = embeddings.similarities(self.embedder, query, texts) if self.embedder else self._match(query, texts)
         return {skill.id: max(0.0, score) for skill, score in zip(live, scores, strict=True)}
 
@@ -103,6 +104,16 @@ class Library:
         """The k most relevant, and nothing else: how SkillOS and SESA retrieve."""
         relevance = self.relevance(query)
         return sorted(self.live(), key=lambda skill: -relevance[skill.id])[:k]
+
+    def rank_by(self, min_uses: int, moving_average: bool) -> None:
+        """Which fitness retrieval ranks by. It is saved with the library, so that evaluation ranks as training did."""
+        self.extra.pop(RANKING, None)
+        if min_uses != 5 or moving_average:
+            self.extra[RANKING] = {"min_uses": min_uses, "moving_average": moving_average}
+
+    def _fitness(self, skill: Skill) -> float:
+        ranking = self.extra.get(RANKING) or {}
+        return skill.fitness(ranking.get("min_uses", 5), ranking.get("moving_average", False))
 
     def candidates(self, task: Task) -> list[Skill]:
         """General skills and those of the task's type; all live skills if the library never knew that type."""
@@ -125,7 +136,7 @@ class Library:
         candidates = self.candidates(task)
         relevance = self.relevance(task.goal)
         top = max((relevance[skill.id] for skill in candidates), default=0) or 1
-        ranked = sorted(candidates, key=lambda skill: -(relevance[skill.id] / top + skill.fitness()))
+        ranked = sorted(candidates, key=lambda skill: -(relevance[skill.id] / top + self._fitness(skill)))
         chosen: dict[str, Skill] = {}
 
         def fill(skills: Iterable[Skill], places: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from skillforge.flags import TeacherFlags
 from skillforge.replies import Chat, Messages, Reply, after_thinking, still_thinking
-from skillforge.text import words
+from skillforge.text import terms, words
 
 LABELS = {
     "title": "title",
@@ -20,11 +20,16 @@ LABELS = {
     "when": "when_to_apply",
     "when to apply": "when_to_apply",
 }
-LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*:[*_ ]*(.+)$", re.IGNORECASE)
+LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*:[*_ ]*(.*)$", re.IGNORECASE)
+_ANY_LABEL = re.compile(r"\W*\w+(?: \w+)?\W*:")
+_LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|step \d+\W)\s", re.IGNORECASE)
+_FILLER = frozenset({"agent", "should", "must", "always", "you", "to", "be", "sure", "make", "then", "every", "please"})
+_NEGATIONS = frozenset({"not", "no", "never", "avoid", "t"})  # "t" is what `words` leaves of n't
 MIN_WORDS = 3  # of a usable principle
 MAX_CHARACTERS = 800
 ASK = "Write one better rule for the agent, as one short sentence that says what to do."
 FORM = "Answer as `Rule: ...`. You may add lines `Title: ...` and `When: ...`."
+JSON_FORM = 'Answer with nothing but JSON: {"title": "...", "principle": "...", "when_to_apply": "..."}'
 FIRST_WORDS = "Rule: The agent should"  # without them a small model just continues the list of failures
 
 Record = dict[str, Any]
@@ -68,6 +73,16 @@ def outcome_of(reply: Reply | Exception, use: Callable[[Reply], Record]) -> Reco
         return {"reply": reply.text, "outcome": "unusable", "cause": str(error)}
 
 
+def is_near_copy(text: str, other: str) -> bool:
+    """The same words, give or take a few. A short rule with one word swapped is no copy: it may be a correction."""
+    own = {word.removesuffix("s") for word in terms(text) if word not in _FILLER}
+    theirs = {word.removesuffix("s") for word in terms(other) if word not in _FILLER}
+    if own & _NEGATIONS != theirs & _NEGATIONS:
+        return False
+    least_shared = 0.75 if own <= theirs or theirs <= own else 0.9
+    return len(own & theirs) >= least_shared * len(own | theirs)
+
+
 def answer_in(reply: Reply) -> str:
     if still_thinking(reply.text):
         raise ValueError("it never left its reasoning")
@@ -80,29 +95,55 @@ def _lines_of(text: str) -> list[str]:
         record = json.loads(text[text.index("{") : text.rindex("}") + 1])
     except (ValueError, RecursionError):
         return text.splitlines()
-    texts = {key: value for key, value in record.items() if isinstance(value, str)}
-    lines = [f"{key.replace('_', ' ')}: {' '.join(value.split())}" for key, value in texts.items()]
+    lines = []
+    for key, value in record.items():
+        parts = value if isinstance(value, list) else [value]
+        if all(isinstance(part, str) for part in parts):
+            lines.append(f"{key.replace('_', ' ')}: {' '.join(' '.join(parts).split())}")
     return [line for line in lines if LABELLED.match(line)]
+
+
+def _whole_rule(first: str, following: list[str]) -> str:
+    """A rule goes on up to a label or a blank line. A list, and what a colon announces, may follow a blank line."""
+    lines = [first]
+    after_blank = False
+    for line in following:
+        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(":")
+        is_item = _LIST_ITEM.match(line)
+        if not words(line):
+            after_blank = True
+        elif LABELLED.match(line) or (not is_item and not is_announced and (after_blank or _ANY_LABEL.match(line))):
+            break
+        else:
+            lines.append(line.strip())
+            after_blank = False
+    return "\n".join(lines).strip()
 
 
 def read_skill(reply: Reply) -> dict[str, str]:
     """The fields in a reply: JSON, labelled lines, or just a sentence. Raises ValueError with what is wrong."""
     text = answer_in(reply)
+    lines = _lines_of(text)
     fields: dict[str, str] = {}
-    prose = []
-    for line in _lines_of(text):
+    prose = ""
+    for number, line in enumerate(lines, 1):
         labelled = LABELLED.match(line)
-        if labelled:
-            fields.setdefault(LABELS[labelled[1].lower()], labelled[2])
-        elif words(line) and not line.rstrip("* ").endswith(":"):
-            prose.append(line)
-    fields.setdefault("principle", prose[0] if prose else "")
-    if not reply.finished and text.endswith(fields["principle"]):  # cut off: keep its whole sentences
-        fields["principle"] = fields["principle"][: fields["principle"].rfind(".") + 1]
+        if labelled and LABELS[labelled[1].lower()] not in fields:
+            name = LABELS[labelled[1].lower()]
+            fields[name] = _whole_rule(labelled[2], lines[number:]) if name == "principle" else labelled[2]
+        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(":"):
+            prose = _whole_rule(line, lines[number:])
+    rule = fields.get("principle") or prose
+    if not reply.finished and text.endswith(rule.rpartition("\n")[2]):  # cut off: keep its whole sentences
+        sentence_ends = [end.end() for end in re.finditer(r"(?m)(?<!^\d)\.", rule)]
+        rule = rule[: max(sentence_ends, default=0)]
+    if not reply.finished:  # nor is half a title or condition one
+        fields = {name: value for name, value in fields.items() if not text.endswith(value)}
+    fields["principle"] = rule
     fields = {name: value.strip(' \t"`*-') for name, value in fields.items()}
 
     principle = fields["principle"]
-    if len(words(principle)) < MIN_WORDS or principle.startswith(("{", "[", "<")):
+    if len(words(principle)) < MIN_WORDS or principle.startswith(("{", "[", "<")) or principle.endswith(":"):
         raise ValueError("it holds no rule")
     if max(map(len, fields.values())) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS} characters")

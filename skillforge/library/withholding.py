@@ -58,20 +58,24 @@ def withhold(skills: Sequence[Skill], counts: Sequence[int], group_size: int, rn
     return withheld
 
 
+def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
+    """What one group says of a skill that only some of its episodes were shown."""
+    success = fmean(episode.success for episode in group)
+    variance = success * (1 - success) * len(group) / max(len(group) - 1, 1)
+    with_skill = [episode.success for episode in group if skill_id in episode.skill_ids]
+    weight = len(with_skill) * (1 - len(with_skill) / len(group))
+    return Lift(sum(with_skill) - len(with_skill) * success, weight, weight * variance)
+
+
 def measure(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]], decay: float) -> None:
     """Add one step's groups to the lift of each of `skills`."""
-    this_step: dict[str, Lift] = defaultdict(Lift)
+    samples = defaultdict(list)
     for group in groups:
-        success = fmean(episode.success for episode in group)
-        variance = success * (1 - success) * len(group) / max(len(group) - 1, 1)
         withheld = {skill_id for episode in group for skill_id in episode.withheld_ids}
         for skill_id in withheld:
-            with_skill = [episode.success for episode in group if skill_id in episode.skill_ids]
-            weight = len(with_skill) * (1 - len(with_skill) / len(group))
-            sums = this_step[skill_id]
-            sums.extra_wins += sum(with_skill) - len(with_skill) * success
-            sums.weight += weight
-            sums.variance += weight * variance
+            samples[skill_id].append(group_sums(group, skill_id))
     for skill in skills:
-        sums = this_step[skill.id]
-        skill.lift.add(sums.extra_wins, sums.weight, sums.variance, decay)
+        extra_wins = sum(sample.extra_wins for sample in samples[skill.id])
+        weight = sum(sample.weight for sample in samples[skill.id])
+        variance = sum(sample.variance for sample in samples[skill.id])
+        skill.lift.add(extra_wins, weight, variance, decay)

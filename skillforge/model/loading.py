@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from skillforge import ranks, saved
+from skillforge import locating, ranks
 from skillforge.errors import UserError
 from skillforge.model import packing  # noqa: F401 - it registers the attention "packed"
 
@@ -43,7 +43,7 @@ def can_pack(config: Any) -> bool:
 
 
 def base_of(source: str) -> str:
-    return saved.adapter(source).get("base_model_name_or_path") or saved.locate(source)
+    return locating.adapter(source).get("base_model_name_or_path") or locating.locate(source)
 
 
 def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
@@ -61,10 +61,10 @@ def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
             module.support_avx512bf16_for_cpu = False
-    if saved.adapter(source):
+    if locating.adapter(source):
         import peft
 
-        peft.PeftModel.from_pretrained(model, saved.locate(source), torch_device="cpu")  # changes `model` in place
+        peft.PeftModel.from_pretrained(model, locating.locate(source), torch_device="cpu")  # changes `model` in place
     if not in_4bit:  # such weights are loaded straight onto the device
         model.to(device)
     return model.requires_grad_(False).eval()

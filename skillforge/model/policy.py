@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skillforge import ranks, saved
+from skillforge import locating, ranks
 from skillforge.errors import UserError
 from skillforge.flags import Compute, SamplerFlags, Training
 from skillforge.model.tokens import Tokens
@@ -73,7 +73,7 @@ def load_sampler(flags: SamplerFlags, policy: Any = None, asleep: bool = False) 
         sampler = VllmSampler(start_engine(base, dtype, device, flags))
         if asleep:
             sampler.sleep()
-        elif saved.adapter(flags.model) or flags.load_in_4bit:
+        elif locating.adapter(flags.model) or flags.load_in_4bit:
             model = loading.load_model(flags.model, dtype, loading.pick_device("cpu"), in_4bit=flags.load_in_4bit)
             sampler.sync(weights.merged_weights(model))
         return sampler

@@ -79,7 +79,11 @@ class TransformersSampler:
         pasts: list[list[Any]] = [[] for _ in prompts]  # for each row, what the model has read of it
         pending = dict(enumerate(prompts))  # for each unfinished row, the tokens that the model has yet to read
         while pending:
-            logits = advance([pasts[row] for row in pending], list(pending.values()))
+            try:
+                logits = advance([pasts[row] for row in pending], list(pending.values()))
+            except BaseException:
+                self.sleep()  # the tree now has nodes whose keys and values were never computed
+                raise
             tokens, logprobs = draw(logits, [generators[row].random() for row in pending], temperature)
             for row, token, logprob in zip(list(pending), tokens, logprobs, strict=True):
                 samples[row].ids.append(token)

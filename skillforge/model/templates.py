@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from skillforge import saved
+from skillforge import locating
 from skillforge.errors import UserError
 
 
 def load_tokenizer(source: str) -> Any:
     import transformers
 
-    if saved.is_url(source):
+    if locating.is_url(source):
         raise UserError(f"{source} is a URL, and this command needs the weights: give a hub name or a folder")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(saved.locate(source))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(locating.locate(source))
     except OSError as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"cannot load the model {source} ({cause}): check its name, and the network") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from skillforge import ranks, saved
+from skillforge import locating, ranks
 from skillforge.errors import UserError
 from skillforge.flags import LearnerFlags
 from skillforge.model import loading
@@ -16,7 +16,7 @@ from skillforge.model.weights import local
 
 def uses_lora(flags: LearnerFlags) -> bool:
     """Also refuses the combinations that cannot work."""
-    own_rank = saved.adapter(flags.model).get("r")
+    own_rank = locating.adapter(flags.model).get("r")
     if own_rank and flags.lora_rank not in (0, own_rank):
         raise UserError(
             f"{flags.model} is an adapter of rank {own_rank}, which training continues: use --lora-rank {own_rank}"
@@ -69,7 +69,7 @@ class TrainableModel:
         place = torch.device("cpu") if sharded and not flags.load_in_4bit else self.device  # sharding moves it later
         dtype = self.dtype if self.lora else torch.float32
         self.model = loading.load_model(source, dtype, place, flags.pack, flags.load_in_4bit)
-        if self.lora and not saved.adapter(source):
+        if self.lora and not locating.adapter(source):
             loading.add_adapter(self.model, flags.lora_rank, flags.seed)
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(not self.lora or "lora_" in name)

@@ -3,7 +3,6 @@
 table.py says where each name went. An old name is looked up there when it is first asked for, so nothing loads early.
 """
 
-import importlib
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -12,57 +11,15 @@ from types import ModuleType
 from typing import Any
 
 from skillforge.moved import lift_fields
+from skillforge.moved.old_module import OldModule
 from skillforge.moved.table import MOVED
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_UNPATCHED: dict[tuple[str, str], Any] = {}
-
-
-def new_homes(old_module: str) -> dict[str, tuple[str, str]]:
-    """Old name -> its module and its name today."""
-    homes = {}
-    for new_module, names in MOVED[old_module].items():
-        for entry in names.split():
-            old_name, _, new_name = entry.partition("=")
-            homes[old_name] = (new_module, new_name or old_name)
-    return homes
-
-
-class _OldModule(ModuleType):
-    """Reads a moved name from its new home, and sets it there too, so that patching it still takes effect."""
-
-    def __getattr__(self, name: str) -> Any:
-        homes = new_homes(self.__name__)
-        if name == "__all__":  # for `import *`
-            return [*homes, *(own for own in vars(self) if not own.startswith("_"))]
-        if name in homes:
-            module, new_name = homes[name]
-            return getattr(importlib.import_module(module), new_name)
-        if f"{self.__name__}.{name}" in MOVED:  # as in `import skillforge`, then `skillforge.skills.Library`
-            return importlib.import_module(f"{self.__name__}.{name}")
-        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        homes = new_homes(self.__name__)
-        if name in homes:
-            _UNPATCHED.setdefault((self.__name__, name), getattr(self, name))
-            module, new_name = homes[name]
-            setattr(importlib.import_module(module), new_name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        """pytest and unittest.mock undo a patch in this way, since the name was never in this module's own vars()."""
-        if (self.__name__, name) in _UNPATCHED:
-            setattr(self, name, _UNPATCHED[self.__name__, name])
-            del _UNPATCHED[self.__name__, name]
-        else:
-            super().__delattr__(name)
 
 
 class _GoneLoader(Loader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _OldModule(spec.name)
+        return OldModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         """It has no code of its own."""
@@ -70,7 +27,7 @@ class _GoneLoader(Loader):
 
 class _KeptLoader(SourceFileLoader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _OldModule(spec.name)
+        return OldModule(spec.name)
 
 
 def _is_ours(file: str | None) -> bool:
@@ -97,5 +54,5 @@ def keep_old_names_working() -> None:
     for name in MOVED:  # the script that imports skillforge first is already under way
         module = sys.modules.get(name)
         if module and _is_ours(getattr(module, "__file__", None)):
-            module.__class__ = _OldModule
+            module.__class__ = OldModule
     lift_fields.keep_working()

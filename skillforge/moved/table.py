@@ -20,7 +20,7 @@ MOVED: dict[str, dict[str, str]] = {
         "skillforge.library.evidence": "Evidence",
         "skillforge.library.news": "describe_replies describe_events",
         "skillforge.library.table": "describe_library",
-        "pre_retire": "PreRetire pre_retire run_pre_retire",
+        "pre_retire": "PreRetire pre_retire run_pre_retire ModelPlayer",
         "skillforge.show": "Show run_show",
     },
     "report": {
@@ -151,6 +151,9 @@ MOVED: dict[str, dict[str, str]] = {
         "skillforge.model.sampler": "PREFILL_TOKENS Sample Sampler draw TransformersSampler",
         "skillforge.model.policy": "wants_vllm load_sampler",
     },
+    "skillforge.saved": {
+        "skillforge.locating": "is_url locate adapter note form_of",
+    },
     "skillforge.scores": {
         "skillforge.inputs": "choose_tasks",
         "skillforge.agent.playing": "play_on_all_ranks check_errors play_each_once",
@@ -227,7 +230,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "skillforge.tasks.retrievers": {
         "skillforge.tasks.search.retrievers": """
-            INDEX_FORMAT MAX_CORPUS_BYTES STOP_WORDS STEMMER Retriever index_words term build_index LocalIndex
+            INDEX_FORMAT MAX_CORPUS_BYTES STOP_WORDS STEMMER Retriever index_words term build_index LocalIndex bm25s
         """,
         "skillforge.tasks.search.passages": """
             PASSAGE_WORDS DOCUMENTS Passage is_passage_file corpus_files read_passages chunk
@@ -255,7 +258,7 @@ MOVED: dict[str, dict[str, str]] = {
     "skillforge.tasks.webshop_catalogue": {
         "skillforge.tasks.webshop.catalogue": """
             CACHE_FORMAT EMOJI WORD STOP_WORDS STEMMER stem search_terms searched_text Document build digest stamp
-            cached Catalogue
+            cached Catalogue bm25s
         """,
         "skillforge.tasks.webshop.sources": """
             MAX_ITEMS_BYTES MAX_TABLE_BYTES MAX_PRODUCT_CHARACTERS GET_DATA Sources find_sources reading read_table
@@ -273,7 +276,8 @@ MOVED: dict[str, dict[str, str]] = {
         """,
         "skillforge.flags": "TeacherFlags",
         "skillforge.agent.chat": "connect=connect_teacher",
-        "skillforge.library.evidence": "describe_episode mutation_request",
+        "skillforge.library.evidence": "describe_episode",
+        "skillforge.library.requests": "mutation_request",
         "skillforge.library.growth": "growth_request seed_request",
     },
     "skillforge.tokens": {

@@ -57,6 +57,8 @@ class Sesa(Recipe):
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_TEACHER = f"--teacher {SMALL_MODEL} --teacher-tokens 40"
+MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
 
 DEFAULT = "smithy"
@@ -64,10 +66,15 @@ RECIPES: dict[str, Recipe] = {
     "smithy": SkillForge(
         about="SkillForge in a small built-in world, on a CPU",
         model=SMALL_MODEL,
+        other_models=(MIDDLE_MODEL,),
         shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
         warm_up="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
         pre_retire="--episodes 240",
-        grpo=f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}",
+        # At temperature 1 a policy that is wrong is wrong in all of a group, and the teacher has no win to learn from.
+        grpo=f"""--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --temperature 1.5
+            --promotion contest --forge-every 5 --contests 8 --max-mutations 3 --max-failures 1
+            --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
+        evaluate="--temperature 1",
     ),
     "alfworld-cpu": SkillForge(
         about="SkillForge on ALFWorld, on a CPU",
@@ -77,8 +84,21 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 48 --max-turns 25 --temperature 0.4",
         sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
         grpo=f"""--steps 10 --tasks-per-step 4 --group-size 4 --lr 3e-6 --max-turns 25 --valid-every 0
-            --forge-every 5 {SMALL_TEACHER} --max-failures 3""",
+            --promotion contest --forge-every 5 {SMALL_TEACHER} --max-failures 3""",
         evaluate="--temperature 0.4 --max-turns 50 --repeats 3 --batch-size 144",
+    ),
+    "alfworld-forge": SkillForge(
+        about="Our testbed for forging: ALFWorld in 12 turns, from a model that knows no places, on a CPU",
+        model=SMALL_MODEL,
+        other_models=(LARGER_MODEL,),
+        shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48 --max-turns 12",
+        warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4
+            --max-turns 30""",
+        pre_retire="--episodes 48",
+        sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
+        grpo=f"""--steps 28 --tasks-per-step 4 --lr 3e-6 --kl 0 --valid-every 0 --fitness lift --promotion contest
+            --forge-every 4 --drop-odds 3 --new-skills 2 --max-mutations 0 --max-failures 1
+            --teacher {LARGER_MODEL} --teacher-tokens 64""",
     ),
     "webshop-cpu": SkillForge(
         about="SkillForge on WebShop, on a CPU",
@@ -89,7 +109,7 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 32 --temperature 0.7",
         sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
         grpo=f"""--steps 2 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0
-            --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+            --promotion contest --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
         evaluate="--temperature 0.4 --limit 30",
     ),
     "search-cpu": SkillForge(
@@ -101,19 +121,21 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 48 --temperature 0.7",
         sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
         grpo=f"""--steps 2 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0
-            --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+            --promotion contest --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
         evaluate="--temperature 0 --limit 50",
     ),
     "alfworld-lora": SkillForge(
         about="SkillForge on ALFWorld with LoRA, on one 24 GB card",
         model="Qwen/Qwen2.5-3B-Instruct",
         shared="--env alfworld --gpu-memory 0.55 --lora-rank 32",
+        grpo="--teacher-request paper",
     ),
     "alfworld": SkillForge(
         about="SkillForge on ALFWorld with the paper's settings, on 8 GPUs",
         model="Qwen/Qwen2.5-7B-Instruct",
         gpus=8,
         shared="--env alfworld --micro-batch-tokens 16384",
+        grpo="--teacher-request paper",
     ),
     "webshop": SkillForge(
         about="SkillForge on WebShop with the paper's settings, on 8 GPUs",
@@ -121,7 +143,7 @@ RECIPES: dict[str, Recipe] = {
         gpus=8,
         shared="--env webshop --max-prompt-tokens 6000 --max-reply-tokens 768 --micro-batch-tokens 16384",
         pre_retire="--episodes 450",
-        grpo="--cap 95",
+        grpo="--teacher-request paper --cap 95",
     ),
     "search": SkillForge(
         about="SkillForge on search QA with the paper's settings, on 8 GPUs",
@@ -129,7 +151,7 @@ RECIPES: dict[str, Recipe] = {
         gpus=8,
         shared="--env search --max-prompt-tokens 5000 --max-reply-tokens 700 --micro-batch-tokens 16384",
         pre_retire="--episodes 400",
-        grpo="--cap 85 --valid-limit 500",
+        grpo="--teacher-request paper --cap 85 --valid-limit 500",
     ),
     # The SkillForge paper has no such run: the limit on replies is SkillOS's.
     "reasoning": SkillForge(
@@ -137,7 +159,7 @@ RECIPES: dict[str, Recipe] = {
         model="Qwen/Qwen2.5-7B-Instruct",
         gpus=8,
         shared="--env reasoning --max-reply-tokens 4096 --micro-batch-tokens 16384",
-        grpo="--valid-limit 500",
+        grpo="--teacher-request paper --valid-limit 500",
     ),
     "curator": SkillOS(
         about="SkillOS in the small built-in world, on a CPU",
@@ -191,6 +213,11 @@ RECIPES: dict[str, Recipe] = {
             --embedder intfloat/e5-base-v2 --micro-batch-tokens 16384""",
         evaluate="--temperature 0",
     ),
+}
+
+# A run folder from before there were contests is resumed with the flags that its recipe had then.
+BEFORE_CONTESTS = {
+    "smithy": {"grpo": f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}", "evaluate": ""},
 }
 
 _USAGE = f"""\

@@ -2,9 +2,12 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
+from skillforge import files
 from skillforge.errors import UserError
-from skillforge.recipes.catalogue import Sesa, SkillForge, SkillOS
+from skillforge.recipes.catalogue import BEFORE_CONTESTS, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import Request, has_flag, value_of, words_of
 from skillforge.recipes.routing import Router, Stage
 
@@ -20,6 +23,8 @@ class Plan:
     """The folder that report.py draws at the end."""
     table: list[str] = field(default_factory=list)
     """The closing table: ROW is the stage test-ROW, and ROW:BASELINE a paired difference."""
+    winners_in: str | None = None
+    """The folder whose skills that won a contest are shown below the table."""
     last_line: str | None = None
     without_questions: "Plan | None" = None
     """What to run instead if the dry run of evaluate.py finds no questions in --data."""
@@ -30,7 +35,7 @@ def make_plan(request: Request, router: Router) -> Plan:
     if isinstance(recipe, SkillForge):
         if request.action == "check":
             return _check(recipe, request)
-        return _skillforge(recipe, request, router)
+        return _skillforge(_as_it_began(recipe, request), request, router)
     if request.ablate or request.action == "check":
         raise UserError(f"--ablate and --check work with SkillForge's recipes, and {request.name} is not one")
     if isinstance(recipe, SkillOS):
@@ -38,6 +43,14 @@ def make_plan(request: Request, router: Router) -> Plan:
     if isinstance(recipe, Sesa):
         return _sesa(recipe, request)
     raise UserError(f"the recipe {request.name} names no method: make it a SkillForge, SkillOS or Sesa record")
+
+
+def _as_it_began(recipe: SkillForge, request: Request) -> SkillForge:
+    config = Path(request.out, "ablation" if request.ablate else "grpo", "config.json")
+    if request.resume and config.exists() and "promotion" not in files.read_json(config)["flags"]:
+        earlier: dict[str, Any] = BEFORE_CONTESTS.get(request.name, {})
+        return replace(recipe, **earlier)
+    return recipe
 
 
 def _with_flags(stage: Stage, flags: list[str]) -> Stage:
@@ -77,7 +90,8 @@ def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
     rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
     for row in rows:
         stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}"))
-    return Plan(stages, dry_runs, report=out, table=rows, last_line=f"The skills: forge.py show {out}/grpo")
+    last_line = f"The skills: forge.py show {out}/grpo"
+    return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo", last_line=last_line)
 
 
 def _as_ablation(grpo: Stage, test: Stage, request: Request, router: Router) -> Stage:

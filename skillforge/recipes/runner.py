@@ -8,12 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from skillforge.errors import UserError
+from skillforge.library.table import describe_winners
 from skillforge.recipes import processes
 from skillforge.recipes.fetch import fetch
 from skillforge.recipes.plans import Plan, make_plan
 from skillforge.recipes.request import Request, has_flag, shared_flags, value_of
 from skillforge.recipes.routing import Router, Stage
 from skillforge.reporting.closing_table import summarise
+from skillforge.stages import latest_library
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
 
@@ -48,6 +50,9 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
         processes.run([str(scripts / "report.py"), plan.report])
     if plan.table:
         summarise(Path(request.out), plan.table)
+    if plan.winners_in:
+        for line in describe_winners(latest_library(Path(plan.winners_in))):
+            print(line)
     minutes, seconds = divmod(int(time.monotonic() - began), 60)
     print(f"Finished in {minutes} min {seconds} s.")
     if plan.last_line:

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2a9fb8", "#c63d34", "#5c6670", "#9a9a1c")
 COLOURS = {"stable": "#1d8a63", "active": "#2563b0", "trial": "#e2a93b", "retired": "#c3c8ce"}
+COLOURS["contender"] = "#b5398c"
 COLOURS |= {"helps": "#1d8a63", "harms": "#c63d34", "not enough evidence": "#7b858f"}
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a name is a dollar sign

@@ -8,6 +8,7 @@ import jinja2
 
 from skillforge.formats import history
 from skillforge.library.skill import Skill
+from skillforge.library.table import describe_contest
 from skillforge.reporting import pictures
 from skillforge.reporting.reading import Record, Run, latest_success, progress
 from skillforge.stages import Stage
@@ -85,7 +86,7 @@ def details(run: Run) -> Record:
         "widest_lift": max((abs(edge) for interval in lifts.values() for edge in interval), default=1),
         "history": _fitness_history(stage),
         "last_step": max(stage.snapshots, default=0),
-        "roots": [skill for skill in skills if children[skill.id] and skill.parent not in by_id],
+        "roots": [skill for skill in skills if (children[skill.id] or skill.contest) and skill.parent not in by_id],
         "children": children,
         "born": {event["skill"]: event["step"] for event in events if event["from"] is None},
         "replies": Counter(row["outcome"] for row in stage.log("teacher.jsonl")),
@@ -104,5 +105,6 @@ def render(**content: Any) -> str:
     loader = jinja2.PackageLoader("skillforge.reporting", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(changes=changes, progress=progress, latest_success=latest_success)
+    environment.globals["describe_contest"] = describe_contest
     environment.filters["shorten"] = shorten
     return environment.get_template("report.html").render(content)

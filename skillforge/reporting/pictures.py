@@ -105,8 +105,10 @@ def draw_states(stage: Stage) -> list[Picture]:
     if len(stage.snapshots) < 2:
         return []
     layers = {}
-    for state in ("stable", "active", "trial", "retired"):
+    for state in ("stable", "active", "trial", "contender", "retired"):
         layers[state] = [float(len(library.in_state(state))) for library in stage.snapshots.values()]
+    if not any(layers["contender"]):
+        del layers["contender"]
     return _draw_layers("states", "Skills by state", list(stage.snapshots), layers)
 
 

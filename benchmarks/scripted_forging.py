@@ -1,0 +1,83 @@
+"""Forging on ALFWorld with a real teacher, and the warm-up's expert in the place of a model that obeys perfectly.
+
+    python -m benchmarks.scripted_forging --data FOLDER --teacher HuggingFaceTB/SmolLM2-1.7B-Instruct --out runs/ideas
+
+Episodes cost almost nothing here, so this shows in minutes whether the teacher has good ideas and the contest finds
+them. It works for any benchmark whose expert obeys the skills, such as the smithy with `--env smithy --env-options`.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import envs
+import train_grpo
+from skillforge import inputs, intervals, scores
+from skillforge.agent.chat import connect_teacher
+from skillforge.agent.playing import play_each_once, play_on_all_ranks
+from skillforge.agent.rollout import RunningEpisode
+from skillforge.benchmark import Benchmark
+from skillforge.command_line import launch
+from skillforge.library.evidence import Evidence
+from skillforge.library.table import describe_winners
+from skillforge.replies import Reply
+from skillforge.runs import Run
+
+
+@dataclass(kw_only=True)
+class ScriptedForging(train_grpo.Forging):
+    env: str = "alfworld"
+    env_options: tuple[str, ...] = ("warm_up=advice",)
+    max_turns: int | None = 12
+    top_k: int = 4
+    fitness: Literal["ratio", "average", "lift"] = "lift"
+    promotion: Literal["uses", "contest"] = "contest"
+    steps: int = 30
+    tasks_per_step: int = 8
+    forge_every: int = 5
+    max_failures: int = 1
+    teacher_tokens: int = 64
+
+
+@dataclass
+class Obedient:
+    benchmark: Benchmark
+    tokens: None = None
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> list[Reply]:
+        replies = []
+        for live in batch:
+            if live.expert is None:
+                live.expert = self.benchmark.expert(live.job.task, live.job.skills, random.Random(live.job.seed))
+            replies.append(Reply(live.expert(live.dialogue.step)))
+        return replies
+
+
+def main(flags: ScriptedForging) -> None:
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    library = inputs.load_library(flags, benchmark)
+    train = benchmark.tasks(benchmark.train_split)
+    valid = benchmark.tasks(benchmark.valid_split)
+    player = Obedient(benchmark)
+    chat = connect_teacher(flags)
+    evidence = Evidence()
+    run.start()
+    before = play_each_once(benchmark, valid, library, player, flags, repeats=3)
+    for step in range(1, flags.steps + 1):
+        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
+        train_grpo.credit(library, episodes, flags)
+        evidence.add(episodes, flags.max_failures)
+        run.log("metrics.jsonl", step, scores.figures(episodes))
+        if step % flags.forge_every == 0:
+            teacher = chat if step < flags.steps else None
+            train_grpo.forge_library(run, flags, step, library, teacher, benchmark, evidence)
+    after = play_each_once(benchmark, valid, library, player, flags, repeats=3)
+    print(*describe_winners(library), sep="\n")
+    print(f"{benchmark.valid_split}: before {scores.success_rate(before):.1%}, after {scores.success_rate(after):.1%}")
+    print(f"in points: {intervals.paired([before], [after])}")
+
+
+if __name__ == "__main__":
+    launch({ScriptedForging: main}, __doc__)
