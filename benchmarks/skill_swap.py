@@ -16,8 +16,10 @@ from skillforge.text import words
 
 
 def main(model: str, out: Path) -> None:
-    rules, seeds = smithy.draw_rules(0), Library.load(smithy.Smithy.seed_skills).skills
-    true = {x.task_type: x for x in seeds if x.task_type and rules[x.task_type] in words(x.principle)}
+    rules = smithy.draw_rules(0)
+    seeds = Library.load(smithy.Smithy.seed_skills).skills
+    about_metals = {skill.task_type: skill for skill in seeds if skill.task_type}
+    true = {metal: skill for metal, skill in about_metals.items() if rules[metal] in words(skill.principle)}
     false = {
         skill.id: replace(skill, principle=skill.principle.replace(rules[metal], "brine"))  # which none of them needs
         for metal, skill in true.items()
@@ -28,7 +30,8 @@ def main(model: str, out: Path) -> None:
         evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **locating.form_of(model, "smithy")))
         types = files.read_json(out / name / "results.json")["per_type"]
         rows = [types[metal] for metal in true]
-        wins, count = sum(row["success"] * row["n"] for row in rows), sum(row["n"] for row in rows)
+        wins = sum(row["success"] * row["n"] for row in rows)
+        count = sum(row["n"] for row in rows)
         print(f"With {name} skills about {', '.join(map(str, true))}: {wins:.0f} of {count} orders of those metals")
 
 

@@ -37,7 +37,10 @@ from skillforge.randomness import draw_tasks
 from skillforge.replies import Reply
 
 CPU = torch.device("cpu")
-PROMPTS, GROUP, PROMPT_TOKENS, REPLY_TOKENS = 8, 8, 400, 16
+PROMPTS = 8
+GROUP = 8
+PROMPT_TOKENS = 400
+REPLY_TOKENS = 16
 TRL_SETTINGS = ((4, False), (4, True))  # rows a micro-batch, continuous batching; the fastest counts
 Part = Literal["trl", "update", "sampler", "scale"]
 
@@ -75,25 +78,27 @@ def timed(work: Callable[[], object]) -> tuple[float, float]:
 
 def prompts(tokens: Tokens) -> list[str]:
     """Of common words that are one token each. They share no prefix."""
-    rng, words = random.Random(0), [tokens.decode([token]) for token in range(300, 3000)]
+    rng = random.Random(0)
+    words = [tokens.decode([token]) for token in range(300, 3000)]
     words = [word for word in words if word[0] == " " and word[1:].isalpha() and len(tokens.encode(word * 2)) == 2]
     return ["".join(rng.choices(words, k=PROMPT_TOKENS)) for _ in range(PROMPTS)]
 
 
 def our_step(speed: Speed) -> tuple[float, float]:
-    flags, tokens = speed.flags(), Tokens(speed.model)
+    flags = speed.flags()
+    tokens = Tokens(speed.model)
     learner, sampler = policy.load_policy(replace(flags, sampler="transformers"), tokens)
     batch = [tokens.encode(text) for text in prompts(tokens) for _ in range(GROUP)]
     positions = list(range(PROMPT_TOKENS, PROMPT_TOKENS + REPLY_TOKENS))
 
     def step() -> None:
         samples = sampler.sample(batch, range(len(batch)), REPLY_TOKENS, 1.0, stop=[])
-        rows = [
-            Row(ids + x.ids, positions, x.logprobs, [0] * REPLY_TOKENS) for ids, x in zip(batch, samples, strict=True)
-        ]
-        episodes = [Episode(Task("", ""), rows=[row], success=n % 2 == 0) for n, row in enumerate(rows)]
+        episodes = []
+        for number, sample in enumerate(samples):
+            row = Row(batch[number] + sample.ids, positions, sample.logprobs, [0] * REPLY_TOKENS)
+            episodes.append(Episode(Task("", ""), rows=[row], success=number % 2 == 0))
         sampler.sleep()
-        groups = [episodes[n : n + GROUP] for n in range(0, len(episodes), GROUP)]
+        groups = train_grpo.into_groups(episodes, GROUP)
         train_grpo.update(learner, train_grpo.training_rows(groups, flags), flags)
         sampler.sync(learner.weights())
 
@@ -126,14 +131,15 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     )
 
     def alternating(completions: list[str], **_: Any) -> list[float]:
-        return [n % 2 for n in range(len(completions))]
+        return [number % 2 for number in range(len(completions))]
 
     data = datasets.Dataset.from_dict({"prompt": prompts(Tokens(speed.model))})
     return timed(trl.GRPOTrainer(locating.locate(speed.model), alternating, config, data).train)
 
 
 def against_trl(speed: Speed) -> None:
-    (seconds, memory), theirs = apart(our_step, speed), []
+    seconds, memory = apart(our_step, speed)
+    theirs = []
     print(f"GRPO step: ours {seconds:.1f} s, {memory:.1f} GB")
     for rows, continuous in TRL_SETTINGS:
         name = f"  TRL, {rows} rows a micro-batch{', continuous batching' * continuous}"
@@ -149,9 +155,11 @@ def alfworld_jobs(speed: Speed, tasks: int, group: int, top_k: int) -> tuple[Any
     benchmark = envs.load("alfworld", speed.data)
     library = Library.load(benchmark.seed_skills or "")
     drawn = draw_tasks(benchmark.tasks(benchmark.train_split), 0, tasks, seed=0)
-    return benchmark, [
-        Job(task, library.retrieve(task, top_k), t * group + n) for t, task in enumerate(drawn) for n in range(group)
-    ]
+    jobs: list[Job] = []
+    for task in drawn:
+        for _ in range(group):
+            jobs.append(Job(task, library.retrieve(task, top_k), seed=len(jobs)))
+    return benchmark, jobs
 
 
 @dataclass
@@ -168,21 +176,28 @@ class Replay:
 
 
 def row_per_turn(row: Row) -> list[Row]:
-    parts = [[n for n, own in enumerate(row.turns) if own == turn] for turn in sorted(set(row.turns))]
-    columns = (row.sampled, row.logprobs, row.turns, row.advantages, row.weights)
-    return [Row(row.ids[: row.sampled[part[-1]] + 1], *([x[n] for n in part] for x in columns)) for part in parts]  # type: ignore[arg-type]
+    rows = []
+    for turn in sorted(set(row.turns)):
+        first = row.turns.index(turn)
+        own = slice(first, first + row.turns.count(turn))
+        ids = row.ids[: row.sampled[own][-1] + 1]
+        rows.append(
+            Row(ids, row.sampled[own], row.logprobs[own], row.turns[own], row.advantages[own], row.weights[own])
+        )
+    return rows
 
 
 def real_rows(speed: Speed, form: dict[str, Any]) -> list[Row]:
     """Groups that the model played at temperature 1, with every row given an advantage so that none is skipped."""
-    own, tokens = speed.flags(sampler="transformers", max_turns=speed.turns), Tokens(speed.model)
+    own = speed.flags(sampler="transformers", max_turns=speed.turns)
+    tokens = Tokens(speed.model)
     benchmark, jobs = alfworld_jobs(speed, speed.groups, GROUP, own.top_k)
     played = play(benchmark, jobs, ModelPlayer(load_sampler(own), tokens, 1.0), own)
     flags = replace(own, **form)
     episodes = play(benchmark, alfworld_jobs(speed, speed.groups, GROUP, flags.top_k)[1], Replay(played, tokens), flags)
-    for n, episode in enumerate(episodes):
-        episode.success = n % 2 == 0
-    return train_grpo.training_rows([episodes[n : n + GROUP] for n in range(0, len(episodes), GROUP)], flags)
+    for number, episode in enumerate(episodes):
+        episode.success = number % 2 == 0
+    return train_grpo.training_rows(train_grpo.into_groups(episodes, GROUP), flags)
 
 
 def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
@@ -195,7 +210,7 @@ def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
     """Forward and backward: ours on the rows, and plain transformers on as many tokens in rows of the same length."""
     learner = Learner(speed.flags(micro_batch_tokens=4096), Tokens(speed.model), 1e-6)
     bare: Any = transformers.AutoModelForCausalLM.from_pretrained(locating.locate(speed.model), dtype=torch.float32)
-    distinct = len({hash(tuple(row.ids[: n + 1])) for row in rows for n in range(len(row.ids))})
+    distinct = len({hash(tuple(row.ids[: place + 1])) for row in rows for place in range(len(row.ids))})
     count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
     ids = torch.randint(100, 3000, (count, distinct // count))
 
@@ -215,7 +230,8 @@ def update_speed(speed: Speed) -> None:
     for name, form, target in ("the paper's prompts", paper, 1.5), ("transcripts", {}, 5):
         rows = apart(real_rows, speed, form)
         turns = [part for row in rows for part in row_per_turn(row)]
-        packed, plain = apart(update_time, speed, rows, True), apart(update_time, speed, turns, False)
+        packed = apart(update_time, speed, rows, True)
+        plain = apart(update_time, speed, turns, False)
         print(f"Update with {name}: {len(turns)} turns, {sum(len(row.ids) for row in turns)} tokens as a row a turn")
         print(
             f"  ours {packed:.1f} s, a row a turn {plain:.1f} s: {plain / packed:.1f} times as fast (target: {target})"
@@ -228,7 +244,8 @@ def update_speed(speed: Speed) -> None:
 def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, batch: int) -> tuple[float, float, int]:
     flags = speed.flags(sampler=sampler, max_turns=turns, batch_size=batch)
     benchmark, jobs = alfworld_jobs(speed, tasks, group, flags.top_k)
-    player, episodes = ModelPlayer(load_sampler(flags), Tokens(speed.model), 1.0), list[Episode]()
+    player = ModelPlayer(load_sampler(flags), Tokens(speed.model), 1.0)
+    episodes: list[Episode] = []
     seconds, memory = timed(lambda: episodes.extend(playing.play_on_all_ranks(benchmark, jobs, player, flags)))
     return seconds, memory, sum(len(episode.turns) for episode in episodes)
 
@@ -244,9 +261,10 @@ def scale(speed: Speed) -> None:
     print(f"Playing 16 episodes: {few[0]:.1f} s, {few[1]:.2f} GB. 160 episodes: {many[0]:.1f} s, {many[1]:.2f} GB")
     print(f"  {many[0] / few[0]:.1f} times as long (target: 11 or less, at the same memory)")
 
-    benchmark, rng = envs.load("alfworld", speed.data), random.Random(0)
+    benchmark = envs.load("alfworld", speed.data)
+    rng = random.Random(0)
     words = " ".join(skill.text for skill in Library.load(benchmark.seed_skills or "").skills).split()
-    library = Library([Skill(f"s{n}", "Title", " ".join(rng.choices(words, k=40))) for n in range(1000)])
+    library = Library([Skill(f"s{number}", "Title", " ".join(rng.choices(words, k=40))) for number in range(1000)])
     tasks = benchmark.tasks(benchmark.train_split)[:200]
     first = timed(lambda: library.retrieve(tasks[0]))[0]
     each = timed(lambda: library.retrieve_for_training(tasks, 6))[0] / len(tasks)
