@@ -16,10 +16,12 @@ from typing import Any, Literal, TypeVar
 
 import tyro
 
+from skillforge import files, tool_calls
 from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.errors import UserError
 from skillforge.flags import Common, settle
+from skillforge.guard import guard
 from skillforge.ranges import AtLeastZero
 
 B = TypeVar("B", bound=Benchmark)
@@ -29,6 +31,7 @@ BUILT_IN = {  # each is imported only when it is asked for
     "webshop": "skillforge.tasks.webshop.benchmark:WebShop",
     "search": "skillforge.tasks.search.benchmark:Search",
     "reasoning": "skillforge.tasks.reasoning:Reasoning",
+    "answers": "skillforge.tasks.answers:Answers",
 }
 
 
@@ -79,7 +82,15 @@ def options(flags: "Common | Play") -> dict[str, str]:
 
 
 def from_flags(flags: "Common | Play") -> Benchmark:
-    return load(flags.env, flags.data, **options(flags))
+    benchmark = load(flags.env, flags.data, **options(flags))
+    if isinstance(flags, Common):
+        tool_calls.declarations(benchmark)  # so that a wrong one shows now
+        if flags.system_prompt:
+            files.read_text(flags.system_prompt)
+        if flags.env not in BUILT_IN:
+            workers = flags.env_workers or (flags.concurrency if flags.concurrency > Common.concurrency else 1)
+            guard(benchmark, flags.env_timeout, workers)
+    return benchmark
 
 
 @dataclass

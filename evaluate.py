@@ -14,7 +14,8 @@ from typing import Any
 
 import envs
 from skillforge import files, inputs, intervals, locating, ranks, scores
-from skillforge.agent import chat
+from skillforge.agent import chat, troubles
+from skillforge.agent.journal import Journal
 from skillforge.agent.playing import play_each_once
 from skillforge.command_line import launch
 from skillforge.episodes import Episode
@@ -47,6 +48,8 @@ def _success_by_turn(episodes: list[Episode]) -> list[float]:
 def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict[str, Any], flags: Evaluate) -> Any:
     repeats = flags.repeats if flags.memory == "library" else flags.orders
     results = intervals.with_interval(episodes, repeats) | more
+    results["incomplete"] = results["errors"] > 0
+    results["reward"] = flags.reward
     if flags.repeats > 1:
         results["repeats"] = flags.repeats
         results["per_seed"] = [scores.success_rate(part) for part in intervals.in_parts(episodes, flags.repeats)]
@@ -74,6 +77,8 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
         score = f"{score_name} {row['score']:.3f}" if has_partial_credit else ""
         print(f"{name:<24} {count:<7} {row['success']:6.1%}  {interval:<17} {score}".rstrip())
     print("{turns:.1f} turns an episode, {malformed:.1%} malformed replies, {errors} errors".format(**results))
+    if results.get("incomplete"):
+        print("INCOMPLETE: these figures leave out the episodes that ended in an error. --resume plays those again")
     if "per_seed" in results:
         print(f"by seed: {', '.join(f'{rate:.1%}' for rate in results['per_seed'])}")
     if "stream" in results:
@@ -84,9 +89,11 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
 
 
 def _is_up_to_date(run: Run, evaluated: dict[str, Any]) -> bool:
-    """An evaluation is done again when its model has trained on."""
+    """An evaluation is done again when its model has trained on, and completed when episodes ended in errors."""
     results = run.folder / "results.json"
-    before = files.read_json(results)["evaluated"] if results.exists() else evaluated
+    if not results.exists() or files.read_json(results)["errors"]:
+        return False
+    before = files.read_json(results)["evaluated"]
     same_models = all(before.get(key) == evaluated[key] for key in ("model_step", "curator_step"))
     return same_models and run.finished(results.name)
 
@@ -121,7 +128,8 @@ def main(flags: Evaluate) -> None:
     if flags.dry_run:
         return
 
-    player, own_chat = chat.frozen_agent(flags)
+    journal = Journal(run.folder, about=run.model_step)
+    player, own_chat = chat.frozen_agent(flags, keeper=journal)
     run.start()
     more = {}
     if streaming:
@@ -131,10 +139,14 @@ def main(flags: Evaluate) -> None:
         episodes = streams.episodes_of(played)
         more["stream"] = evaluation.stream_results(played, flags)
     else:
-        episodes = play_each_once(benchmark, tasks, library, player, flags, flags.repeats)
+        episodes = play_each_once(benchmark, tasks, library, player, flags, flags.repeats, journal.play)
     if ranks.rank() == 0:
         results = write_results(episodes, evaluated, more, flags)
         print_results(results, benchmark.score_name)
+        if not results["incomplete"]:
+            journal.clear()
+    ranks.gather("written")  # a rank that fails takes the others with it
+    troubles.require_complete(episodes, flags.max_error_share)
 
 
 if __name__ == "__main__":

@@ -1,55 +1,37 @@
-"""Write and improve a library without training, for any frozen model: local, or behind an OpenAI-compatible URL.
+"""Improve a library without training (ours), for any frozen model: local, or behind an OpenAI-compatible URL.
 
-    python forge.py seed --env my_env.py --model URL --out runs/seed
     python forge.py evolve --env my_env.py --model URL --skills runs/seed/skills.json --out runs/evolve
 
-Both are ours. `evolve` is the loop of train_grpo.py without the update.
+It is the loop of train_grpo.py without the update. seed_library.py writes a library to start from.
 """
 
-import random
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import envs
-import forge
 import train_grpo
-from skillforge import files, inputs, intervals, ranks, saved, scores
+from seed_library import Seed, connect, run_seed
+from skillforge import files, inputs, intervals, saved, scores
+from skillforge.agent import troubles
+from skillforge.agent.api import Refused
 from skillforge.agent.budget import Budget, Limits
-from skillforge.agent.chat import connect_teacher, frozen_agent
-from skillforge.agent.playing import play_each_once, play_on_all_ranks
-from skillforge.agent.rollout import Job, Player
+from skillforge.agent.journal import Journal
+from skillforge.agent.playing import play_each_once
+from skillforge.agent.rollout import Player
 from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
-from skillforge.flags import TeacherFlags, settle
+from skillforge.flags import settle
 from skillforge.library.evidence import Evidence
-from skillforge.library.growth import seed_request
-from skillforge.library.news import describe_replies
 from skillforge.library.store import Library
 from skillforge.library.table import describe_library, describe_winners
-from skillforge.randomness import derive_seed, draw_tasks
-from skillforge.ranges import AtLeastOne, AtLeastZero
+from skillforge.ranges import AtLeastOne
 from skillforge.replies import Chat
 from skillforge.runs import Run
 
-RESERVE = 1.5  # of what the first evaluation cost, kept back for the second, whose prompts and episodes can be longer
-
-
-@dataclass(kw_only=True)
-class Seed(Limits, TeacherFlags):
-    """A teacher distils a first library from wins and failures on training tasks, played without skills."""
-
-    MAIN_FLAGS = "out resume env data model api_model teacher episodes general per_type"
-
-    episodes: AtLeastOne = 100
-    """Training episodes to play."""
-    general: AtLeastZero = 8
-    """General skills to ask for."""
-    per_type: AtLeastZero = 3
-    """Skills to ask for about each task type, if there are several."""
+RESERVE = 1.5  # of what the first evaluations cost, kept back for the last, whose prompts and episodes can be longer
 
 
 @dataclass(kw_only=True)
@@ -71,78 +53,30 @@ class Evolve(Limits, train_grpo.Forging):
     split: str | None = None
     """The split to compare the libraries on. Default: the benchmark's test split."""
     limit: AtLeastOne | None = None
-    """Compare on only this many tasks, spread evenly over the split."""
-
-
-def connect(run: Run, flags: Seed | Evolve, teaching: bool = True) -> tuple[Player, Chat, Budget]:
-    """The agent and its teacher, on one budget. --teacher policy means that the agent teaches itself."""
-    if ranks.count() > 1:
-        raise UserError("this command runs in one process: start it with python, not torchrun")
-    teacher = connect_teacher(flags) if teaching and flags.teacher != "policy" else None
-    player, own_chat = frozen_agent(flags)
-    budget = Budget(flags, run.folder / "usage.json")
-    return budget.player(player), budget.chat(teacher or own_chat), budget
-
-
-def seed_requests(
-    environment: str, episodes: list[Episode], flags: Seed, instructions: str = ""
-) -> list[tuple[str, dict[str, Any]]]:
-    """Each request shows other episodes: up to two wins and three failures."""
-    by_type = scores.by_type(episodes)
-    wanted: list[str | None] = [None] * flags.general  # the task type of each skill
-    for task_type in by_type:
-        if task_type and len(by_type) > 1:
-            wanted += [task_type] * flags.per_type
-    rng = random.Random(derive_seed(flags.seed, "seed"))
-    requests = []
-    for task_type in wanted:
-        pool = by_type[task_type] if task_type else list(chain(*by_type.values()))
-        shuffled = rng.sample(pool, len(pool))
-        wins = [episode for episode in shuffled if episode.success]
-        failures = [episode for episode in shuffled if not episode.success]
-        request = seed_request(environment, task_type, wins[:2] + failures[:3])
-        requests.append((f"{instructions}\n\n{request}".lstrip(), {"title": "Lesson", "task_type": task_type}))
-    return requests
-
-
-def run_seed(flags: Seed) -> None:
-    """The episodes are kept, so that --resume after a teacher's failure does not play them again."""
-    settle(flags)
-    if flags.skills:
-        raise UserError("seed writes a library from nothing: drop --skills, or improve them with `forge.py evolve`")
-    run = Run(flags)
-    benchmark = envs.from_flags(flags)
-    tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, flags.episodes, derive_seed(flags.seed, "seed"))
-    if flags.dry_run or run.finished(saved.LIBRARY):
-        return
-    player, chat, budget = connect(run, flags)
-    run.start()
-    kept = run.folder / "episodes.jsonl"
-    if not kept.exists():
-        jobs = [Job(task, [], derive_seed(flags.seed, "seed", number)) for number, task in enumerate(tasks)]
-        played = play_on_all_ranks(benchmark, jobs, player, flags, "playing")
-        files.write_jsonl(kept, map(Episode.readable, played))
-    episodes = inputs.read_episodes(kept)
-    print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
-
-    library = Library(extra={"note": "Model-written, from training episodes."})
-    requests = seed_requests(benchmark.name, episodes, flags, benchmark.instructions)
-    exchanges = forge.write_skills(library, flags, 0, chat, requests, "seeded")
-    run.log("teacher.jsonl", 0, *exchanges)
-    print(describe_replies(exchanges))
-    if not library.skills:
-        raise UserError(f"the teacher wrote no usable skill (see {run.folder}/teacher.jsonl): --resume with another")
-    library.save(run.folder / saved.LIBRARY)
-    print(*describe_library(library), budget, f"The library is {run.folder / saved.LIBRARY}", sep="\n")
+    """Validate and compare on only this many tasks, spread evenly over the split."""
 
 
 def held_out(
-    path: Path, benchmark: Benchmark, tasks: list[Task], library: Library, player: Player, flags: Evolve
+    path: Path,
+    benchmark: Benchmark,
+    tasks: list[Task],
+    library: Library,
+    player: Player,
+    flags: Evolve,
+    journal: Journal | None = None,
 ) -> list[Episode]:
-    """Played once and kept. They reach neither fitness nor the teacher."""
-    if not path.exists():
-        files.write_jsonl(path, map(Episode.readable, play_each_once(benchmark, tasks, library, player, flags)))
-    return inputs.read_episodes(path)
+    """Played once and kept, but for those that ended in an error. They reach neither fitness nor the teacher."""
+    journal = journal or Journal(path.parent)
+    done = {episode.task: episode for episode in scores.scored(inputs.read_episodes(path))} if path.exists() else {}
+    missing = [task for task in tasks if task not in done]
+    if not missing:
+        return [done[task] for task in tasks]
+    done.update(zip(missing, play_each_once(benchmark, missing, library, player, flags, 1, journal.play), strict=True))
+    episodes = [done[task] for task in tasks]
+    troubles.require_complete(episodes, flags.max_error_share)
+    files.write_jsonl(path, map(Episode.readable, episodes))
+    journal.clear()
+    return episodes
 
 
 def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]) -> None:
@@ -150,14 +84,20 @@ def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]
         library.save(folder / saved.LIBRARY)
         files.write_json(folder / "state.json", state)
     run.drop_checkpoints(keep=1)
-    library.save(run.folder / saved.LIBRARY)
+    library.save(run.folder / saved.FORGED)
 
 
 def _forge_within_budget(
-    run: Run, flags: Evolve, benchmark: Benchmark, library: Library, player: Player, chat: Chat, budget: Budget
+    run: Run,
+    flags: Evolve,
+    benchmark: Benchmark,
+    train: list[Task],
+    library: Library,
+    connection: tuple[Player, Chat, Budget],
+    journal: Journal,
 ) -> int:
     """From the last checkpoint on. Returns the step that it reached."""
-    train = benchmark.tasks(benchmark.train_split)
+    player, chat, budget = connection
     _, step = run.last_checkpoint()
     state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
     costs = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
@@ -170,7 +110,8 @@ def _forge_within_budget(
         step += 1
         spent_before = budget.spent()
         benchmark.begin_step(step)
-        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
+        episodes = journal.play(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
+        troubles.require_complete(episodes, flags.max_error_share, kind=Refused.__name__)
         train_grpo.credit(library, episodes, flags)
         evidence.add(episodes, flags.max_failures)
         metrics = scores.figures(episodes)
@@ -184,8 +125,37 @@ def _forge_within_budget(
         run.log("metrics.jsonl", step, metrics)
         run.log("samples.jsonl", step, *(episode.readable() for episode in episodes[:2]))
         save_checkpoint(run, step, library, {"costs": costs, "evidence": asdict(evidence)})
-        print(f"step {step:>3}/{flags.steps}  success {metrics['success']:4.0%}  skills {metrics['skills']}  {budget}")
+        journal.clear()
+        result = f"{flags.reward} {metrics[flags.reward]:4.0%}"
+        print(f"step {step:>3}/{flags.steps}  {result}  skills {metrics['skills']}  {budget}")
     return step
+
+
+def _train_and_valid(benchmark: Benchmark, limit: int | None) -> tuple[list[Task], list[Task]]:
+    """A benchmark without validation tasks of its own gives every fifth training task."""
+    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    try:
+        return train, inputs.choose_tasks(benchmark, benchmark.valid_split, limit)
+    except Exception:  # each benchmark has its own way to say so
+        valid = train[::5][:limit]
+        print(f"There is no split {benchmark.valid_split!r}, so {len(valid)} training tasks are set aside to validate.")
+        set_aside = set(valid)
+        return [task for task in train if task not in set_aside] or train, valid
+
+
+def _report(run: Run, flags: Evolve, played: dict[str, list[Episode]], facts: dict[str, Any]) -> None:
+    """`played` has the test episodes of no_skills, before and after."""
+    results = {name: intervals.with_interval(episodes) for name, episodes in played.items()}
+    difference = intervals.paired([played["before"]], [played["after"]])
+    over_none = intervals.paired([played["no_skills"]], [played["after"]])
+    facts = facts | {"difference": asdict(difference), "over_no_skills": asdict(over_none), "reward": flags.reward}
+    facts["incomplete"] = any(result["errors"] for result in results.values())
+    files.write_json(run.folder / "comparison.json", results | facts)
+    rates = ", ".join(f"{name.replace('_', ' ')} {result[flags.reward]:.1%}" for name, result in results.items())
+    print(f"On {len(played['after'])} tasks of {facts['split']}: {rates}. In points: {difference}")
+    print(f"Over no skills: {over_none}")
+    if facts["incomplete"]:
+        print("INCOMPLETE: these figures leave out the episodes that ended in an error. --resume plays those again")
 
 
 def run_evolve(flags: Evolve) -> None:
@@ -197,7 +167,7 @@ def run_evolve(flags: Evolve) -> None:
         flags = replace(flags, promotion="uses")
     run = Run(flags)
     benchmark = envs.from_flags(flags)
-    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    train, valid = _train_and_valid(benchmark, flags.limit)
     split = flags.split or benchmark.test_split
     test = inputs.choose_tasks(benchmark, split, flags.limit)
     checkpoint, _ = run.last_checkpoint()
@@ -209,27 +179,44 @@ def run_evolve(flags: Evolve) -> None:
     if flags.dry_run:
         return
 
-    player, chat, budget = connect(run, flags, teaching=flags.library != "fixed" and flags.asks_teacher)
+    journal = Journal(run.folder)
+    player, chat, budget = connect(run, flags, flags.library != "fixed" and flags.asks_teacher, journal)
     run.start()
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
-    before = held_out(run.folder / "before.jsonl", benchmark, test, library, player, flags)
+
+    def evaluate(name: str, tasks: list[Task], shown: Library) -> list[Episode]:
+        benchmark.begin_step(0)  # all evaluations play the same world
+        name = name.removeprefix("valid-") if valid == test else name
+        return held_out(run.folder / f"{name}.jsonl", benchmark, tasks, shown, player, flags, journal)
+
     if not checkpoint:
         run.save_snapshot(0, library)
-        step_cost = [spent * flags.tasks_per_step * flags.group_size / len(test) for spent in budget.spent()]
-        save_checkpoint(run, 0, library, {"costs": {"evaluation": budget.spent(), "step": step_cost}, "evidence": {}})
-    step = _forge_within_budget(run, flags, benchmark, library, player, chat, budget)
+    given = Library.load(run.folder / "libraries" / "step-000000.json")
+    given.embedder = flags.embedder
+    before = evaluate("before", test, given)
+    valid_before = evaluate("valid-before", valid, given)
+    evaluation_cost = budget.spent()
+    no_skills = evaluate("no-skills", test, Library())
+    if not checkpoint:
+        played = len(test) if valid == test else len(test) + len(valid)
+        step_cost = [spent * flags.tasks_per_step * flags.group_size / played for spent in evaluation_cost]
+        given.save(run.folder / saved.LIBRARY)
+        save_checkpoint(run, 0, library, {"costs": {"evaluation": evaluation_cost, "step": step_cost}, "evidence": {}})
+    step = _forge_within_budget(run, flags, benchmark, train, library, (player, chat, budget), journal)
 
-    benchmark.begin_step(0)  # both evaluations play the same world
-    after = before
-    if step:
-        after = held_out(run.folder / f"after-{step:06d}.jsonl", benchmark, test, library, player, flags)
-    results = {"before": intervals.with_interval(before), "after": intervals.with_interval(after)}
-    difference = intervals.paired([before], [after])
-    facts = {"difference": asdict(difference), "split": split, "steps": step, "usage": budget.used}
-    files.write_json(run.folder / "comparison.json", results | facts)
+    # The forged library is handed back only if it does no worse on the validation tasks.
+    valid_after = evaluate(f"valid-after-{step:06d}", valid, library) if step else valid_before
+    accepted = intervals.paired([valid_before], [valid_after]).mean > -1e-9
+    after = evaluate(f"after-{step:06d}", test, library) if step and accepted else before
+    (library if accepted else given).save(run.folder / saved.LIBRARY)
+
+    validation = {"before": scores.mean_outcome(valid_before), "after": scores.mean_outcome(valid_after)}
     print("", *describe_library(library), *describe_winners(library), "", budget, sep="\n")
-    rates = f"before {results['before']['success']:.1%}, after {results['after']['success']:.1%}"
-    print(f"On {len(test)} tasks of {split}: {rates}. In points: {difference}")
+    print(f"On {len(valid)} validation tasks: given {validation['before']:.1%}, forged {validation['after']:.1%}.")
+    if not accepted:
+        print(f"So {saved.LIBRARY} is the library that was given. The forged one is {run.folder / saved.FORGED}")
+    facts = {"validation": validation, "accepted": accepted, "split": split, "steps": step, "usage": budget.used}
+    _report(run, flags, {"no_skills": no_skills, "before": before, "after": after}, facts)
 
 
 COMMANDS = {Seed: run_seed, Evolve: run_evolve}

@@ -179,6 +179,7 @@ def _born_of(parent: Skill | None, cases: list[Case], rules: Rules) -> Record:
     if parent:
         fields = {"title": parent.title, "when_to_apply": parent.when_to_apply, "task_type": parent.task_type}
         fields |= {"parent": parent.id, "generation": parent.generation + 1}
+        fields["extra"] = {key: value for key, value in parent.extra.items() if key == "examples"}
     if rules.promotion == "contest":
         fields |= contests.entry_for(parent, [case["goal"] for case in cases])
     return fields

@@ -3,14 +3,16 @@
 python forge.py pre-retire --env alfworld --model MODEL --skills FILE --out DIR
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
 import envs
 from skillforge import files, inputs, ranks, saved, scores
+from skillforge.agent import troubles
+from skillforge.agent.journal import Journal
 from skillforge.agent.local import ModelPlayer
-from skillforge.agent.playing import play_on_all_ranks
 from skillforge.agent.rollout import Job
 from skillforge.command_line import launch
 from skillforge.episodes import Episode
@@ -50,19 +52,20 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
     """The two guards are ours: a weak model scores under 0.3 with every skill, and would empty the library."""
     from scipy.stats import binomtest
 
-    wins: dict[str, int] = defaultdict(int)  # by skill id
+    wins: dict[str, float] = defaultdict(int)  # by skill id
     chances = defaultdict(list)  # by skill id: for each of its episodes, the success rate of that task's type
     for group in scores.by_type(episodes).values():
-        rate = scores.success_rate(group)
+        rate = scores.mean_outcome(group)
         for episode in group:
             for skill_id in episode.skill_ids:
-                wins[skill_id] += episode.success
+                wins[skill_id] += episode.outcome
                 chances[skill_id].append(rate)
 
     def clearly_worse(skill: Skill) -> bool:
         if not chances[skill.id]:
             return flags.significance == 1
-        test = binomtest(wins[skill.id], len(chances[skill.id]), fmean(chances[skill.id]), alternative="less")
+        whole_wins = math.ceil(wins[skill.id])  # graded scores vary less than wins: the test errs towards keeping
+        test = binomtest(whole_wins, len(chances[skill.id]), fmean(chances[skill.id]), alternative="less")
         return test.pvalue <= flags.significance
 
     def ratio(skill: Skill) -> float:
@@ -95,7 +98,9 @@ def run_pre_retire(flags: PreRetire) -> None:
     jobs = []
     for number, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k)):
         jobs.append(Job(tasks[number], skills, derive_seed(flags.seed, "pre-retire", number)))
-    episodes = play_on_all_ranks(benchmark, jobs, player, flags, "pre-retirement")
+    journal = Journal(run.folder, with_rows=True)
+    episodes = journal.play(benchmark, jobs, player, flags, "pre-retirement")
+    troubles.require_complete(episodes, flags.max_error_share)
     if ranks.rank() != 0:
         return
     known = len(library.events)
@@ -106,6 +111,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     with_tokens = (episode.readable() | {"rows": [vars(row) for row in episode.rows]} for episode in episodes)
     files.write_jsonl(run.folder / "episodes.jsonl", with_tokens)
     files.write_json(run.folder / "summary.json", scores.figures(episodes) | {"vocabulary": tokens.fingerprint()})
+    journal.clear()
     print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes")
     print(*describe_events(library, library.events[known:]), sep="\n")
 

@@ -138,7 +138,7 @@ def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
     malformed = sum(turn.action is None for turn in episode.turns) / max(len(episode.turns), 1)
-    return episode.success - flags.malformed_penalty * malformed
+    return episode.outcome - flags.malformed_penalty * malformed
 
 
 def centred(values: list[float]) -> list[float]:
@@ -258,7 +258,7 @@ def forge_library(
 
 def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: ModelPlayer, flags: TrainGrpo) -> float:
     """Only the number comes back: held-out episodes never reach fitness or the teacher."""
-    return scores.success_rate(play_each_once(benchmark, tasks, library, player, flags))
+    return scores.mean_outcome(play_each_once(benchmark, tasks, library, player, flags))
 
 
 def reward_figures(rewards: list[list[float]]) -> dict[str, float]:

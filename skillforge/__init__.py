@@ -8,7 +8,7 @@ from skillforge import moved
 from skillforge.benchmark import Benchmark, Env, Slip
 from skillforge.episodes import Episode, Step, Task, Turn
 from skillforge.errors import UserError
-from skillforge.library.skill import Skill
+from skillforge.library.skill import Skill, as_prompt
 from skillforge.library.store import Library
 from skillforge.prompt_form import PromptForm
 from skillforge.replies import Reply, after_thinking
@@ -27,6 +27,7 @@ __all__ = [
     "Turn",
     "UserError",
     "after_thinking",
+    "as_prompt",
 ]
 
 moved.keep_old_names_working()

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from skillforge import tool_calls
 from skillforge.episodes import Episode, Step, Task
 from skillforge.errors import UserError
 from skillforge.library.skill import Skill
@@ -31,6 +32,8 @@ class Benchmark:
 
     name = "custom"
     instructions = ""  # rules and tools, for the prompt
+    tools: Sequence[Mapping[str, Any]] = ()  # functions as OpenAI declares them. An action is then a call, as JSON
+    thread_safe = True  # False if its episodes must never be stepped side by side
     max_turns = 10  # the default of --max-turns; the rollout enforces it
     train_split = "train"
     valid_split = "valid"
@@ -42,6 +45,11 @@ class Benchmark:
 
     def __init__(self, data: Path | None = None) -> None:
         self.data = data
+
+    @property
+    def calls_tools(self) -> bool:
+        """A `tools` of another shape is the benchmark's own business."""
+        return isinstance(self.tools, list | tuple) and any(isinstance(tool, Mapping) for tool in self.tools)
 
     def tasks(self, split: str) -> list[Task]:
         """The tasks of a split, always in the same order. An unknown split raises UserError."""
@@ -62,6 +70,8 @@ class Benchmark:
 
     def reply_format(self, think: bool) -> str:
         """The prompt's line about how to reply. `read_action` and `write_action` go with it."""
+        if self.calls_tools:
+            return "Act by calling your tools."
         if think:
             return "Reason inside <think> </think>, then give exactly one action inside <action> </action>."
         return "Reply with one action."
@@ -69,6 +79,8 @@ class Benchmark:
     def read_action(self, reply: str, finished: bool = True) -> str | None:
         """The last tagged action after the reasoning, or a bare single line that was not cut off. Else None."""
         answer = after_thinking(reply)
+        if self.calls_tools:
+            return tool_calls.read_action(answer, finished)
         if "</action>" in answer:
             _, opened, action = answer.rpartition("</action>")[0].rpartition("<action>")
             return action.strip() if opened and action.strip() else None
@@ -77,7 +89,7 @@ class Benchmark:
 
     def write_action(self, action: str, think: bool) -> str:
         """The reply in which an expert gives this action."""
-        return f"<action>{action}</action>" if think else action
+        return f"<action>{action}</action>" if think and not self.calls_tools else action
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         """A scripted player for the warm-up to imitate."""
@@ -85,6 +97,10 @@ class Benchmark:
 
     def practice(self, rng: random.Random) -> tuple[Task, list[Skill] | None] | None:
         """A warm-up task, and its own skills or None for the library's. Without one, a training task is played."""
+        return None
+
+    def right_answer(self, task: Task) -> str | None:
+        """The right answer of a training task, if there is one. `forge.py seed` makes examples of them."""
         return None
 
     def lessons(self, episode: Episode) -> list[Skill]:

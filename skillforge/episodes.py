@@ -22,7 +22,8 @@ class Step:
     actions: list[str] = field(default_factory=list)  # the admissible ones, where the benchmark has them
     done: bool = False
     success: bool = False
-    score: float = 0.0
+    score: float = 0.0  # of the episode so far, and not of this step alone
+    feedback: str = ""  # why it went as it did. The teacher is told, and the agent never
 
 
 @dataclass
@@ -56,6 +57,15 @@ class Episode:
     cuts: int = 0  # prompts that had to be shortened
     error: str | None = None  # the environment or the API failed: neither a win nor a loss
     withheld_ids: list[str] = field(default_factory=list)  # retrieved but not shown, to measure their lift
+    dropped_ids: list[str] = field(default_factory=list)  # retrieved but not shown, since they did not fit the prompt
+    feedback: str = ""
+    traceback: str = ""  # of the error
+    graded: bool = False  # played under --reward score
+
+    @property
+    def outcome(self) -> float:
+        """What it counts for, from 0 to 1: in advantages, fitness, lift, contests and comparisons."""
+        return self.score if self.graded else self.success
 
     def readable(self) -> dict[str, Any]:
         """Everything but the tokens, ready for JSON."""

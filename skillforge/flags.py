@@ -26,7 +26,11 @@ class Compute:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """The precision to compute in. auto: bf16 where the hardware has it. Trained weights are always fp32."""
     concurrency: AtLeastOne = 8
-    """Calls to an API that are under way at once."""
+    """Calls to an API that are under way at once. Above 8, as many episodes of your own environment step at once."""
+    api_options: str | None = None
+    """Fields to add to each request to an API, as a JSON object. A null drops one, as in '{"seed": null}'."""
+    api_key_variable: str = "OPENAI_API_KEY"
+    """The name of the environment variable that holds an API's key."""
 
 
 @dataclass(kw_only=True)
@@ -45,6 +49,8 @@ class Playing(PromptForm, Compute):
     """The temperature at which the agent's replies are sampled. 0: always the likeliest token."""
     batch_size: AtLeastOne = 128
     """Episodes that are played at once, on each rank."""
+    reward: Literal["success", "score"] = "success"
+    """What counts in advantages, fitness, lift, contests and comparisons. score: the environment's, from 0 to 1."""
 
 
 @dataclass(kw_only=True)
@@ -84,9 +90,13 @@ class TeacherFlags(Compute):
     HEADING = "teacher"
 
     teacher: str = "policy"
-    """Who writes skills: policy, a local model, or an OpenAI-compatible URL (with its key in OPENAI_API_KEY)."""
+    """Who writes skills: policy, a local model, or an OpenAI-compatible URL."""
     teacher_model: str | None = None
     """When --teacher is a URL, the model's name there. Default: the only one that it serves."""
+    teacher_options: str | None = None
+    """When --teacher is a URL, the fields to add to its requests, as a JSON object. Default: --api-options."""
+    teacher_key_variable: str | None = None
+    """When --teacher is a URL, the environment variable that holds its key. Default: --api-key-variable."""
     teacher_tokens: AtLeastOne = 1024
     """The teacher's reply is cut off after this many tokens."""
     teacher_temperature: NotNegative = 0.7
@@ -114,11 +124,17 @@ class Common(Playing, SamplerFlags, _KnowsItsDefaults):
     resume: bool = False
     """Go on with the run in --out, start it if there is none, and do nothing if it is finished."""
     env: str = "smithy"
-    """The benchmark: smithy, alfworld, webshop, search, reasoning, or the path of your own .py file."""
+    """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, or the path of your own .py file."""
     data: Path | None = None
     """The file or folder that holds the benchmark's data."""
     env_options: tuple[str, ...] = ()
     """The benchmark's own choices, each as KEY=VALUE."""
+    env_timeout: AtLeastZero = 600
+    """Seconds that your own environment may take over one call. Then its episode ends as an error. 0: no limit."""
+    env_workers: AtLeastOne | None = None
+    """Episodes of your own environment that step side by side, in threads. Default: 1, or --concurrency above 8."""
+    max_error_share: ZeroToOne = 0.05
+    """An evaluation or pre-retirement fails if more than this share of its episodes ended in an error."""
     skills: Path | None = None
     """A skill library. Default: the one saved with the model, else the benchmark's seed skills."""
     dry_run: bool = False

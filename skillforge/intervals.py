@@ -49,12 +49,12 @@ def _gains(before: Sequence[Episode], after: Sequence[Episode]) -> dict[str, flo
     """For each task, or family of tasks, that both scored: how much more often `after` won it."""
     outcomes_before = defaultdict(list)  # a task may have been played under several sampling seeds
     for episode in scored(before):
-        outcomes_before[episode.task.id].append(episode.success)
+        outcomes_before[episode.task.id].append(episode.outcome)
     gains = defaultdict(list)
     for episode in scored(after):
         task = episode.task
         if task.id in outcomes_before:
-            gains[task.family or task.id].append(episode.success - fmean(outcomes_before[task.id]))
+            gains[task.family or task.id].append(episode.outcome - fmean(outcomes_before[task.id]))
     return {name: fmean(values) for name, values in gains.items()}
 
 

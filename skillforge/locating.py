@@ -5,7 +5,7 @@ from typing import Any
 
 from skillforge import files
 from skillforge.errors import UserError
-from skillforge.saved import WORDING, checkpoints, note_in
+from skillforge.saved import LIBRARY, SYSTEM_PROMPT, WORDING, checkpoints, note_in
 
 
 def is_url(name: str) -> bool:
@@ -24,6 +24,16 @@ def locate(model: str) -> str:
     raise UserError(f"there is no model in {model}: give a hub name, a model folder or a training run's folder")
 
 
+def library_in(path: Path) -> Path:
+    """A run's folder stands for the library that it hands over, and a recipe's for that of its last such stage."""
+    stages = sorted(path.glob("*/config.json"), key=lambda config: config.stat().st_mtime, reverse=True)
+    for run in (path, *(config.parent for config in stages)):
+        for place in (run / "best", run / "final", run, *checkpoints(run)[-1:]):
+            if (place / LIBRARY).is_file():
+                return place / LIBRARY
+    return path
+
+
 def adapter(model: str) -> dict[str, Any]:
     """The LoRA settings of a model, or nothing if it is a full one."""
     config = Path(locate(model), "adapter_config.json")
@@ -40,6 +50,8 @@ def form_of(model: str, env: str) -> dict[str, Any]:
     form = content.get("form", {})
     if form.get("prompt"):
         form["prompt"] = Path(locate(model), WORDING)
+    if form.get("system_prompt"):
+        form["system_prompt"] = Path(locate(model), SYSTEM_PROMPT)
     if content.get("env") != env:
         form.pop("max_turns", None)
     return form

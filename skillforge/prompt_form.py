@@ -36,6 +36,8 @@ class PromptForm(TokenLimits):
     """List the admissible actions in the prompt."""
     prompt: Path | None = None
     """A file of your own wording, with $instructions $format $goal $skills $history $observation $actions."""
+    system_prompt: Path | None = None
+    """A file with the agent's system prompt. Default: none, or the one in the model's chat template."""
     top_k: AtLeastZero = 6
     """Skills retrieved for an episode. 0: play without skills."""
     embedder: str | None = None

@@ -11,7 +11,9 @@ from skillforge.prompt_form import PromptForm
 FORMAT = 1
 NOTE = "skillforge.json"
 LIBRARY = "skills.json"
+FORGED = "forged.json"  # of `evolve`, whose LIBRARY is this one only if it did no worse on validation
 WORDING = "prompt.txt"
+SYSTEM_PROMPT = "system_prompt.txt"
 TRAJECTORIES = "sft_trajectories.json"  # marks a SkillFurnace export
 
 
@@ -35,7 +37,8 @@ def note_in(folder: Path) -> dict[str, Any]:
 def write_note(folder: Path, flags: Any, **facts: Any) -> None:
     form = {field.name: getattr(flags, field.name) for field in fields(PromptForm)}
     form["load_in_4bit"] = flags.load_in_4bit
-    if flags.prompt:
-        files.write_text(folder / WORDING, files.read_text(flags.prompt))
-        form["prompt"] = WORDING
+    for flag, name in (("prompt", WORDING), ("system_prompt", SYSTEM_PROMPT)):
+        if form[flag]:
+            files.write_text(folder / name, files.read_text(form[flag]))
+            form[flag] = name
     files.write_json(folder / NOTE, {"format": FORMAT, "env": flags.env, "form": form, **facts})

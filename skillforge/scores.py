@@ -23,6 +23,11 @@ def success_rate(episodes: Sequence[Episode]) -> float:
     return fmean(episode.success for episode in scored(episodes))
 
 
+def mean_outcome(episodes: Sequence[Episode]) -> float:
+    """The success rate, or under --reward score the mean score."""
+    return fmean(episode.outcome for episode in scored(episodes))
+
+
 def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     counted = scored(episodes)
     turns = [turn for episode in counted for turn in episode.turns]

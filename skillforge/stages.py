@@ -54,8 +54,9 @@ class Stage:
             step = saved.note_in(model).get("step")
             if step:
                 paths.setdefault(step, model / saved.LIBRARY)
-        if (self.folder / saved.LIBRARY).exists():
-            paths[reached] = self.folder / saved.LIBRARY
+        for name in (saved.LIBRARY, saved.FORGED):
+            if (self.folder / name).exists():
+                paths[reached] = self.folder / name
         return {step: Library.load(paths[step]) for step in sorted(paths) if step <= reached}
 
     @property
@@ -98,6 +99,8 @@ def latest_library(path: Path) -> Library:
     """Of a run as far as it has come, or in a model folder, a skills file or an Agent Skills folder."""
     stages = stages_in(path)
     stage = with_library(stages)
+    if stage and stage.command == "Evolve" and (stage.folder / "comparison.json").exists():
+        return Library.load(stage.folder / saved.LIBRARY)  # the one that it handed back
     if stage:
         return stage.snapshots[max(stage.snapshots)]
     folder = Path(locating.locate(str(stages[-1].folder))) if stages else path

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import train_grpo
 from skillforge import files
-from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode, Row, Task, Turn
+from skillforge.library.skill import describe
 from skillforge.model.learner import Learner
 from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply

@@ -48,6 +48,8 @@ class Budget:
 
     def charge(self, replies: Replies) -> Replies:
         for reply in replies:
+            if isinstance(reply, Reply) and reply.kept:
+                continue
             prompt_tokens, reply_tokens = reply.usage if isinstance(reply, Reply) else (0, 0)
             self.used["calls"] += 1
             self.used["prompt_tokens"] += prompt_tokens

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from skillforge import locating
-from skillforge.agent.api import api_chat
+from skillforge.agent.api import Access, Keeper, api_chat
 from skillforge.agent.local import ModelPlayer, sampler_chat
 from skillforge.agent.players import ChatPlayer
 from skillforge.agent.rollout import Player
@@ -21,10 +21,20 @@ def local_chat(model: str, compute: Compute, think: bool = False) -> Chat:
     return sampler_chat(get_sampler, Tokens(model, think))
 
 
+def _access(role: str, flags: Compute) -> Access:
+    """The teacher may have options and a key of its own."""
+    access = Access(flags.api_options, flags.api_key_variable)
+    if role == "teacher" and isinstance(flags, TeacherFlags):
+        access.key_variable = flags.teacher_key_variable or access.key_variable
+        access.options = flags.teacher_options or access.options
+        access.options_flag = "--teacher-options"
+    return access
+
+
 def connect(role: str, source: str, api_model: str | None, compute: Compute, think: bool = False) -> Chat:
     """For the flags --ROLE and --ROLE-model."""
     if locating.is_url(source):
-        return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency)
+        return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency, _access(role, compute))
     return local_chat(source, compute, think)
 
 
@@ -34,10 +44,12 @@ def connect_teacher(flags: TeacherFlags) -> Chat:
     return connect("teacher", flags.teacher, flags.teacher_model, flags)
 
 
-def frozen_agent(flags: Frozen, role: str = "model") -> tuple[Player, Chat]:
+def frozen_agent(flags: Frozen, role: str = "model", keeper: Keeper | None = None) -> tuple[Player, Chat]:
     """--model, local or behind a URL: as a player, and to be asked other things."""
     if locating.is_url(flags.model):
-        chat = api_chat(flags.model, flags.api_model, role, "--api-model", flags.concurrency)
+        chat = api_chat(
+            flags.model, flags.api_model, role, "--api-model", flags.concurrency, _access(role, flags), keeper
+        )
         return ChatPlayer(chat, flags.temperature), chat
     tokens = Tokens(flags.model, flags.think)
     sampler = policy.load_sampler(flags)

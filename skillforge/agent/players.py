@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from skillforge.agent.rollout import RunningEpisode
 from skillforge.benchmark import Benchmark, Slip
@@ -20,7 +21,9 @@ class ChatPlayer:
     def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
         conversations = [live.dialogue.messages for live in batch]
         seeds = [live.seed() for live in batch]
-        replies = self.chat(conversations, seeds, max_tokens, self.temperature)
+        tools = getattr(batch[0].dialogue, "tools", None) if batch else None
+        chat = partial(self.chat, tools=tools) if tools else self.chat  # type: ignore[call-arg]
+        replies = chat(conversations, seeds, max_tokens, self.temperature)
         for reply in replies:
             if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
                 raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")

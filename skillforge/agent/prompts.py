@@ -2,19 +2,15 @@
 
 from collections.abc import Sequence
 from string import Template
+from typing import Any
 
+from skillforge.agent import fitting
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Episode, Row, Step, Turn
-from skillforge.library.skill import Skill
+from skillforge.library.skill import Skill, as_prompt
 from skillforge.model.tokens import Tokens
 from skillforge.prompt_form import PromptForm
 from skillforge.replies import Messages
-from skillforge.text import shorten
-
-
-def describe(skill: Skill) -> str:
-    condition = f" When: {skill.when_to_apply}" if skill.when_to_apply else ""
-    return f"- {skill.title}: {skill.principle}{condition}"
 
 
 class Dialogue:
@@ -35,7 +31,8 @@ class Dialogue:
         self.tokens = tokens
         reply_format = benchmark.reply_format(form.think)
         self.fixed = {"instructions": benchmark.instructions, "goal": episode.task.goal, "format": reply_format}
-        self.skills = "\n".join(["Skills:", *map(describe, skills)]) if skills else ""
+        self.shown = list(skills)
+        self.skills = as_prompt(skills, episode.task.goal)
         self.messages: Messages = []
         self.ids: list[int] = []
 
@@ -55,13 +52,15 @@ class Dialogue:
         elif not turns:
             self.episode.cuts += self.begin_row([], actions, budget)
         else:
-            text = f"{step.observation}\n\n{actions}" if actions else step.observation
-            self.messages = [*self.messages, {"role": "user", "content": text}]
-            if self.tokens:
-                self.ids = self.tokens.continued(self.ids, text)
+            self.extend(f"{step.observation}\n\n{actions}" if actions else step.observation)
             if self.size() > budget:
                 self.begin_row(turns, actions, budget * 2 // 3)  # leave the new transcript room to grow
                 self.episode.cuts += 1
+
+    def extend(self, text: str) -> None:
+        self.messages = [*self.messages, {"role": "user", "content": text}]
+        if self.tokens:
+            self.ids = self.tokens.continued(self.ids, text)
 
     def begin_row(self, turns: Sequence[Turn], actions: str, history_budget: int) -> bool:
         """A fresh prompt that fits. Old turns go first; goal and reply format always stay. True if anything was cut."""
@@ -72,12 +71,8 @@ class Dialogue:
             turns = turns[1 + len(turns) // 8 :]
             self.render(turns, parts)
             cut = True
-        while self.size() > self.form.max_prompt_tokens:
-            longest = max(parts, key=lambda name: len(parts[name]))
-            if len(parts[longest]) < 50:
-                raise ValueError("the goal and instructions alone fill the prompt: raise --max-prompt-tokens")
-            parts[longest] = shorten(parts[longest], len(parts[longest]) * 3 // 4)
-            self.render([], parts)
+        if self.size() > self.form.max_prompt_tokens:
+            fitting.shrink(self, parts)
             cut = True
         self.row = Row([])
         return cut
@@ -93,7 +88,9 @@ class Dialogue:
         if self.tokens:
             self.ids = self.tokens.opening(text)
 
-    def record(self, text: str, ids: list[int], logprobs: list[float], learnt: bool = True) -> None:
+    def record(
+        self, text: str, ids: list[int], logprobs: list[float], learnt: bool = True, tool_calls: Sequence[Any] = ()
+    ) -> None:
         """Add a reply exactly as it was sampled: tokenising its text again could give other ids."""
         self.messages = [*self.messages, {"role": "assistant", "content": text}]
         start = len(self.ids)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
 from skillforge.library import teacher
 from skillforge.library.evidence import describe_episode
-from skillforge.library.skill import Skill
+from skillforge.library.skill import Skill, describe
 from skillforge.randomness import derive_seed
 from skillforge.replies import Chat, Reply
 from skillforge.scores import scored

@@ -47,7 +47,7 @@ def entry_for(parent: Skill | None, goals: Sequence[str] = ()) -> dict[str, obje
     contest = Contest()
     if parent:
         contest.rival = None if parent.state == "retired" else parent.id
-        contest.retrieved_as = parent.search_text
+        contest.retrieved_as = replace(parent, extra={}).search_text  # the child has the examples itself
         contest.about = " ".join(sorted(set(terms(parent.search_text)) & set(terms(" ".join(goals)))))
     return {"state": "contender", "contest": contest}
 
@@ -136,8 +136,8 @@ def measure(library: Library, groups: Iterable[Sequence[Episode]], rules: Contes
     playing = _playing(library, rules)
     for group in groups:
         for skill, contest in playing:
-            own = [episode.success for episode in group if skill.id in episode.skill_ids]
-            rivals = [episode.success for episode in group if skill.id in episode.withheld_ids]
+            own = [episode.outcome for episode in group if skill.id in episode.skill_ids]
+            rivals = [episode.outcome for episode in group if skill.id in episode.withheld_ids]
             if not (own and rivals):
                 contest.idle += 1
                 continue

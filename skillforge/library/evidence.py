@@ -24,7 +24,7 @@ class Evidence:
 
     of_skill: dict[str, list[str]] = field(default_factory=dict)  # id -> its latest failures, as text
     of_type: dict[str, list[str]] = field(default_factory=dict)
-    outcomes: dict[str, list[bool]] = field(default_factory=dict)  # task type -> results since the last cycle
+    outcomes: dict[str, list[float]] = field(default_factory=dict)  # task type -> results since the last cycle
     cases: list[Case] = field(default_factory=list)  # oldest first
     instructions: str = ""  # the benchmark's
 
@@ -33,14 +33,14 @@ class Evidence:
         for episode in scored(list(episodes)):
             by_task[episode.task].append(episode)
             task_type = episode.task.type or ""
-            self.outcomes.setdefault(task_type, []).append(episode.success)
-            if not episode.success:
+            self.outcomes.setdefault(task_type, []).append(episode.outcome)
+            if episode.outcome < 1:
                 failure = describe_episode(episode)
                 _remember(self.of_type.setdefault(task_type, []), failure, keep)
                 for skill_id in episode.skill_ids:
                     _remember(self.of_skill.setdefault(skill_id, []), failure, keep)
         for group in by_task.values():
-            if not all(episode.success for episode in group):
+            if any(episode.outcome < 1 for episode in group):
                 _remember(self.cases, _as_case(group), _CASES_KEPT)
 
 
@@ -59,9 +59,11 @@ def _actions(episode: Episode) -> list[str]:
 
 def _course(episode: Episode) -> str:
     last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
-    return (
-        f"Actions: {shorten('; '.join(_actions(episode)), 3000)}\n{'Won' if episode.success else 'Failed'} with: {last}"
-    )
+    verdict = "Won" if episode.success else "Failed"
+    if episode.graded:
+        verdict = f"Scored {episode.score:.2f} of 1"
+    feedback = f"\nFeedback: {shorten(episode.feedback, 1000)}" if episode.feedback else ""
+    return f"Actions: {shorten('; '.join(_actions(episode)), 3000)}\n{verdict} with: {last}{feedback}"
 
 
 def describe_episode(episode: Episode) -> str:
@@ -80,7 +82,7 @@ def _choices(group: Sequence[Episode]) -> dict[str, float]:
     for episode in group:
         actions = _actions(episode)
         for number, action in enumerate(actions):
-            forks[tuple(actions[:number])].append((re.sub(r"\s+\d+\b", "", action), episode.success))
+            forks[tuple(actions[:number])].append((re.sub(r"\s+\d+\b", "", action), episode.outcome))
     gains: dict[str, float] = defaultdict(float)
     for branches in forks.values():
         if len({action for action, _ in branches}) > 1:
@@ -91,15 +93,15 @@ def _choices(group: Sequence[Episode]) -> dict[str, float]:
 
 
 def _as_case(group: Sequence[Episode]) -> Case:
-    """Its loss is the one that saw the most skills, and its win the shortest."""
-    loss = max((episode for episode in group if not episode.success), key=lambda episode: len(episode.skill_ids))
-    win = min((episode for episode in group if episode.success), key=lambda episode: len(episode.turns), default=None)
+    """Its loss is the worst one that saw the most skills, and its win the best one that took the fewest turns."""
+    loss = min(group, key=lambda episode: (episode.outcome, -len(episode.skill_ids)))
+    win = max(group, key=lambda episode: (episode.outcome, -len(episode.turns)))
     return {
         "goal": shorten(loss.task.goal, 1000),
         "type": loss.task.type,
         "skills": loss.skill_ids,
         "failure": describe_episode(loss),
         "action": "".join(_actions(loss)[-1:]),
-        "win": _course(win) if win else "",
+        "win": _course(win) if win.outcome > loss.outcome else "",
         "choices": _choices(group),
     }

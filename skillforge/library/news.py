@@ -11,7 +11,7 @@ def describe_events(library: Library, events: list[dict[str, Any]]) -> list[str]
     lines = []
     for event in events:
         change = f"{event['skill']} {event['from'] or 'new'} -> {event['to']}"
-        cause = f"{event['reason']}, {event['successes']}/{event['uses']}"
+        cause = f"{event['reason']}, {round(event['successes'], 1)}/{event['uses']}"
         lines.append(f"  {change} ({cause}): {principles.get(event['skill'], '')[:80]}")
     return lines
 

@@ -17,7 +17,7 @@ _CLEAR_CHOICE = 1.3  # standard errors. It only has to beat noise often enough f
 
 def _describe_parent(parent: Skill, fitness: float) -> str:
     condition = f" When: {parent.when_to_apply}" if parent.when_to_apply else ""
-    record = f"It won {parent.successes} of the {parent.uses} episodes that showed it (fitness {fitness:.2f})."
+    record = f"It won {parent.successes:.0f} of the {parent.uses} episodes that showed it (fitness {fitness:.2f})."
     return f'Its rule is "{parent.title}": {parent.principle}{condition}\n{record}'
 
 

@@ -1,8 +1,10 @@
 """The record of one skill."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from skillforge.library import examples
 from skillforge.library.contest_record import Contest
 from skillforge.library.lift import SAVED_AS, Lift
 
@@ -16,7 +18,7 @@ class Skill:
     task_type: str | None = None  # None: a general skill
     state: str = "active"  # trial, active, stable or retired; or contender, while it plays its contest
     uses: int = 0  # U: episodes that retrieved it
-    successes: int = 0  # C: those of them that succeeded
+    successes: float = 0  # C: those of them that succeeded. Under --reward score, the sum of their scores
     generation: int = 0
     parent: str | None = None
     average: float = 0.5  # moving average of success, for --fitness average
@@ -51,4 +53,16 @@ class Skill:
 
     @property
     def search_text(self) -> str:
-        return self.contest.retrieved_as if self.contest and self.contest.retrieved_as else self.text
+        text = self.contest.retrieved_as if self.contest and self.contest.retrieved_as else self.text
+        return f"{text} {examples.search_text(self.extra)}" if "examples" in self.extra else text
+
+
+def describe(skill: Skill, goal: str = "") -> str:
+    """As the agent reads it. Of the examples that a skill carries, it shows the one nearest to the task's goal."""
+    condition = f" When: {skill.when_to_apply}" if skill.when_to_apply else ""
+    example = examples.nearest(skill.extra, goal) if "examples" in skill.extra else ""
+    return f"- {skill.title}: {skill.principle}{condition}{example}"
+
+
+def as_prompt(skills: Sequence[Skill], goal: str = "") -> str:
+    return "\n".join(["Skills:", *(describe(skill, goal) for skill in skills)]) if skills else ""

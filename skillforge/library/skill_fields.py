@@ -36,7 +36,9 @@ def _as_text(key: str, value: Any) -> str:
     return str(value).strip()
 
 
-def _as_count(key: str, value: Any) -> int:
+def _as_count(key: str, value: Any) -> float:
+    if key == "successes" and type(value) is float and value > 0 and not value.is_integer():
+        return value  # a sum of graded scores
     digits = str(value or 0).strip().removesuffix(".0")
     if not digits.isdecimal():
         raise ValueError(f"`{key}` is {digits!r}: write a whole number, 0 or more")

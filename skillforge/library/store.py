@@ -11,7 +11,7 @@ from typing import Any
 
 from rank_bm25 import BM25Plus
 
-from skillforge import files
+from skillforge import files, locating
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 from skillforge.library import embeddings
@@ -33,8 +33,8 @@ class Library:
 
     @classmethod
     def load(cls, path: str | Path) -> Library:
-        """Read our format, a plain list of skills, a SkillRL bank, or a folder of Agent Skills."""
-        records, events, extra = read_library(Path(path))
+        """Read our format, a plain list of skills, a SkillRL bank, a folder of Agent Skills, or a run's library."""
+        records, events, extra = read_library(locating.library_in(Path(path).expanduser()))
         return cls([Skill(**record) for record in records], events, extra)
 
     def save(self, path: str | Path) -> None:
@@ -80,8 +80,15 @@ class Library:
             for skill_id in episode.skill_ids:
                 skill = by_id[skill_id]
                 skill.uses += 1
-                skill.successes += episode.success
-                skill.average = decay * skill.average + (1 - decay) * episode.success
+                skill.successes += episode.outcome
+                skill.average = decay * skill.average + (1 - decay) * episode.outcome
+
+    def record(self, skills: Iterable[Skill], outcome: float) -> None:
+        """For your own program: count one outcome, a bool or a score from 0 to 1, for the skills that it showed."""
+        if not 0 <= outcome <= 1:
+            raise UserError(f"the outcome is {outcome}: give True, False or a score from 0 to 1")
+        score = int(outcome) if outcome in (0, 1) else float(outcome)
+        self.credit([Episode(Task("", ""), [skill.id for skill in skills], score=score, graded=True)])
 
     def relevance(self, query: str) -> dict[str, float]:
         """Of each live skill, by id."""
@@ -122,13 +129,14 @@ class Library:
         return [skill for skill in self.live() if skill.task_type in (None, task.type)]
 
     def retrieve(
-        self, task: Task, k: int = 6, planned: Counter[str] | None = None, suspects: Collection[str] = ()
+        self, task: Task | str, k: int = 6, planned: Counter[str] | None = None, suspects: Collection[str] = ()
     ) -> list[Skill]:
         """The k best by relevance (scaled to 0..1) plus fitness. Deterministic, and changes nothing.
 
         Training passes `planned`, the uses that its batch has already handed out. One place then goes to the
         least-used candidate, trial skills first and then `suspects`: without it some skills would never be judged.
         """
+        task = Task("", task) if isinstance(task, str) else task
         if k < 0:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
         if self.extra.get("retrieval") == "relevance":  # a library of SkillOS or SESA says so in its file

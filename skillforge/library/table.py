@@ -20,7 +20,7 @@ def describe_library(library: Library) -> list[str]:
         "id": [skill.id for skill in skills],
         "state": [skill.state for skill in skills],
         "fitness": [f"{skill.fitness():.2f}" for skill in skills],
-        "C/U": [f"{skill.successes}/{skill.uses}" for skill in skills],
+        "C/U": [f"{round(skill.successes, 1)}/{skill.uses}" for skill in skills],
         "lift [95% interval]": [skill.lift.describe() for skill in skills],
         "parent": [skill.parent or "-" for skill in skills],
         "type": [skill.task_type or "general" for skill in skills],
@@ -37,8 +37,8 @@ def describe_library(library: Library) -> list[str]:
 
 def describe_contest(contest: Contest) -> str:
     rival = f"with {contest.rival}" if contest.rival else "without"
-    own = f"{contest.wins}/{contest.episodes} wins with it"
-    return f"{own}, {contest.rival_wins}/{contest.rival_episodes} {rival}, in {contest.groups} groups"
+    own = f"{round(contest.wins, 1)}/{contest.episodes} wins with it"
+    return f"{own}, {round(contest.rival_wins, 1)}/{contest.rival_episodes} {rival}, in {contest.groups} groups"
 
 
 def describe_winners(library: Library) -> list[str]:

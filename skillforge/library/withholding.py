@@ -60,9 +60,10 @@ def withhold(skills: Sequence[Skill], counts: Sequence[int], group_size: int, rn
 
 def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
     """What one group says of a skill that only some of its episodes were shown."""
-    success = fmean(episode.success for episode in group)
-    variance = success * (1 - success) * len(group) / max(len(group) - 1, 1)
-    with_skill = [episode.success for episode in group if skill_id in episode.skill_ids]
+    success = fmean(episode.outcome for episode in group)
+    between_0_and_1 = fmean(episode.outcome * (1 - episode.outcome) for episode in group)  # such scores vary less
+    variance = max(success * (1 - success) - between_0_and_1, 0) * len(group) / max(len(group) - 1, 1)
+    with_skill = [episode.outcome for episode in group if skill_id in episode.skill_ids]
     weight = len(with_skill) * (1 - len(with_skill) / len(group))
     return Lift(sum(with_skill) - len(with_skill) * success, weight, weight * variance)
 

@@ -131,7 +131,8 @@ MOVED: dict[str, dict[str, str]] = {
     "skillforge.prompts": {
         "skillforge.prompt_form": "WORDING FIELDS Form=PromptForm",
         "skillforge.text": "CUT shorten",
-        "skillforge.agent.prompts": "describe Dialogue",
+        "skillforge.agent.prompts": "Dialogue",
+        "skillforge.library.skill": "describe",
     },
     "skillforge.rollout": {
         "skillforge.randomness": "T derive_seed draw_tasks",
@@ -156,7 +157,8 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "skillforge.scores": {
         "skillforge.inputs": "choose_tasks",
-        "skillforge.agent.playing": "play_on_all_ranks check_errors play_each_once",
+        "skillforge.agent.playing": "play_on_all_ranks play_each_once",
+        "skillforge.agent.troubles": "check_errors",
         "skillforge.intervals": "in_parts with_interval Difference paired",
     },
     "skillforge.skill_files": {

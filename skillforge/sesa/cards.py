@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
 from skillforge.library import embeddings, teacher
-from skillforge.library.skill import Skill
+from skillforge.library.skill import Skill, describe
 from skillforge.library.store import Library
 from skillforge.randomness import derive_seed
 from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files, ranks, scores
-from skillforge.agent.playing import check_errors
 from skillforge.agent.rollout import Player
+from skillforge.agent.troubles import check_errors
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Task
 from skillforge.randomness import derive_seed

@@ -84,8 +84,8 @@ def flatten(pairs: Iterable[tuple[str, Any]], where: str, prefix: str = "") -> R
     return row
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row that is not blank, with its place in the file."""
+def read_rows(path: Path, own_columns: tuple[str, ...] = ()) -> Iterator[tuple[str, Row]]:
+    """Each row that is not blank, with its place in the file. `own_columns` are those that the user has named."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"{path} is not a question file: save it as one of {', '.join(SUFFIXES)}")
@@ -94,8 +94,8 @@ def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
     if suffix == ".jsonl":
         return json_rows(path)
     if suffix == ".parquet":
-        return parquet_rows(path)
-    return table_rows(path)
+        return parquet_rows(path, own_columns)
+    return table_rows(path, own_columns)
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -137,7 +137,7 @@ def _has_text(cells: list[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
 
-def table_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def table_rows(path: Path, own_columns: tuple[str, ...] = ()) -> Iterator[tuple[str, Row]]:
     lines = read_lines(path)
     heading_number, heading = _find_heading(lines)
     delimiter = max(",;\t", key=heading.count)
@@ -145,7 +145,7 @@ def table_rows(path: Path) -> Iterator[tuple[str, Row]]:
     number = heading_number  # of the line on which the current row starts: a quoted cell can span several
     try:
         header = next(reader)
-        if not any(spelling(name) in QUESTION for name in header):
+        if not own_columns and not any(spelling(name) in QUESTION for name in header):
             raise csv.Error("no column is headed `question`")
         number = heading_number + reader.line_num
         for cells in reader:
@@ -159,10 +159,10 @@ def table_rows(path: Path) -> Iterator[tuple[str, Row]]:
         raise UserError(f"{path}, line {number}: {error}; mend that row") from None
 
 
-def parquet_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def parquet_rows(path: Path, own_columns: tuple[str, ...] = ()) -> Iterator[tuple[str, Row]]:
     import pyarrow.parquet
 
-    wanted = {spelling(name).split(".")[0] for name in FIELDS}
+    wanted = {spelling(name).split(".")[0] for name in (*FIELDS, *own_columns)}
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             columns = [name for name in file.schema_arrow.names if spelling(name) in wanted]  # not DeepMath's solutions
