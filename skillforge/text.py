@@ -1,17 +1,24 @@
 """Words of a text, and shortening one."""
 
-import re
+from unicodedata import normalize
+
+import regex
+
+from skillforge import unspaced
 
 STOP_WORDS = frozenset({"a", "an", "and", "for", "in", "is", "it", "of", "on", "or", "some", "the", "to", "with"})
 CUT = " [...] "
+WORD = regex.compile(r"[\p{L}\p{N}_]\w*")  # unlike that of `re`, this \w keeps a vowel mark with its letter
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    """In a script without spaces, each letter counts as one."""
+    return WORD.findall(unspaced.LETTER.sub(r" \g<0> ", normalize("NFKC", text).casefold()))
 
 
 def terms(text: str) -> list[str]:
-    return [word for word in words(text) if word not in STOP_WORDS]
+    spaced = unspaced.RUN.sub(unspaced.pairs, normalize("NFKC", text).casefold())
+    return [word for word in WORD.findall(spaced) if word not in STOP_WORDS]
 
 
 def shorten(text: str, length: int) -> str:

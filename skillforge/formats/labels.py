@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from skillforge import unspaced
 from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
@@ -48,10 +49,11 @@ def read_category(answer: Reply) -> str:
 
 def read_flaw(answer: Reply) -> str:
     """The first sentence, if it is whole and says something."""
-    sentence, *rest = re.split(r"(?<=[.!?])\s|\n", answer.text, maxsplit=1)
+    sentence, *rest = re.split(rf"(?<=[.!?])\s|(?<=[{unspaced.STOPS}])|\n", answer.text, maxsplit=1)
     if not (answer.finished or rest or sentence.endswith((".", "!", "?"))):
         raise ValueError("it was cut off")
-    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or sentence.rstrip("* ").endswith(":"):
+    only_announces = sentence.rstrip("* ").endswith((":", unspaced.COLON))
+    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or only_announces:
         raise ValueError("it names no flaw")
     if len(sentence) > teacher.MAX_CHARACTERS:
         raise ValueError(f"it is over {teacher.MAX_CHARACTERS} characters")

@@ -3,25 +3,22 @@
 Small models write poor JSON, so the teacher answers in a sentence, with a title and a condition if it can manage them.
 """
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from skillforge import unspaced
 from skillforge.flags import TeacherFlags
+from skillforge.library.json_replies import as_labelled_lines
 from skillforge.replies import Chat, Messages, Reply, after_thinking, still_thinking
 from skillforge.text import terms, words
 
-LABELS = {
-    "title": "title",
-    "rule": "principle",
-    "principle": "principle",
-    "when": "when_to_apply",
-    "when to apply": "when_to_apply",
-}
-LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*:[*_ ]*(.*)$", re.IGNORECASE)
-_ANY_LABEL = re.compile(r"\W*\w+(?: \w+)?\W*:")
+LABELS = {"title": "title", "rule": "principle", "principle": "principle"}
+LABELS |= {"when": "when_to_apply", "when to apply": "when_to_apply"} | unspaced.LABELS
+_COLONS = (":", unspaced.COLON)
+LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*[:{unspaced.COLON}][*_ ]*(.*)$", re.IGNORECASE)
+_ANY_LABEL = re.compile(rf"\W*\w+(?: \w+)?\W*:|\W*\w{{1,4}}\W*{unspaced.COLON}")
 _LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|step \d+\W)\s", re.IGNORECASE)
 _FILLER = frozenset({"agent", "should", "must", "always", "you", "to", "be", "sure", "make", "then", "every", "please"})
 _NEGATIONS = frozenset({"not", "no", "never", "avoid", "t"})  # "t" is what `words` leaves of n't
@@ -77,7 +74,7 @@ def is_near_copy(text: str, other: str) -> bool:
     """The same words, give or take a few. A short rule with one word swapped is no copy: it may be a correction."""
     own = {word.removesuffix("s") for word in terms(text) if word not in _FILLER}
     theirs = {word.removesuffix("s") for word in terms(other) if word not in _FILLER}
-    if own & _NEGATIONS != theirs & _NEGATIONS:
+    if own & _NEGATIONS != theirs & _NEGATIONS or unspaced.NEGATION.findall(text) != unspaced.NEGATION.findall(other):
         return False
     least_shared = 0.75 if own <= theirs or theirs <= own else 0.9
     return len(own & theirs) >= least_shared * len(own | theirs)
@@ -91,16 +88,8 @@ def answer_in(reply: Reply) -> str:
 
 def _lines_of(text: str) -> list[str]:
     """A JSON object in the text is read as labelled lines."""
-    try:
-        record = json.loads(text[text.index("{") : text.rindex("}") + 1])
-    except (ValueError, RecursionError):
-        return text.splitlines()
-    lines = []
-    for key, value in record.items():
-        parts = value if isinstance(value, list) else [value]
-        if all(isinstance(part, str) for part in parts):
-            lines.append(f"{key.replace('_', ' ')}: {' '.join(' '.join(parts).split())}")
-    return [line for line in lines if LABELLED.match(line)]
+    lines = as_labelled_lines(text) if "{" in text else None
+    return text.splitlines() if lines is None else [line for line in lines if LABELLED.match(line)]
 
 
 def _whole_rule(first: str, following: list[str]) -> str:
@@ -108,7 +97,7 @@ def _whole_rule(first: str, following: list[str]) -> str:
     lines = [first]
     after_blank = False
     for line in following:
-        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(":")
+        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(_COLONS)
         is_item = _LIST_ITEM.match(line)
         if not words(line):
             after_blank = True
@@ -131,11 +120,11 @@ def read_skill(reply: Reply) -> dict[str, str]:
         if labelled and LABELS[labelled[1].lower()] not in fields:
             name = LABELS[labelled[1].lower()]
             fields[name] = _whole_rule(labelled[2], lines[number:]) if name == "principle" else labelled[2]
-        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(":"):
+        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(_COLONS):
             prose = _whole_rule(line, lines[number:])
     rule = fields.get("principle") or prose
     if not reply.finished and text.endswith(rule.rpartition("\n")[2]):  # cut off: keep its whole sentences
-        sentence_ends = [end.end() for end in re.finditer(r"(?m)(?<!^\d)\.", rule)]
+        sentence_ends = [end.end() for end in re.finditer(rf"(?m)(?<!^\d)\.(?!\d)|[{unspaced.STOPS}]", rule)]
         rule = rule[: max(sentence_ends, default=0)]
     if not reply.finished:  # nor is half a title or condition one
         fields = {name: value for name, value in fields.items() if not text.endswith(value)}
@@ -143,7 +132,7 @@ def read_skill(reply: Reply) -> dict[str, str]:
     fields = {name: value.strip(' \t"`*-') for name, value in fields.items()}
 
     principle = fields["principle"]
-    if len(words(principle)) < MIN_WORDS or principle.startswith(("{", "[", "<")) or principle.endswith(":"):
+    if len(words(principle)) < MIN_WORDS or principle.startswith(("{", "[", "<")) or principle.endswith(_COLONS):
         raise ValueError("it holds no rule")
     if max(map(len, fields.values())) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS} characters")
