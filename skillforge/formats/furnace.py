@@ -29,7 +29,10 @@ def as_exchanges(row: Row, turns: list[Turn], tokens: Tokens) -> list[Record]:
         opening = closing + tokens.between if start else tokens.before
         context = tokens.decode(row.ids[start + len(opening) : places[0] - len(tokens.after)])
         finished = row.ids[places[-1]] in tokens.stop
-        exchanges.append({"context": context, "action": turns[turn].reply, "finished": finished})
+        action = turns[turn].reply
+        if not tokens.decode([row.ids[place] for place in places]).startswith("<think>"):
+            action = action.removeprefix("<think>")  # the chat template wrote it, not the model
+        exchanges.append({"context": context, "action": action, "finished": finished})
         start = places[-1] + 1
     return exchanges
 

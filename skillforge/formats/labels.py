@@ -83,6 +83,9 @@ def case_against(skill: Skill, environment: str, episodes: Sequence[Episode]) ->
 
 def read_label(read: Callable[[Reply], str], reply: Reply) -> Record:
     answer = Reply(teacher.answer_in(reply), finished=reply.finished)
+    openings = tuple(opening for _, opening, _ in QUESTIONS.values())
+    if not (reply.finished or "</think>" in reply.text or answer.text.startswith(openings)):
+        raise ValueError("it was cut off before its answer")  # a server's chat template may have opened <think>
     return {"outcome": "usable", "label": read(answer)}
 
 

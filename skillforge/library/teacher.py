@@ -20,6 +20,7 @@ _COLONS = (":", unspaced.COLON)
 LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*[:{unspaced.COLON}][*_ ]*(.*)$", re.IGNORECASE)
 _ANY_LABEL = re.compile(rf"\W*\w+(?: \w+)?\W*:|\W*\w{{1,4}}\W*{unspaced.COLON}")
 _LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|step \d+\W)\s", re.IGNORECASE)
+_JSON = re.compile(r"(```\w*\s*)?\{")
 _FILLER = frozenset({"agent", "should", "must", "always", "you", "to", "be", "sure", "make", "then", "every", "please"})
 _NEGATIONS = frozenset({"not", "no", "never", "avoid", "t"})  # "t" is what `words` leaves of n't
 MIN_WORDS = 3  # of a usable principle
@@ -112,6 +113,9 @@ def _whole_rule(first: str, following: list[str]) -> str:
 def read_skill(reply: Reply) -> dict[str, str]:
     """The fields in a reply: JSON, labelled lines, or just a sentence. Raises ValueError with what is wrong."""
     text = answer_in(reply)
+    # A server's chat template may open <think> itself. Reasoning that is then cut off has no tag, only a prose opening.
+    if not (reply.finished or "</think>" in reply.text or LABELLED.match(text.split("\n")[0]) or _JSON.match(text)):
+        raise ValueError("it was cut off before its answer")
     lines = _lines_of(text)
     fields: dict[str, str] = {}
     prose = ""
