@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING
 
 from skillforge.agent.rollout import RunningEpisode
 from skillforge.model.tokens import Tokens
-from skillforge.replies import Chat, Messages, Reply
+from skillforge.replies import Chat, Messages, Reply, still_thinking
 
 if TYPE_CHECKING:
     from skillforge.model.sampler import Sample, Sampler
 
 
-def _as_reply(prompt: list[int], sample: Sample, tokens: Tokens) -> Reply:
+def _as_reply(prompt: list[int], sample: Sample, tokens: Tokens, first_words: str = "") -> Reply:
     finished = sample.ids[-1] in tokens.stop
-    return Reply(tokens.decode(sample.ids), sample.ids, sample.logprobs, finished, (len(prompt), len(sample.ids)))
+    text = first_words + tokens.decode(sample.ids)
+    if not finished and "think>" not in text and still_thinking(tokens.decode(tokens.after)):
+        text = f"<think>{text}"  # the chat template opened it, and the reply was cut off inside
+    return Reply(text, sample.ids, sample.logprobs, finished, (len(prompt), len(sample.ids)))
 
 
 @dataclass
@@ -51,8 +54,7 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
         replies = []
         for messages, prompt, sample in zip(conversations, prompts, samples, strict=True):
             first_words = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-            reply = _as_reply(prompt, sample, tokens)
-            replies.append(replace(reply, text=first_words + reply.text, prompt=prompt))
+            replies.append(replace(_as_reply(prompt, sample, tokens, first_words), prompt=prompt))
         return replies
 
     return chat

@@ -2,13 +2,20 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skillforge.agent.rollout import RunningEpisode
 from skillforge.benchmark import Benchmark, Slip
 from skillforge.errors import UserError
 from skillforge.model.tokens import Tokens
 from skillforge.replies import Chat, Reply
+
+
+def _with_think_tag(reply: Reply | Exception) -> Reply | Exception:
+    """A server's chat template may open <think> itself. So prose that was cut off before any </think> is reasoning."""
+    if isinstance(reply, Exception) or reply.finished or "</think>" in reply.text:
+        return reply
+    return reply if reply.text.lstrip().startswith("<") else replace(reply, text=f"<think>{reply.text}")
 
 
 @dataclass
@@ -24,7 +31,7 @@ class ChatPlayer:
         for reply in replies:
             if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
                 raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")
-        return replies
+        return [_with_think_tag(reply) for reply in replies]
 
 
 @dataclass
