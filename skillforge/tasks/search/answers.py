@@ -4,16 +4,26 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from unicodedata import category, normalize
 
+from skillforge import unspaced
 from skillforge.tasks.questions import one_spelling
 
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_SIGNED_OR_DIVIDED = re.compile(r"-\d[\d.,/]*|\d[\d,]*[./]\d+")
 
 
 def normalise(text: str) -> str:
-    text = one_spelling(text).lower().translate(NO_PUNCTUATION)
-    without_articles = re.sub(r"\b(a|an|the)\b", " ", text)
-    return " ".join(without_articles.split())
+    text = one_spelling(text).lower()
+    if _SIGNED_OR_DIVIDED.fullmatch(text.strip(" .")):  # without its punctuation, -2.5 would be 25
+        return text.strip().rstrip(".").replace(",", "")
+    if unspaced.LETTER.search(text):  # each letter is a word, and the script's own punctuation goes too
+        spaced = unspaced.LETTER.sub(r" \g<0> ", normalize("NFKC", text))
+        text = "".join(character for character in spaced if not category(character).startswith("P"))
+    bare = text.translate(NO_PUNCTUATION)
+    without_articles = re.sub(r"\b(a|an|the)\b", " ", bare)
+    kept = without_articles.split() or bare.split() or text.split()  # else the gold "A" would accept "the"
+    return " ".join(kept)
 
 
 def exact_match(answer: str, gold: Sequence[str]) -> bool:

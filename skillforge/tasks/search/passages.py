@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from skillforge import files
+import regex
+
+from skillforge import files, unspaced
 from skillforge.errors import UserError
 from skillforge.tasks.question_files import field, find_files, json_rows
 
 PASSAGE_WORDS = 100  # as in wiki-18
 DOCUMENTS = (".txt", ".md", ".markdown")
+_WORD = regex.compile(rf"(?:{unspaced.LETTER.pattern}){{1,2}}\p{{P}}* ?|(?:(?!{unspaced.LETTER.pattern})\S)+ ?")
 
 
 class Passage(NamedTuple):
@@ -71,8 +74,8 @@ def chunk(path: Path) -> Iterator[Passage]:
     heading = re.match(r"#+ +(.+)", text)
     title = heading[1] if heading else path.stem
     passages: list[list[str]] = [[]]  # the words of each
-    for sentence in re.split(r"(?<=[.!?])\s+|\n\s*\n", text):
-        words = sentence.split()
+    for sentence in re.split(rf"(?<=[.!?])\s+|(?<=[{unspaced.STOPS}])|\n\s*\n", text):
+        words = _WORD.findall(" ".join(sentence.split()) + " ")  # two letters of a script without spaces count as one
         for start in range(0, len(words), PASSAGE_WORDS):
             piece = words[start : start + PASSAGE_WORDS]
             if len(passages[-1]) + len(piece) > PASSAGE_WORDS:
@@ -80,4 +83,4 @@ def chunk(path: Path) -> Iterator[Passage]:
             passages[-1] += piece
     for number, words in enumerate(passages, 1):
         if words:  # an empty document has no passage
-            yield Passage(f"{path.name}#{number}", title, " ".join(words))
+            yield Passage(f"{path.name}#{number}", title, "".join(words).strip())
