@@ -1,5 +1,6 @@
 """A library's history as SkillFurnace has it: snapshots, and retirement events. The report shows them too."""
 
+from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
@@ -50,17 +51,25 @@ def _went_stale(fitnesses: list[float]) -> bool:
     return any(fitness >= WAS_GOOD and min(fitnesses[place:]) < NOW_BAD for place, fitness in enumerate(fitnesses))
 
 
+def _grouped(records: list[Record], key: str) -> dict[str, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[record[key]].append(record)
+    return groups
+
+
 def retirement_events(snapshots: dict[int, Library], min_uses: int) -> list[Record]:
     library = snapshots[max(snapshots)]
-    events = own_events(snapshots)
-    rows = snapshot_rows(snapshots, min_uses)
+    events = _grouped(own_events(snapshots), "skill")
+    rows = _grouped(snapshot_rows(snapshots, min_uses), "skill_id")
+    children = _grouped([identity(skill) for skill in library.skills], "parent")
 
     def retirement(skill: Skill) -> Record:
-        changes = [event for event in events if event["skill"] == skill.id]
-        history = [row for row in rows if row["skill_id"] == skill.id]
+        changes = events[skill.id]
+        history = rows[skill.id]
         last = next((event for event in changes if event["to"] == "retired"), {"step": 0, "reason": "not recorded"})
         measured = [row["fitness"] for row in history if row["uses"] >= min_uses]  # below that, 0.5 is a placeholder
-        family = [other.id for other in library.skills if skill.parent and other.parent == skill.parent]
+        family = [child["skill_id"] for child in children[skill.parent]] if skill.parent else []
         return identity(skill) | {
             "siblings": [other for other in family if other != skill.id],
             "birth_step": next((event["step"] for event in changes if event["from"] is None), 0),

@@ -5,6 +5,7 @@ formats/agent_skills.py writes them.
 """
 
 import json
+import os
 import re
 import sys
 import zlib
@@ -21,6 +22,7 @@ from skillforge.library.skill_fields import TEXTS, Record, checked_fields
 FILE = "SKILL.md"
 PREFIX = "skillforge-"  # of our keys in `metadata`, where every value must be a string
 FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_NOT_SKILLS = (".git", "node_modules", "site-packages")  # folders whose skills are not the user's
 _KINDS = {"place": int, "extra": dict, "originals": dict}  # of the keys that are no field of a skill
 
 
@@ -87,17 +89,30 @@ def parse(text: str) -> tuple[Skill, int | None]:
                 shown[key] = original
     extra = fields.pop("extra", {}) | front
     if metadata:
-        extra["metadata"] = metadata
+        unshown = extra.get("metadata")
+        extra["metadata"] = unshown | metadata if isinstance(unshown, dict) else metadata
     record = checked_fields({"title": name} | extra | fields | shown)
     record.setdefault("id", name)
     return Skill(**record), place
 
 
 def skill_files_in(path: Path) -> list[Path]:
-    """Of a SKILL.md, one skill's folder, or a folder of those."""
+    """A SKILL.md, or those at any depth of a folder. One that links also lead to counts once."""
     if not path.is_dir():
         return [path]
-    return sorted(path.glob(FILE)) or sorted(path.glob(f"*/{FILE}"))
+    found: dict[Path, Path] = {}
+    visited = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        here = Path(folder)
+        if here.resolve() in visited:
+            subfolders.clear()
+            continue
+        visited.add(here.resolve())
+        subfolders[:] = sorted(name for name in subfolders if name not in _NOT_SKILLS)
+        for name in names:
+            if name.lower() == FILE.lower():
+                found.setdefault((here / name).resolve(), here / name)
+    return sorted(found.values())
 
 
 def read_folder(path: Path) -> list[Skill]:
@@ -115,5 +130,5 @@ def read_folder(path: Path) -> list[Skill]:
         file_of[skill.id] = file
         found.append((sys.maxsize if place is None else place, file, skill))
     if not found:
-        raise UserError(f"{path} has no {FILE} in it or one level down: name a skills file or an Agent Skills folder")
+        raise UserError(f"{path} has no {FILE} at any depth: name a skills file or an Agent Skills folder")
     return [skill for _, _, skill in sorted(found)]
