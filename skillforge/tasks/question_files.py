@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import csv
 import functools
 import itertools
+import json
+import math
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +22,34 @@ from skillforge.errors import UserError
 MAX_BYTES = 2 * 2**30  # of a question file
 MAX_LINE = 16 * 2**20  # characters
 SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
+TYPESET = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ")
 
 # Where each format keeps a field. Letter case, spaces and underscores do not count.
-QUESTION = ("question", "problem", "env_kwargs.question")
+QUESTION = ("question", "problem", "env_kwargs.question", "question.stem", "prompt")
 ANSWER = (
     "golden_answers",
     "final_answer",
     "correct_answer",
     "answers",
     "answer",
+    "answer_key",
+    "answer_index",
     "reward_model.ground_truth.target",
+    "reward_model.ground_truth",
     "env_kwargs.ground_truth.target",
     "env_kwargs.ground_truth",
+    "ground_truth",
+    "solution",
 )
 WRONG = ("incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")
+WRONG += ("distractor_1", "distractor_2", "distractor_3")
+CHOICES = ("choices", "options", "answer_choices", "candidates", "choices.text", "question.choices")
+CHOICE_COLUMN = re.compile(r"[a-z]|(?:choices?|options?)\.?(?:[a-z]|\d+)(?<!choices)(?<!options)|answer[a-h]")
+CONTEXT = ("context", "passage", "body", "article")
+IMAGES = ("image", "images")
 DATASET = ("data_source", "env_kwargs.data_source")
 SPLIT = ("split", "extra_info.split")
-FIELDS = (*QUESTION, *ANSWER, *WRONG, *DATASET, *SPLIT)
+FIELDS = (*QUESTION, *ANSWER, *WRONG, *CHOICES, *DATASET, *SPLIT)
 
 Row = dict[str, Any]
 
@@ -61,13 +79,50 @@ def spelling(name: str) -> str:
     return "".join(letters.split())
 
 
-def field(row: Row, names: Iterable[str]) -> Any:
-    """The value under the first of these names that has one, or None."""
+def named_field(row: Row, names: Iterable[str]) -> tuple[str, Any]:
+    """The first of these names that has a value, and that value. Else "" and None."""
     for name in names:
         value = row.get(spelling(name))
-        if value not in (None, ""):
-            return value
-    return None
+        if value not in (None, "", []):
+            return name, value
+    return "", None
+
+
+def field(row: Row, names: Iterable[str]) -> Any:
+    return named_field(row, names)[1]
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal) and -math.inf < value < math.inf:
+        return plain_number(f"{Decimal(str(value)):f}")  # never as 1e-07
+    if not isinstance(value, str):
+        raise ValueError(f"found {str(value)[:40]} where text belongs: write it in quotes")
+    return one_spelling(value).replace("\r\n", "\n").strip()
+
+
+def one_spelling(text: str) -> str:
+    """Composed accents, straight quotes and plain spaces, whichever way an editor saved them."""
+    return unicodedata.normalize("NFC", text).translate(TYPESET)
+
+
+def plain_number(text: str) -> str:
+    """25 for 025 and 70 for 70.0. Other text stays, and so does 70.000, whose point may mark thousands."""
+    return re.sub(r"^(-?)0*(\d+)(?:\.00?)?$", r"\1\2", text)
+
+
+def as_list(value: Any) -> Any:
+    """The list in a cell, as JSON or as pandas writes it. Any other value stays as it is."""
+    if not isinstance(value, str) or not re.fullmatch(r"\[.*\]", value.strip(), re.DOTALL):
+        return value
+    lacks_commas = re.search(r"""[^,]['"]\s+['"]""", value)  # as NumPy prints it. Python would join the texts
+    for read in [json.loads] if lacks_commas else [json.loads, ast.literal_eval]:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return read(value.strip())
+    return value
 
 
 def flatten(pairs: Iterable[tuple[str, Any]], where: str, prefix: str = "") -> Row:
@@ -133,6 +188,15 @@ def _find_heading(lines: Iterator[str]) -> tuple[int, str]:
     return 1, ""
 
 
+def _delimiter_in(heading: str) -> str:
+    return max(",;\t", key=heading.count)
+
+
+def has_decimal_commas(path: Path) -> bool:
+    """A spreadsheet divides cells by semicolons where the comma is its decimal mark."""
+    return path.suffix.lower() == ".csv" and _delimiter_in(_find_heading(read_lines(path))[1]) == ";"
+
+
 def _has_text(cells: list[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
@@ -140,7 +204,7 @@ def _has_text(cells: list[str]) -> bool:
 def table_rows(path: Path) -> Iterator[tuple[str, Row]]:
     lines = read_lines(path)
     heading_number, heading = _find_heading(lines)
-    delimiter = max(",;\t", key=heading.count)
+    delimiter = _delimiter_in(heading)
     reader = csv.reader(itertools.chain([heading], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     number = heading_number  # of the line on which the current row starts: a quoted cell can span several
     try:
@@ -159,15 +223,24 @@ def table_rows(path: Path) -> Iterator[tuple[str, Row]]:
         raise UserError(f"{path}, line {number}: {error}; mend that row") from None
 
 
+def _records(batch: Any) -> list[Row]:
+    """A 32-bit 0.1 is read as text: as a Python float it would be 0.10000000149."""
+    import pyarrow
+
+    fields = [column.with_type(pyarrow.string()) if column.type == "float" else column for column in batch.schema]
+    return batch.cast(pyarrow.schema(fields)).to_pylist()
+
+
 def parquet_rows(path: Path) -> Iterator[tuple[str, Row]]:
     import pyarrow.parquet
 
-    wanted = {spelling(name).split(".")[0] for name in FIELDS}
+    wanted = {spelling(name).split(".")[0] for name in (*FIELDS, *CONTEXT, *IMAGES)}
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            columns = [name for name in file.schema_arrow.names if spelling(name) in wanted]  # not DeepMath's solutions
+            names = file.schema_arrow.names  # not all are read: DeepMath's solutions are gigabytes
+            columns = [name for name in names if spelling(name) in wanted or CHOICE_COLUMN.fullmatch(spelling(name))]
             batches = file.iter_batches(4096, columns=columns)
-            records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            records = itertools.chain.from_iterable(map(_records, batches))
             for number, record in enumerate(records, 1):
                 yield f"row {number}", flatten(record.items(), f"{path}, row {number}")
     except (pyarrow.ArrowException, OSError) as error:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from skillforge.episodes import Task
 from skillforge.errors import UserError
-from skillforge.tasks.question_files import ANSWER, DATASET, QUESTION, SPLIT, WRONG, Row, field, read_rows
+from skillforge.tasks import question_choices, question_files
+from skillforge.tasks.notation import last_boxed
+from skillforge.tasks.question_choices import Readings
+from skillforge.tasks.question_files import Row, as_list, as_text, field, named_field, plain_number
 
+_MAX_ANSWER_WORDS = 8  # a longer `solution` is working
 MAX_HELD_OUT = 1000  # of a split that has to be taken from the training questions
-TYPESET = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ")
 SPLITS = {"train": "train", "dev": "dev", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 
 
@@ -28,7 +30,8 @@ class Question:
     answers: tuple[str, ...]  # any one of them is right
     dataset: str
     split: str = "train"
-    wrong: tuple[str, ...] = ()  # the other choices of a multiple-choice question
+    wrong: tuple[str, ...] = ()  # the other choices, where a file gives them apart from the right one, as GPQA does
+    choices: tuple[str, ...] = ()  # where a file lists them all. `text` then ends in them, and `answers` has the letter
 
     def key(self) -> str:
         """Equal for two copies of a question, though one was lower-cased or given a question mark."""
@@ -41,17 +44,28 @@ class Question:
         return f"{self.dataset}/{digest(content)}"
 
 
-class Questions:
-    """The questions of some files, by task id and by split."""
+def _whole(question: Question) -> str:
+    if not question.wrong:
+        return question.text
+    return f"{question.text}\n\nChoose from: {'; '.join(sorted({question.answers[-1], *question.wrong}))}"
 
-    def __init__(self, paths: Iterable[Path], test_only: Callable[[str], Any] = lambda dataset: False) -> None:
+
+class Questions:
+    """The questions of some files, by task id and by split.
+
+    `problems` are solved from the row alone, with nothing to search. They are posed with their passage, if any.
+    """
+
+    def __init__(
+        self, paths: Iterable[Path], test_only: Callable[[str], Any] = lambda dataset: False, problems: bool = False
+    ) -> None:
         found = []
         for path in paths:
-            found += read_questions(path, test_only)
+            found += read_questions(path, test_only, problems)
         found = divide(found)
         self.by_id = {question.id(): question for question in sorted(found, key=repr)}
 
-    def tasks(self, split: str, goal: Callable[[Question], str] = lambda question: question.text) -> list[Task]:
+    def tasks(self, split: str, goal: Callable[[Question], str] = _whole) -> list[Task]:
         if split not in ("train", "valid", "test", "all"):
             raise UserError(f"there is no split {split!r}: choose train, valid, test or all")
         tasks = []
@@ -107,19 +121,75 @@ def hold_out(keys: set[str], tenth: int) -> set[str]:
     return set(chosen[:most])
 
 
-def read_questions(path: Path, test_only: Callable[[str], Any]) -> list[Question]:
+def read_questions(path: Path, test_only: Callable[[str], Any], problems: bool = False) -> list[Question]:
     dataset, split = read_name(path)
-    questions = []
-    for place, row in read_rows(path):
-        try:
-            name = as_text(field(row, DATASET)) or dataset
-            default_split = "test" if test_only(name) else split
-            questions.append(read_question(row, name, default_split))
-        except ValueError as error:
-            raise UserError(f"{path}, {place}: {error}") from None
-    if not questions:
+    decimal_commas = problems and question_files.has_decimal_commas(path)
+    read = []
+    for place, row in question_files.read_rows(path):
+        with _naming(path, place):
+            name = as_text(field(row, question_files.DATASET)) or dataset
+            question = read_question(row, name, "test" if test_only(name) else split)
+            if problems:
+                question = _as_problem(question, row, decimal_commas)
+            read.append((place, question, *_read_choice(question, row)))
+    if not read:
         raise UserError(f"{path} holds no questions: add some, or remove the file")
+
+    all_readings = [found for _, question, _, found in read if question.choices]
+    fitting = {way for way in ("label", "text", "place") if all(way in found for found in all_readings)}
+    questions = []
+    for place, question, column, found in read:
+        if question.choices:
+            with _naming(path, place):
+                right = question_choices.right_place(found, fitting, column)
+            question = replace(question, answers=question_choices.ways_to_choose(question.choices, right))
+        questions.append(question)
     return questions
+
+
+@contextmanager
+def _naming(path: Path, place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{path}, {place}: {error}") from None
+
+
+def _read_choice(question: Question, row: Row) -> tuple[str, Readings]:
+    """The answer's column, and the choices that it may name."""
+    if not question.choices:
+        return "", {}
+    column, value = named_field(row, ["answer_index", *question_files.ANSWER])
+    if len({plain_number(answer) for answer in question.answers}) > 1 and not isinstance(value, bool):
+        raise ValueError(f"`{column}` names several of the `choices`: only one can be right")
+    answer = question.answers[-1] if isinstance(value, list) else as_text(value)
+    choices = question_choices.read_choices(row, answer)
+    return column, question_choices.readings(answer, choices, is_index=column == "answer_index")
+
+
+def _as_problem(question: Question, row: Row, decimal_commas: bool) -> Question:
+    column, value = named_field(row, question_files.ANSWER)
+    numbers = {plain_number(answer) for answer in question.answers if re.fullmatch(r"-?[\d.]+", answer)}
+    if isinstance(value, list) and len(numbers) > 1 and column in ("answer", "final_answer"):
+        raise ValueError(
+            f'`{column}` lists numbers: write "2, 5" if all are needed, or call it `answers` if any will do'
+        )
+    if decimal_commas and not question.choices:
+        question = replace(question, answers=tuple(map(_with_decimal_point, question.answers)))
+    column, context = named_field(row, question_files.CONTEXT)
+    if not isinstance(context, str | None):
+        raise ValueError(f"`{column}` is not text, and cannot be posed: make it one text, or remove it")
+    if as_text(context) in question.text:
+        return question
+    return replace(question, text=f"{as_text(context)}\n\n{question.text}")
+
+
+def _with_decimal_point(answer: str) -> str:
+    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", answer):
+        raise ValueError(f"{answer} may be thousands or a decimal: drop the mark, or add a 0 after the decimals")
+    if re.fullmatch(r"-?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]\d+| \D+|%)?|-?\d{1,3}(\.\d{3}){2,}", answer):
+        return answer.replace(".", "").replace(",", ".")
+    return answer
 
 
 def read_name(path: Path) -> tuple[str, str]:
@@ -139,50 +209,65 @@ def read_name(path: Path) -> tuple[str, str]:
 
 
 def read_question(row: Row, dataset: str, split: str) -> Question:
-    text = as_text(field(row, QUESTION))
-    answers = as_answers(field(row, ANSWER))
+    """If it has `choices`, its answer is still as the file wrote it: only the whole file says what that means."""
+    text = _question_text(field(row, question_files.QUESTION))
+    column, value = named_field(row, question_files.ANSWER)
+    answers = as_answers(value)
     if not text:
         raise ValueError("the question is missing or empty: put it under `question`")
     if not answers:
         raise ValueError("the answer is missing or empty: put it under `answer`")
-    named = as_text(field(row, SPLIT)).lower() or split
+    if column == "solution" and answers[-1] == as_text(value) and len(answers[-1].split()) > _MAX_ANSWER_WORDS:
+        raise ValueError("the `solution` has no \\boxed{} and no ####: put its result under `answer`")
+    if field(row, question_files.IMAGES) or "image.bytes" in row:
+        raise ValueError("it has an `image`, which the model cannot be shown: remove the row")
+    named = as_text(field(row, question_files.SPLIT)).lower() or split
     if named not in SPLITS:
         raise ValueError(f"there is no split {named!r}: write train, valid or test")
-    choices = [as_text(field(row, [name])) for name in WRONG]
-    wrong = tuple(choice for choice in choices if choice)
+    others = [as_text(field(row, [name])) for name in question_files.WRONG]
+    wrong = tuple(choice for choice in others if choice)
+    choices = tuple(question_choices.read_choices(row, answers[0]).values())
+    if choices:
+        return Question(question_choices.with_choices(text, choices), answers, dataset, SPLITS[named], choices=choices)
     return Question(text, answers, dataset, SPLITS[named], wrong)
 
 
-def as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    if type(value) in (int, float) and -math.inf < value < math.inf:
-        return plain_number(str(value))
-    if not isinstance(value, str):
-        raise ValueError(f"found {str(value)[:40]} where text belongs: write it in quotes")
-    return one_spelling(value).replace("\r\n", "\n").strip()
-
-
-def one_spelling(text: str) -> str:
-    """Composed accents, straight quotes and plain spaces, whichever way an editor saved them."""
-    return unicodedata.normalize("NFC", text).translate(TYPESET)
+def _question_text(value: Any) -> str:
+    """A text, or verl's chat messages. Their roles are named only if an assistant speaks among them."""
+    messages = as_list(value)
+    if not isinstance(messages, list) or not all(isinstance(entry, dict) and "content" in entry for entry in messages):
+        return as_text(value)
+    is_dialogue = any(message.get("role") == "assistant" for message in messages)
+    paragraphs = []
+    for message in messages:
+        parts = message["content"] if isinstance(message["content"], list) else [message["content"]]
+        texts = [as_text(part.get("text") or part if isinstance(part, dict) else part) for part in parts]
+        speaker = f"{message.get('role')}: " if is_dialogue else ""
+        paragraphs.append(speaker + "\n".join(texts))
+    return "\n\n".join(paragraphs).strip()
 
 
 def as_answers(value: Any) -> tuple[str, ...]:
     if isinstance(value, str) and re.fullmatch(r"""\[\s*["'].*["']\s*\]""", value.strip(), re.DOTALL):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise ValueError(f'cannot read the answers {value[:40]}: write a list as ["one", "two"]') from None
+        value = as_list(value)  # but [1, 2] is an interval
+        if isinstance(value, str):
+            raise ValueError(f'cannot read the answers {value[:40]}: write a list as ["one", "two"]')
+    if isinstance(value, bool):
+        return ("yes", "true") if value else ("no", "false")
     answers = value if isinstance(value, list) else [value]
     forms = []
     for answer in answers:
-        written = as_text(answer)
+        written = _result_of(as_text(answer))
         if written:
             forms += [plain_number(written), written]
     return tuple(dict.fromkeys(forms))  # each once, in order
 
 
-def plain_number(text: str) -> str:
-    """25 for 025 and 70 for 70.0. Other text stays, and so does 70.000, whose point may mark thousands."""
-    return re.sub(r"^(-?)0*(\d+)(?:\.00?)?$", r"\1\2", text)
+def _result_of(working: str) -> str:
+    """What follows GSM8K's ####, or stands in MATH's last box. Any other text is its own result."""
+    _, marks, ending = working.rpartition("####")
+    result, _, rest = ending.strip().partition("\n")
+    if marks and (not rest or rest.lstrip().startswith("The answer is")):
+        working = result.strip()
+    braced = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", working.replace(r"\fbox", r"\boxed"))
+    return last_boxed(braced) or working

@@ -1,4 +1,4 @@
-"""Reasoning: one turn and a boxed answer, on AIME, DeepMath and GPQA files."""
+"""Reasoning: one turn and a boxed answer, on files of problems such as GSM8K, MATH, AIME, MMLU and GPQA."""
 
 from __future__ import annotations
 
@@ -8,61 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import math_verify
-
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Step, Task
 from skillforge.errors import UserError
 from skillforge.replies import after_thinking
+from skillforge.tasks.math_answers import as_word, is_right
+from skillforge.tasks.notation import last_boxed, tidy, unwrapped
+from skillforge.tasks.question_choices import ways_to_choose, with_choices
 from skillforge.tasks.question_files import SUFFIXES, find_files
 from skillforge.tasks.questions import Question, Questions
 
 GET_DATA = "hf download zwhe99/DeepMath-103K --repo-type dataset --local-dir data/reasoning/deepmath"
 TEST_ONLY = re.compile(r"(?<![a-z])(aime|gpqa)(?![a-z])", re.IGNORECASE)  # their only split is often called "train"
-LETTERS = "ABCD"
-WORDS = ("yes", "no", "true", "false")
-
-
-def last_boxed(text: str) -> str | None:
-    """What the last \\boxed{...} holds. None if there is none, or it is empty or never closed."""
-    openings = list(re.finditer(r"\\boxed\s*\{", text))
-    if not openings:
-        return None
-    inside = text[openings[-1].end() :]
-    depth = 1
-    for mark in re.finditer(r"\\.|[{}]", inside):  # an escaped brace opens and closes nothing
-        if mark[0] == "{":
-            depth += 1
-        elif mark[0] == "}":
-            depth -= 1
-        if depth == 0:
-            return inside[: mark.start()].strip() or None
-    return None
 
 
 def _boxed(answer: str) -> str:
     return "\\boxed{" + answer + "}"
-
-
-def _without_dollars(text: str) -> str:
-    return re.sub(r"^\$+(.*?)\$+$", r"\1", text)
-
-
-def as_word(answer: str) -> str:
-    """`b` for \\text{(B)}, and `yes` for Yes."""
-    return re.sub(r"\\(text|math)[a-z]*|[\s{}().$]", "", answer).lower()
-
-
-def is_right(answer: str, gold: str) -> bool:
-    if as_word(gold) in WORDS:  # math-verify would read a word as a product of letters
-        return as_word(answer) == as_word(gold)
-    gold = _without_dollars(gold)
-    answer = _without_dollars(answer)
-    if "".join(answer.split()) == "".join(gold.split()):  # also for notation that math-verify cannot read
-        return True
-    parsed_gold = math_verify.parse(_boxed(gold))
-    parsed_answer = math_verify.parse(_boxed(answer))
-    return math_verify.verify(parsed_gold, parsed_answer)
 
 
 def choices(question: Question) -> list[str]:
@@ -73,10 +34,7 @@ def choices(question: Question) -> list[str]:
 
 
 def goal(question: Question) -> str:
-    if not question.wrong:
-        return question.text
-    listed = [f"{letter}) {text}" for letter, text in zip(LETTERS, choices(question), strict=False)]
-    return "\n".join([question.text, "", *listed])
+    return with_choices(question.text, choices(question)) if question.wrong else question.text
 
 
 @dataclass
@@ -84,7 +42,8 @@ class Problem:
     question: Question
 
     def reset(self) -> Step:
-        return Step("Answer with the letter of your choice." if self.question.wrong else "Give your answer.")
+        has_choices = self.question.wrong or self.question.choices
+        return Step("Answer with the letter of your choice." if has_choices else "Give your answer.")
 
     def step(self, action: str) -> Step:
         answer = last_boxed(action)
@@ -93,9 +52,18 @@ class Problem:
 
     def accepts(self, answer: str, golds: Sequence[str]) -> bool:
         if self.question.wrong:
-            place = choices(self.question).index(golds[-1])
-            return as_word(answer) == LETTERS[place].lower()
-        return any(is_right(answer, gold) for gold in golds)
+            listed = choices(self.question)
+            golds = ways_to_choose(listed, listed.index(golds[-1]))
+        elif not self.question.choices:
+            return any(is_right(answer, gold) for gold in golds)
+        if re.fullmatch("[a-z]", as_word(answer)):
+            return as_word(answer).upper() in golds
+        return _as_choice(answer) in map(_as_choice, golds)
+
+
+def _as_choice(text: str) -> str:
+    """Two choices may be equal in value, or differ only in letter case, so they are compared as they are written."""
+    return re.sub(r"^\(?([A-Z])[).:]", r"\1)", unwrapped(tidy(text))).replace(" ", "")
 
 
 class Reasoning(Benchmark):
@@ -111,7 +79,7 @@ class Reasoning(Benchmark):
         paths = find_files(data, SUFFIXES)
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
-        self.questions = Questions(paths, TEST_ONLY.search)
+        self.questions = Questions(paths, TEST_ONLY.search, problems=True)
         self.settings = {"questions": self.questions.sizes()}
 
     def tasks(self, split: str) -> list[Task]:
@@ -127,10 +95,10 @@ class Reasoning(Benchmark):
     def read_action(self, reply: str, finished: bool = True) -> str | None:
         if not finished and "</think>" not in reply:  # a box in reasoning that was cut off is not yet the answer
             return None
-        answer = last_boxed(after_thinking(reply))
-        if answer is None:
-            return None
-        return _boxed(answer)
+        text = after_thinking(reply)
+        marked = re.search(r"#### *(-?\$?[\d,.]+)$", text)  # as verl's prompts for GSM8K ask
+        answer = last_boxed(text) or (marked[1] if marked else None)
+        return _boxed(answer) if answer else None
 
     def write_action(self, action: str, think: bool) -> str:
         return action

@@ -1,0 +1,146 @@
+"""How answers are written: boxes, numbers, units and words. Each is brought into one spelling, to be compared."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
+_SIGNS = {"\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "。": "."}
+_SIGNS |= {"≤": r"\le ", "≥": r"\ge ", "±": r"\pm ", "、": ","}
+_SPELLINGS = [  # a pattern and what replaces it, in this order
+    (r"\{,\}|,\\!\s*", ","),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\n", " "),
+    (r"\\?\$|[€£¥₹]|(?<!\\)\\[!()\[\]]|\\displaystyle|\\(?:left|right)(?![a-z])", ""),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"√(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
+    (r"\^\s*\{?\\circ\}?|\\degree", "°"),
+    (r"\\%", "%"),
+    (r"\s+", " "),
+    (r"^ ?(?:\\approx|≈)? ?| ?\.? ?$", ""),
+    (rf"^{_TEXT}$", r"\1"),
+    (r"^ ?(-?\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # a mixed number
+]
+_THOUSANDS = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)|[1-9]\d?(?:,\d\d)+,\d{3}"  # the last as in India
+_NUMBER = rf"([-+]?(?:(?:{_THOUSANDS}|\d+)(?:\.\d+)?|\.\d+))"
+_EXPONENT = r"(?:[eE]| ?(?:\\times|\\cdot|x|\*) ?10\^\{?)([-+]?\d{1,3})(?!\d)\}?"
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve"
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"千": 10**3, "万": 10**4, "亿": 10**8, "億": 10**8}
+_UNITS = {"meter": "m", "metre": "m", "centimeter": "cm", "millimeter": "mm", "kilometer": "km", "mile": "mi"}
+_UNITS |= {"gram": "g", "kilogram": "kg", "pound": "lb", "liter": "L", "litre": "L", "inch": "in", "inches": "in"}
+_UNITS |= {"foot": "ft", "feet": "ft", "second": "s", "minute": "min", "hour": "h", "degree": "°", "percent": "%"}
+_UNIT = r"(?:[%°]|[^\W\d_])(?:[^\W\d_]|[ /%°.]|\^\{?-?\d\}?)*"
+_NO_UNIT = r"\b(?:or|and|not|is|to|than|at|squared|cubed|factorial|[ap]\.?m|[AP]M|BCE?|\w+(?:ths|irds))\b"
+_NO_UNIT += r"|[或不π,]|(?<![\^{-])\d"
+_NAME = r"\b(?!Celsius|Fahrenheit|Kelvin|Joule|Newton|Watt|Volt|Ohm)[A-Z][a-z]{2}"  # as in 12 March
+_FUNCTIONS = r"(?<![a-z])(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|pi)(?![a-z])"
+_PRODUCT = r"[xyz]+|[abc]{2}|mn|pq|uv"  # letters that are more likely multiplied than a word
+
+
+def last_boxed(text: str) -> str | None:
+    """What the last \\boxed{...} holds. None if there is none, or it is empty or never closed."""
+    openings = list(re.finditer(r"\\boxed\s*\{", text))
+    if not openings:
+        return None
+    inside = text[openings[-1].end() :]
+    depth = 1
+    for mark in re.finditer(r"\\.|[{}]", inside):  # an escaped brace opens and closes nothing
+        if mark[0] == "{":
+            depth += 1
+        elif mark[0] == "}":
+            depth -= 1
+        if depth == 0:
+            return inside[: mark.start()].strip() or None
+    return None
+
+
+def tidy(text: str) -> str:
+    """Plain LaTeX, without what only styles it: dollars, spacing, a closing full stop, a \\text{} around it all."""
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)  # NFKC alone would make 52 of 5², and 21/2 of 2½
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS | {"\u2044": "/"}))
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    return text.strip()
+
+
+def unwrapped(text: str) -> str:
+    return re.sub(_TEXT, r"\1", text)
+
+
+def as_compared(text: str) -> str:
+    """A tidied text, without quotes and spaces, except between numbers. Words lose their case and a leading "the"."""
+    text = re.sub(r"""^(?:["'「《]|\*\*)(.*?)\.?(?:["'」》]|\*\*)$""", r"\1", unwrapped(text).strip())
+    if has_words(text) or not re.search(r"[\\^=_/]", text):
+        text = re.sub(r"^the |,(?= \w\w)|(?<=[a-z])\.|(?<=[a-z]{3})-(?=[a-z]{3})", "", text.casefold())
+    text = re.sub(r"(?<=\d)(?:,? |,(?!\d{3}\b))(?=\d)", ";", text)
+    return re.sub(r"_\{(\w)\}", r"_\1", text.replace(" ", ""))
+
+
+def as_number(text: str) -> Decimal | None:
+    """Of 1,200.50, 1e-07, 3 \\times 10^{8}, 2 million or seven."""
+    if text.lower() in _SMALL.split():
+        return Decimal(_SMALL.split().index(text.lower()))
+    number = re.fullmatch(rf"{_NUMBER}(?:{_EXPONENT})? ?({'|'.join(_SCALES)})?", unwrapped(text).strip())
+    if not number:
+        return None
+    value = Decimal(f"{re.sub('[, ]', '', number[1])}e{number[2] or 0}")
+    return value * _SCALES[number[3]] if number[3] else value
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """5 and cm^2, for 5 \\text{ cm}^2. Letters are no unit where they may be variables, or change the number."""
+    amount = rf"{_NUMBER}(?:/\d+|{_EXPONENT})?(?: ?(?:{'|'.join(_SCALES)}))?"
+    spaced = " ".join(re.sub(_TEXT, r" \1", text).split())
+    after_number = re.fullmatch(rf"(?P<value>(?>{amount}))(?P<unit> ?{_UNIT})", spaced)
+    after_formula = re.fullmatch(rf"(?P<value>.*?[^\s=,])(?P<unit> ?(?:[%°]|{_TEXT}(?:\^\{{?\d\}}?)?))", text)
+    found = after_number or after_formula
+    if not found or (found is after_number and not _stands_apart(found["unit"])):
+        return text, ""
+    unit = unwrapped(found["unit"]).strip()
+    names = [name if len(name) < 3 else name.lower() for name in unit.split()]  # but mW is not MW
+    names = [name if len(name) < 3 else _UNITS.get(name, name.removesuffix("s")) for name in names]
+    if unit in ("e", "i", "k") or set(names) & set(_SCALES) or re.search(rf"{_NO_UNIT}|{_NAME}", unit):
+        return text, ""
+    return found["value"], re.sub("[{}.]", "", "".join(_UNITS.get(name, name) for name in names))
+
+
+def _stands_apart(unit: str) -> bool:
+    """5 cats, 5cm and 5° have a unit. 5t, 5 x and 5 pi are products."""
+    after_space = rf" (?!(?:{_PRODUCT}|[a-fi-kn-rt-z]|{_FUNCTIONS})\b)"
+    return bool(re.match(rf"{after_space}|[^ a-zA-Z]|(?:[ckm]m|[km]g|m[lL]|lbs?|ft|mph|st|nd|rd|th)\b", unit))
+
+
+def has_loose_digits(text: str) -> bool:
+    """2 5, a date, a time or a version: math-verify would add, subtract or divide their parts."""
+    dates = r"\d+([-/.:])\d+\1\d+|\d\d?:\d\d(?: ?[apAP]\.?[mM])?|\d+-\d+|\d+_\{?\d+\}?"
+    return bool(re.search(r"(?<![\w^.])\d[\d.]*(?: +|[{)])\d", unwrapped(text)) or re.fullmatch(dates, text))
+
+
+def has_words(text: str) -> bool:
+    """math-verify would multiply their letters, in any order."""
+    bare = re.sub(rf"\\[a-zA-Z]+|{_FUNCTIONS}|\b(?:and|or)\b", "#", text)
+    if re.search(r"[^\W\d_a-zA-Z\u0370-\u03ff]", bare):  # a letter that is neither ASCII nor Greek
+        return True
+    if re.search(r"[\\^=_]", text):
+        return False
+    is_formula = re.search(r"[-+*/(<>#]|^\d", bare)
+    runs = re.findall(r"[^\W\d]{3,}" if is_formula else r"[^\W\d](?:[ .]*\w)+", bare)
+    return any(not re.fullmatch(_PRODUCT, run) for run in runs)
+
+
+def as_exact_latex(text: str) -> str:
+    """For math-verify, which rounds decimals to six places, and reads 2(5) as the mixed number 7."""
+
+    def as_fraction(decimal: re.Match[str]) -> str:
+        numerator, denominator = Decimal(decimal[0]).as_integer_ratio()
+        fraction = rf"\frac{{{numerator}}}{{{denominator}}}"
+        return "{" + fraction + "}" if decimal.string.endswith(("^", "_"), 0, decimal.start()) else fraction
+
+    number = as_number(text)
+    if number is not None:
+        text = f"{number:f}"
+    text = re.sub(r"(?<![\w^.])(\d[\d.]*|\([\d.]+\)) ?(?=\()", r"\1\\cdot", text)
+    text = re.sub(r"(?<![\\a-z])(?=pi\b|(?:sin|cos|tan|log|ln|exp)\()", r"\\", text.replace("**", "^"))
+    return re.sub(r"(?:\d*\.\d+|\d+(?=[eE][-+]\d\d))(?:[eE][-+]\d\d\b)?", as_fraction, text).replace("%", r"\%")
