@@ -225,8 +225,12 @@ MOVED: dict[str, dict[str, str]] = {
     "skillforge.tasks.questions": {
         "skillforge.tasks.question_files": """
             MAX_BYTES MAX_LINE SUFFIXES QUESTION ANSWER WRONG DATASET SPLIT FIELDS Row find_files spelling field
-            flatten read_rows read_lines json_rows table_rows parquet_rows
+            flatten read_rows read_lines json_rows table_rows parquet_rows TYPESET as_text one_spelling plain_number
         """,
+    },
+    "skillforge.tasks.reasoning": {
+        "skillforge.tasks.math_answers": "WORDS",
+        "skillforge.tasks.question_choices": "LETTERS",
     },
     "skillforge.tasks.retrievers": {
         "skillforge.tasks.search.retrievers": """

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from unicodedata import category, normalize
 
 from skillforge import unspaced
-from skillforge.tasks.questions import one_spelling
+from skillforge.tasks.question_files import one_spelling
 
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SIGNED_OR_DIVIDED = re.compile(r"-\d[\d.,/]*|\d[\d,]*[./]\d+")
