@@ -2,20 +2,19 @@
 
 import runpy
 import sys
-from pathlib import Path
+
+from skillforge.hints import SCRIPTS
 
 
 def main() -> None:
-    package = Path(__file__).parent
-    folder = package / "scripts" if (package / "scripts").is_dir() else package.parent
-    scripts = {path.stem: path for path in sorted(folder.glob("*.py"))}
+    scripts = {path.stem: path for path in sorted(SCRIPTS.glob("*.py"))}
     name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else "--help"
     if name not in scripts:
         others = ",".join(script for script in scripts if script != "run")
         print("usage: skillforge run [RECIPE] [flags]")
         print(f"       skillforge {{{others}}} [flags]")
         sys.exit(0 if name in ("-h", "--help") else 2)
-    sys.path.insert(0, str(folder))  # the scripts import one another by name
+    sys.path.insert(0, str(SCRIPTS))  # the scripts import one another by name
     del sys.argv[0]
     runpy.run_path(str(scripts[name]), run_name="__main__")
 

@@ -3,14 +3,16 @@
 import io
 import re
 import runpy
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, make_dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from skillforge import ranks
+from skillforge import hints, ranks
 from skillforge.errors import UserError
 from skillforge.flags import Common, remembered_form
 from skillforge.ranges import check_ranges
@@ -32,21 +34,28 @@ def launch(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's odd character must not end a run in a log file
     args = sys.argv[1:] if args is None else args
+    about = hints.as_typed(about or "")
     try:
         if args and args[0] in others:
             runpy.run_module(others[args[0]].module, run_name="__main__", alter_sys=True)
         elif len(commands) == 1:
             (kind,) = commands
-            commands[kind](_parse(kind, args, about))
+            commands[kind](_parse(kind, args, about, _program()))
         else:
             kind = _choose_command(commands, others, args, about)
-            commands[kind](_parse(kind, args[1:], kind.__doc__, program=f"{sys.argv[0]} {args[0]}"))
+            commands[kind](_parse(kind, args[1:], hints.as_typed(kind.__doc__), f"{_program()} {args[0]}"))
     except UserError as error:
-        if ranks.count() > 1:
-            sys.exit(f"error on rank {ranks.rank()}: {error}")
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        where = f" on rank {ranks.rank()}" if ranks.count() > 1 else ""
+        sys.exit(f"error{where}: {hints.as_typed(' '.join(str(error).split()))}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _program() -> str:
+    """How this script is started, for the usage line."""
+    script = Path(sys.argv[0])
+    is_ours = script.resolve().parent == hints.SCRIPTS.resolve()
+    return shlex.join(hints.command(script.name)) if is_ours else sys.argv[0]
 
 
 def _choose_command(commands: Commands, others: Mapping[str, Elsewhere], args: Sequence[str], about: str | None) -> Any:
@@ -56,7 +65,8 @@ def _choose_command(commands: Commands, others: Mapping[str, Elsewhere], args: S
     if command not in named:
         for name, other in others.items():
             named[name] = make_dataclass(name, [], namespace={"__doc__": other.help})
-        tyro.extras.subcommand_cli_from_dict(named, args=args[:1], description=about)  # lists the commands, and exits
+        # This lists the commands, and exits.
+        tyro.extras.subcommand_cli_from_dict(named, args=args[:1], description=about, prog=_program())
     return named[command]
 
 
