@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from skillforge.errors import UserError
+from skillforge.hints import as_typed
 from skillforge.recipes import catalogue, runner
 from skillforge.recipes.request import read_request
 
@@ -32,12 +33,12 @@ def flag_class_of(script: str) -> type:
 
 def main(words: list[str]) -> None:
     if "--help" in words or "-h" in words:
-        print(catalogue.usage())
+        print(as_typed(catalogue.usage()))
         sys.exit(0)
     try:
         runner.carry_out(read_request(words), Path(__file__).parent, flag_class_of)
     except UserError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {as_typed(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

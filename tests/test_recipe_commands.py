@@ -15,7 +15,7 @@ from helpers import ROOT
 
 import evaluate
 import run
-from skillforge import Library
+from skillforge import Library, hints
 from skillforge.recipes import processes, runner
 from skillforge.recipes.catalogue import RECIPES
 from skillforge.recipes.routing import ONLY_FOR, flag_names
@@ -152,8 +152,8 @@ def test_stages_on_several_gpus_are_started_and_echoed_with_torchrun(commands_of
     assert sft[:4] == ["-m", "torch.distributed.run", "--nproc-per-node", "4"]
     assert ablation[0] == str(ROOT / "ablate.py") and parse(ablation).gpus == 4
     echoed = [shlex.split(line) for line in re.findall(r"^\$ (.*)", capsys.readouterr().out, re.M)]
-    assert echoed[-2] == ["torchrun", *sft[2:6], "train_sft.py", *sft[7:]]
-    assert echoed[-1] == ["python", "ablate.py", *ablation[1:]]
+    assert echoed[-2] == [*hints.command("train_sft.py", torchrun=sft[2:6]), *sft[7:]]
+    assert echoed[-1] == [*hints.command("ablate.py"), *ablation[1:]]
 
 
 def test_a_new_recipe_is_one_record(commands_of, monkeypatch):

@@ -104,7 +104,7 @@ def run_recipe(name, out, capsys, **flags):
     capsys.readouterr()
     run.main([name, *as_args(out=out, **FORM | SIZES | flags)])
     printed = capsys.readouterr().out
-    folders = [Path(shlex.split(line)[-1]).name for line in re.findall(r"^\$ python .*", printed, re.M)]
+    folders = [Path(shlex.split(line)[-1]).name for line in re.findall(r"^\$ .*", printed, re.M)]
     assert stages_with(out, "seed", 3) == set(folders)
     assert "Finished in" in printed
     return folders

@@ -111,7 +111,7 @@ def test_a_recipe_from_the_wheel_survives_sigterm_and_requeueing_offline(site, w
 
     result = subprocess.run(line, capture_output=True, text=True, timeout=900, **installed)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("is already finished") == 3 and "$ python train_grpo.py" in result.stdout
+    assert result.stdout.count("is already finished") == 3 and "skillforge train_grpo" in result.stdout
     assert [row["step"] for row in rows_of(out / "grpo" / "metrics.jsonl")] == list(range(1, 31))
     assert {name: row["n"] for name, row in files.read_json(out / "summary.json").items()} == dict.fromkeys(
         ["warm-up", "sft", "grpo"], 9

@@ -27,7 +27,7 @@ def wants_vllm(flags: SamplerFlags) -> bool:
     installed = find_spec("vllm") is not None
     if flags.sampler == "vllm" and not installed:
         raise UserError(
-            "--sampler vllm: vLLM is not installed; run ./run.sh setup on a GPU, or use --sampler transformers"
+            "--sampler vllm: vLLM is not installed; run `pip install vllm==0.32.0`, or use --sampler transformers"
         )
     device = loading.pick_device(flags.device)
     suits = device.type == "cuda" and loading.pick_dtype(flags.precision, device) == torch.bfloat16

@@ -227,7 +227,7 @@ _USAGE = f"""\
 ./run.sh RECIPE --ablate   one cold start, then variants over several seeds; see ablate.py
 ./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
 ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline
-./run.sh test              set up, then linters, type checker and tests
+./run.sh test              in a checkout: set up, then linters, type checker and tests
 
 A flag goes to the stages whose scripts have it; see docs/recipes.md. --gpus N changes the number of ranks.
 

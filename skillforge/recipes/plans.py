@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import files, hints
 from skillforge.errors import UserError
 from skillforge.recipes.catalogue import BEFORE_CONTESTS, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import Request, has_flag, value_of, words_of
@@ -90,7 +90,7 @@ def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
     rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
     for row in rows:
         stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}"))
-    last_line = f"The skills: forge.py show {out}/grpo"
+    last_line = "The skills: " + shlex.join([*hints.command("forge.py"), "show", f"{out}/grpo"])
     return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo", last_line=last_line)
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from skillforge import hints
 from skillforge.errors import UserError
 from skillforge.library.table import describe_winners
 from skillforge.recipes import processes
@@ -106,13 +107,13 @@ def _run_stage(stage: Stage, out: str, router: Router, scripts: Path) -> None:
     script, *subcommand = stage.script.split()
     arguments = [*subcommand, *router.arguments(stage), "--out", f"{out}/{stage.folder}"]
 
-    shown = ["python"]
+    shown = hints.command(script)
     launcher = []
     gpus = router.request.gpus
     if gpus > 1 and script != "ablate.py":  # which starts torchrun itself
         options = ["--nproc-per-node", str(gpus), "--shutdown-timeout", str(_SECONDS_TO_SAVE)]
-        shown = ["torchrun", *options]
+        shown = hints.command(script, torchrun=options)
         launcher = ["-m", "torch.distributed.run", *options]
 
-    print(f"\n$ {shlex.join([*shown, script, *arguments])}")
+    print(f"\n$ {shlex.join([*shown, *arguments])}")
     processes.run([*launcher, str(scripts / script), *arguments])
