@@ -12,6 +12,7 @@ LETTER = regex.compile(rf"(?=\p{{L}})[{_SCRIPTS}]\p{{M}}*")  # with its vowel an
 RUN = regex.compile(rf"(?:{LETTER.pattern})+")
 NEGATION = regex.compile("[不别別勿没沒无無莫禁避]|ない|ません|ずに|るな|않|없|못|금지|[안마말]|ไม่|อย่า|ห้าม")
 COLON = "\uff1a"
+COLONS = (":", COLON)
 STOPS = "。\uff01\uff1f"  # they end a sentence, and no space follows
 LABELS = {  # a teacher that answers in the tasks' language may translate the labels too
     **dict.fromkeys(["标题", "標題", "タイトル", "제목", "หัวข้อ"], "title"),

@@ -52,7 +52,7 @@ def read_flaw(answer: Reply) -> str:
     sentence, *rest = re.split(rf"(?<=[.!?])\s|(?<=[{unspaced.STOPS}])|\n", answer.text, maxsplit=1)
     if not (answer.finished or rest or sentence.endswith((".", "!", "?"))):
         raise ValueError("it was cut off")
-    only_announces = sentence.rstrip("* ").endswith((":", unspaced.COLON))
+    only_announces = sentence.rstrip("* ").endswith(unspaced.COLONS)
     if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or only_announces:
         raise ValueError("it names no flaw")
     if len(sentence) > teacher.MAX_CHARACTERS:

@@ -16,11 +16,9 @@ from skillforge.text import terms, words
 
 LABELS = {"title": "title", "rule": "principle", "principle": "principle"}
 LABELS |= {"when": "when_to_apply", "when to apply": "when_to_apply"} | unspaced.LABELS
-_COLONS = (":", unspaced.COLON)
 LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*[:{unspaced.COLON}][*_ ]*(.*)$", re.IGNORECASE)
 _ANY_LABEL = re.compile(rf"\W*\w+(?: \w+)?\W*:|\W*\w{{1,4}}\W*{unspaced.COLON}")
 _LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|step \d+\W)\s", re.IGNORECASE)
-_JSON = re.compile(r"(```\w*\s*)?\{")
 _FILLER = frozenset({"agent", "should", "must", "always", "you", "to", "be", "sure", "make", "then", "every", "please"})
 _NEGATIONS = frozenset({"not", "no", "never", "avoid", "t"})  # "t" is what `words` leaves of n't
 MIN_WORDS = 3  # of a usable principle
@@ -88,7 +86,6 @@ def answer_in(reply: Reply) -> str:
 
 
 def _lines_of(text: str) -> list[str]:
-    """A JSON object in the text is read as labelled lines."""
     lines = as_labelled_lines(text) if "{" in text else None
     return text.splitlines() if lines is None else [line for line in lines if LABELLED.match(line)]
 
@@ -98,7 +95,7 @@ def _whole_rule(first: str, following: list[str]) -> str:
     lines = [first]
     after_blank = False
     for line in following:
-        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(_COLONS)
+        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(unspaced.COLONS)
         is_item = _LIST_ITEM.match(line)
         if not words(line):
             after_blank = True
@@ -114,7 +111,8 @@ def read_skill(reply: Reply) -> dict[str, str]:
     """The fields in a reply: JSON, labelled lines, or just a sentence. Raises ValueError with what is wrong."""
     text = answer_in(reply)
     # A server's chat template may open <think> itself. Reasoning that is then cut off has no tag, only a prose opening.
-    if not (reply.finished or "</think>" in reply.text or LABELLED.match(text.split("\n")[0]) or _JSON.match(text)):
+    opens_an_answer = LABELLED.match(text.split("\n")[0]) or text.startswith(("{", "```"))
+    if not (reply.finished or "</think>" in reply.text or opens_an_answer):
         raise ValueError("it was cut off before its answer")
     lines = _lines_of(text)
     fields: dict[str, str] = {}
@@ -124,19 +122,19 @@ def read_skill(reply: Reply) -> dict[str, str]:
         if labelled and LABELS[labelled[1].lower()] not in fields:
             name = LABELS[labelled[1].lower()]
             fields[name] = _whole_rule(labelled[2], lines[number:]) if name == "principle" else labelled[2]
-        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(_COLONS):
+        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(unspaced.COLONS):
             prose = _whole_rule(line, lines[number:])
     rule = fields.get("principle") or prose
-    if not reply.finished and text.endswith(rule.rpartition("\n")[2]):  # cut off: keep its whole sentences
+    if not reply.finished and text.endswith(rule.rpartition("\n")[2]):  # cut off: keep only what is whole
         sentence_ends = [end.end() for end in re.finditer(rf"(?m)(?<!^\d)\.(?!\d)|[{unspaced.STOPS}]", rule)]
         rule = rule[: max(sentence_ends, default=0)]
-    if not reply.finished:  # nor is half a title or condition one
-        fields = {name: value for name, value in fields.items() if not text.endswith(value)}
+    fields = {name: value for name, value in fields.items() if reply.finished or not text.endswith(value)}
     fields["principle"] = rule
     fields = {name: value.strip(' \t"`*-') for name, value in fields.items()}
 
     principle = fields["principle"]
-    if len(words(principle)) < MIN_WORDS or principle.startswith(("{", "[", "<")) or principle.endswith(_COLONS):
+    is_fragment = principle.startswith(("{", "[", "<")) or principle.endswith(unspaced.COLONS)
+    if len(words(principle)) < MIN_WORDS or is_fragment:
         raise ValueError("it holds no rule")
     if max(map(len, fields.values())) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS} characters")

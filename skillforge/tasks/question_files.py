@@ -41,8 +41,14 @@ ANSWER = (
     "ground_truth",
     "solution",
 )
-WRONG = ("incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")
-WRONG += ("distractor_1", "distractor_2", "distractor_3")
+WRONG = (
+    "incorrect_answer_1",
+    "incorrect_answer_2",
+    "incorrect_answer_3",
+    "distractor_1",
+    "distractor_2",
+    "distractor_3",
+)
 CHOICES = ("choices", "options", "answer_choices", "candidates", "choices.text", "question.choices")
 CHOICE_COLUMN = re.compile(r"[a-z]|(?:choices?|options?)\.?(?:[a-z]|\d+)(?<!choices)(?<!options)|answer[a-h]")
 CONTEXT = ("context", "passage", "body", "article")
@@ -119,9 +125,10 @@ def as_list(value: Any) -> Any:
     if not isinstance(value, str) or not re.fullmatch(r"\[.*\]", value.strip(), re.DOTALL):
         return value
     lacks_commas = re.search(r"""[^,]['"]\s+['"]""", value)  # as NumPy prints it. Python would join the texts
-    for read in [json.loads] if lacks_commas else [json.loads, ast.literal_eval]:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return read(value.strip())
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        return value if lacks_commas else ast.literal_eval(value.strip())
     return value
 
 
