@@ -5,9 +5,10 @@ import unicodedata
 
 import pytest
 
-from skillforge import Library, Reply, Skill, Task
+from skillforge import Episode, Library, Reply, Skill, Task, Turn
 from skillforge.formats.labels import read_flaw
 from skillforge.library import teacher
+from skillforge.sesa.posing import rule_fault
 from skillforge.tasks.search.answers import exact_match, f1
 from skillforge.tasks.search.passages import chunk
 from skillforge.tasks.search.retrievers import LocalIndex
@@ -89,6 +90,13 @@ def test_a_vowel_mark_does_not_split_a_word():
 )
 def test_search_answers(gold, right, wrong):
     assert exact_match(right, [gold]) and not exact_match(wrong, [gold])
+
+
+@pytest.mark.parametrize(("target", "fault"), [("曹雪芹", None), ("红楼梦", "leaks_answer")])
+def test_a_posed_question_is_long_enough_and_can_give_its_answer_away(target, fault):
+    actions = ["<search>红楼梦</search>", "<question>清代小说红楼梦的作者是谁？</question>"]
+    episode = Episode(Task("", ""), [], [Turn("", action, action) for action in actions])
+    assert rule_fault(episode, target) == fault
 
 
 def test_part_of_an_answer_earns_part_of_the_score():

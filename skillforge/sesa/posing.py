@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from skillforge import unspaced
 from skillforge.episodes import Episode, Step, Task
 from skillforge.replies import after_thinking
 from skillforge.tasks.questions import digest
@@ -75,7 +76,7 @@ def rule_fault(episode: Episode, target: str, min_searches: int = 1) -> str | No
 
     broken = {
         "no_question": not text,
-        "too_short": len(text.split()) < MIN_WORDS,
+        "too_short": len(unspaced.LETTER.sub(r" \g<0> ", text).split()) < MIN_WORDS,
         "too_long": len(text) > MAX_CHARACTERS,
         "leaks_answer": spelled(target) in spelled(text) or f" {normalise(target)} " in f" {normalise(text)} ",
         "no_search": not queries,
