@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from skillforge import unspaced
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
 from skillforge.library import teacher
@@ -47,10 +48,11 @@ def read_category(answer: Reply) -> str:
 
 def read_flaw(answer: Reply) -> str:
     """The first sentence, if it is whole and says something."""
-    sentence, *rest = re.split(r"(?<=[.!?])\s|\n", answer.text, maxsplit=1)
+    sentence, *rest = re.split(rf"(?<=[.!?])\s|(?<=[{unspaced.STOPS}])|\n", answer.text, maxsplit=1)
     if not (answer.finished or rest or sentence.endswith((".", "!", "?"))):
         raise ValueError("it was cut off")
-    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or sentence.rstrip("* ").endswith(":"):
+    only_announces = sentence.rstrip("* ").endswith(unspaced.COLONS)
+    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or only_announces:
         raise ValueError("it names no flaw")
     if len(sentence) > teacher.MAX_CHARACTERS:
         raise ValueError(f"it is over {teacher.MAX_CHARACTERS} characters")
@@ -80,6 +82,9 @@ def case_against(skill: Skill, environment: str, episodes: Sequence[Episode]) ->
 
 def read_label(read: Callable[[Reply], str], reply: Reply) -> Record:
     answer = Reply(teacher.answer_in(reply), finished=reply.finished)
+    openings = tuple(opening for _, opening, _ in QUESTIONS.values())
+    if not (reply.finished or "</think>" in reply.text or answer.text.startswith(openings)):
+        raise ValueError("it was cut off before its answer")  # a server's chat template may have opened <think>
     return {"outcome": "usable", "label": read(answer)}
 
 
