@@ -238,8 +238,9 @@ def test_eviction_spares_seeds_and_the_cap_takes_the_lowest_net_score():
         card.uses, card.successes, card.extra = uses, successes, {"distilled": card.id != "s1"}
     cards.evict(bank, cards.CardRules(), 1)
     assert [card.id for card in bank.live()] == ["s1", "s3", "s4", "s5"]
-    cards.evict(bank, cards.CardRules(cap=2), 1)
-    assert [card.id for card in bank.live()] == ["s4", "s5"]
+    for cap, kept in (3, ["s1", "s4", "s5"]), (2, ["s1", "s5"]), (0, ["s1"]):
+        cards.evict(bank, cards.CardRules(cap=cap), 1)
+        assert [card.id for card in bank.live()] == kept
 
 
 def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(tiny):

@@ -54,7 +54,7 @@ class CardRules(TeacherFlags):
     evict_uses: AtLeastZero = 3
     """From this many uses, a card that is no seed leaves if it hurt more often than it helped."""
     cap: AtLeastZero = 800
-    """With more live cards than this, those that helped least are retired."""
+    """With more live cards than this, the distilled ones that helped least are retired. Seed cards stay."""
 
 
 @dataclass
@@ -171,10 +171,15 @@ def net_score(card: Skill) -> int:
     return 2 * card.successes - card.uses
 
 
+def _distilled(bank: Library) -> list[Skill]:
+    return [card for card in bank.live() if card.extra.get("distilled")]
+
+
 def evict(bank: Library, rules: CardRules, step: int) -> None:
-    for card in bank.live():
-        if card.extra.get("distilled") and card.uses >= rules.evict_uses and net_score(card) < 0:
+    """Seed cards stay, even if they alone are over the cap."""
+    for card in _distilled(bank):
+        if card.uses >= rules.evict_uses and net_score(card) < 0:
             bank.move(card, "retired", step, "hurt more than helped")
     excess = max(0, len(bank.live()) - rules.cap)
-    for card in sorted(bank.live(), key=net_score)[:excess]:
+    for card in sorted(_distilled(bank), key=net_score)[:excess]:
         bank.move(card, "retired", step, "cap")
