@@ -15,9 +15,9 @@ from helpers import ROOT
 
 import evaluate
 import run
-from skillforge import Library
+from skillforge import Library, files, saved
 from skillforge.recipes import processes, runner
-from skillforge.recipes.catalogue import RECIPES
+from skillforge.recipes.catalogue import LARGER_MODEL, MIDDLE_MODEL, RECIPES, SMALL_MODEL
 from skillforge.recipes.routing import ONLY_FOR, flag_names
 
 TESTS = {"test-warm-up", "test-sft", "test-grpo"}
@@ -157,13 +157,44 @@ def test_stages_on_several_gpus_are_started_and_echoed_with_torchrun(commands_of
 
 
 def test_a_new_recipe_is_one_record(commands_of, monkeypatch):
-    mine = replace(RECIPES["alfworld-cpu"], grpo="--teacher large", other_models=("large",))
+    mine = replace(RECIPES["alfworld-cpu"], grpo="--teacher large", other_models=("own",))
     monkeypatch.setitem(RECIPES, "mine", mine)
     assert stages_in(commands_of("mine"))["grpo"].teacher == "large"
-    policy, teacher, download, play = commands_of("setup mine --data games")
-    assert (policy[-1], teacher[-1]) == (mine.model, "large")
+    policy, teacher, own, download, play = commands_of("setup mine --data games")
+    assert (policy[-1], teacher[-1], own[-1]) == (mine.model, "large", "own")
     assert download[1:] == ["download", "alfworld", "--data", "games"]
     assert play[1:] == ["play", "--env", "alfworld", "--data", "games"]
+
+
+def fetched(commands):
+    """The chat models and the embedders."""
+    models = [command[2:] for command in commands if command[0] == "-c"]
+    return [[name for loader, name in models if loader == kind] for kind in ("AutoModelForCausalLM", "AutoModel")]
+
+
+@pytest.mark.parametrize(
+    ("line", "models", "embedders"),
+    [
+        ("smithy", [SMALL_MODEL, MIDDLE_MODEL], []),
+        ("alfworld-forge", [SMALL_MODEL, LARGER_MODEL], []),
+        ("selfplay-search", ["Qwen/Qwen3-4B"], ["intfloat/e5-base-v2"]),
+        ("selfplay-search --embedder None --teacher policy", ["Qwen/Qwen3-4B"], []),
+        ("curator-reasoning", ["Qwen/Qwen3-8B"], ["sentence-transformers/all-MiniLM-L6-v2"]),
+        ("curator-reasoning --groups type", ["Qwen/Qwen3-8B"], []),
+        ("selfplay --model a/b", ["a/b", SMALL_MODEL], []),  # which is still the teacher
+        ("smithy --teacher http://127.0.0.1:1/v1 --embedder=a/e", [SMALL_MODEL], ["a/e"]),
+        ("curator --executor a/x --judge a/j --curator a/c", [SMALL_MODEL, "a/x", "a/j", "a/c"], []),
+        ("search-cpu --ablate --variants forge 'own=--embedder a/e --teacher a/t'", [SMALL_MODEL, "a/t"], ["a/e"]),
+    ],
+)
+def test_setup_fetches_each_model_that_a_stage_loads_once(commands_of, line, models, embedders):
+    assert fetched(commands_of(f"setup {line}")) == [models, embedders]
+
+
+def test_setup_fetches_the_base_and_the_embedder_of_a_trained_adapter(commands_of, tmp_path):
+    files.write_json(tmp_path / "mine/adapter_config.json", {"base_model_name_or_path": "a/base"})
+    files.write_json(tmp_path / "mine" / saved.NOTE, {"format": saved.FORMAT, "form": {"embedder": "a/e"}})
+    assert fetched(commands_of("setup alfworld --model mine")) == [["a/base"], ["a/e"]]
 
 
 def test_the_runner_loads_neither_torch_nor_another_methods_script(tmp_path):

@@ -20,7 +20,7 @@ class Recipe:
     """Each evaluate.py at the end."""
     gpus: int = 1
     other_models: tuple[str, ...] = ()
-    """For `./run.sh setup` to fetch too, such as a teacher."""
+    """Chat models that no flag names, such as one that your environment loads, for `./run.sh setup` to fetch too."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,6 @@ RECIPES: dict[str, Recipe] = {
     "smithy": SkillForge(
         about="SkillForge in a small built-in world, on a CPU",
         model=SMALL_MODEL,
-        other_models=(MIDDLE_MODEL,),
         shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
         warm_up="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
         pre_retire="--episodes 240",
@@ -90,7 +89,6 @@ RECIPES: dict[str, Recipe] = {
     "alfworld-forge": SkillForge(
         about="Our testbed for forging: ALFWorld in 12 turns, from a model that knows no places, on a CPU",
         model=SMALL_MODEL,
-        other_models=(LARGER_MODEL,),
         shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48 --max-turns 12",
         warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4
             --max-turns 30""",

@@ -28,7 +28,7 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
     router.check_flags([*plan.dry_runs, *plan.stages])
 
     if request.action == "setup":
-        fetch(request, scripts)
+        fetch(router, plan.stages, scripts)
         return
     if request.action == "check":
         _check_gpus(request)
