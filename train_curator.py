@@ -123,7 +123,9 @@ def content_question(visit: Visit) -> str:
 
 
 def r_cnt(stream: Stream, verdicts: dict[str, bool | None]) -> float:
-    return fmean(bool(verdicts.get(content_question(visit))) for visit in curated(stream))
+    """A reply that the judge gave no verdict on is left out."""
+    approvals = [verdicts.get(content_question(visit), False) for visit in curated(stream)]
+    return fmean([approved for approved in approvals if approved is not None] or [0])
 
 
 def reward_terms(stream: Stream, verdicts: dict[str, bool | None] | None, tokens: Tokens) -> dict[str, float]:
@@ -175,6 +177,7 @@ def ask_judge(played: list[Stream], model: Chat, flags: TrainCurator) -> dict[st
     asked = [content_question(visit) for stream in played for visit in curated(stream)]
     questions = [question for question in dict.fromkeys(asked) if question]
     verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), questions)
+    judge.warn_of_missing(verdicts)
     return dict(zip(questions, verdicts, strict=True))
 
 
@@ -210,8 +213,6 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
     train_grpo.warn_of_gap(metrics["gap"], flags)
     if metrics["errors"]:
         ranks.say(f"warning: {metrics['errors']} episodes ended in an error, and were neither scored nor curated")
-    if metrics["unclear_verdicts"]:
-        ranks.say(f"warning: {metrics['unclear_verdicts']} replies of the judge were neither yes nor no: counted as no")
 
 
 def main(flags: TrainCurator) -> None:
@@ -252,6 +253,7 @@ def main(flags: TrainCurator) -> None:
             with meter.phase("play"):
                 played = ranks.spread(partial(play, flags=flags), draw_streams(draw, step, flags))
             groups = into_groups(played, flags.group_size)
+            streams.warn_of_lost_replies(played)
 
             # The four terms of the reward.
             with meter.phase("judge"):

@@ -26,6 +26,7 @@ from skillforge.command_line import launch
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
 from skillforge.flags import settle
+from skillforge.library import news
 from skillforge.library.store import Library
 from skillforge.model import policy
 from skillforge.model.meter import Meter
@@ -153,6 +154,7 @@ def second_opinion(attempts: list[tuple[Question, Episode]], model: Chat | None,
         for question, episode in wrong
     ]
     verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), requests)
+    judge.warn_of_missing(verdicts)
     for (_, episode), verdict in zip(wrong, verdicts, strict=True):
         episode.success = bool(verdict)
 
@@ -237,6 +239,8 @@ def tend_bank(
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
         ranks.say(f"warning: the teacher failed {len(failed)} calls, whose failures stay queued: {failed[0]}")
+    if exchanges:
+        ranks.say(news.describe_replies(exchanges))
     return bank, queue, run.log_cycle(step, bank, known, exchanges)
 
 

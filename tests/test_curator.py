@@ -1,5 +1,6 @@
 """train_curator.py, and the streams of evaluate.py."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,9 @@ def test_the_rollouts_of_a_group_share_their_tasks():
 
 @pytest.fixture
 def writing(monkeypatch):
-    """A tiny model writes no calls, so about half of its replies count as an insert."""
+    """A tiny model writes no calls, so about half of its replies count as an insert. Nor does it end them."""
+    ask_all = chat.ask_all
+    monkeypatch.setattr(chat, "ask_all", lambda *args: [replace(x, finished=True) for x in ask_all(*args)])
 
     def apply(library, reply, step, real=curation.apply):
         return real(library, insert(f"n{step}") if sum(reply.encode()) % 2 == 0 else "", step)

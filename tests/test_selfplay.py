@@ -1,12 +1,12 @@
 """SESA: the filters, the rewards, the memory of cards, and train_selfplay.py."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import SMALL, Scripted, as_args, rows_of, run, weights_of
+from selfplay_on_ranks import FACTS, fluent_reply, reader, recording_roles
 
 import report
 import train_selfplay
@@ -25,7 +25,6 @@ from skillforge.sesa import almanac, cards, demonstrations, posing, supplies
 from skillforge.sesa.posing import Posed, Question
 from skillforge.tasks.search.benchmark import Corpus, Search
 
-FACTS = almanac.draw_facts("main")
 LONG = "Which person is it that the famous painter from the north once hired?"
 SIZES = {"steps": 2, "tasks_per_step": 2, "group_size": 4, "solver_tasks": 6, "max_turns": 3, "lr": 1e-4}
 MEMORY = {"distil_every": 2, "min_queued": 1, "max_distilled": 1, "teacher_tokens": 4}
@@ -93,13 +92,6 @@ def test_the_challengers_reward_at_each_p():
         assert [train_selfplay.challenger_reward(p, flags) for p in rates] == pytest.approx(
             [0, 1, 0.8, 0.6, 0.4, 0.2, 0]
         )
-
-
-def reader(live):
-    """Answers "... that SUBJECT RELATION?" from the passages in its prompt."""
-    asked = " ".join(live.job.task.goal.rstrip("?").split()[-2:])
-    found = re.search(rf"{asked} (\w+)\.", str(live.dialogue.messages))
-    return f"<answer>{found[1] if found else 'nobody'}</answer>"
 
 
 def checked(data, player, *cases, judge=None):
@@ -312,25 +304,7 @@ def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(tiny, tmp_pa
 
 @pytest.fixture
 def fluent(monkeypatch):
-    """The tiny model samples and is trained. What its tokens are taken to say is scripted, and varies with them."""
-    real, seen = ModelPlayer.reply, []
-
-    def meaning(live, luck):
-        goal, first = live.job.task.goal, not live.episode.turns
-        if goal.startswith("The answer is"):
-            fact = next(x for x in FACTS if f"is {x.object}." in goal)
-            question = almanac.question([fact]).text if luck % 4 else "Who?"
-            return f"<search>{fact.subject}</search>" if first else f"<question>{question}</question>"
-        if "without a search" in live.dialogue.step.observation:
-            return reader(live)
-        return f"<search>{goal.split()[-2]}</search>" if first else reader(live) if luck % 2 else "<answer>no</answer>"
-
-    def reply(player, batch, max_tokens):
-        seen.extend((live.job.task.goal, str(live.dialogue.messages)) for live in batch)
-        pairs = zip(batch, real(player, batch, max_tokens), strict=True)
-        return [replace(x, text=meaning(live, sum(x.ids))) for live, x in pairs]
-
-    monkeypatch.setattr(ModelPlayer, "reply", reply)
+    monkeypatch.setattr(ModelPlayer, "reply", fluent_reply(seen := []))
     return seen
 
 
@@ -406,3 +380,20 @@ def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, t
     assert run("train_selfplay.py", *args, ranks=2).stdout.count("no valid question") == 2
     assert [row["posed_no_question"] for row in rows_of(tmp_path / "out/metrics.jsonl")] == [1, 1]
     assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(tiny).keys()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+def test_two_ranks_give_both_roles_the_gradients_of_one(tiny, data, tmp_path, api, fluent, monkeypatch, settings):
+    settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
+    settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 9}  # odd: uneven work
+    run("tests/selfplay_on_ranks.py", *as_args(model=tiny, out=tmp_path / "two", **settings), ranks=2)
+    monkeypatch.setattr(train_selfplay, "load_roles", recording_roles(one := {}))
+    train_selfplay.main(flags_of(tiny, tmp_path / "one", **settings))
+
+    two = torch.load(tmp_path / "two/gradients.pt")
+    for role in "solver", "challenger":
+        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(two[role], one[role], strict=True)]
+        assert len(errors) == 2 and max(errors) < 1e-3, (role, errors)
+    assert max(row[key] for row in rows_of(tmp_path / "two/metrics.jsonl") for key in ("gap", "challenger_gap")) < 1e-3
+    for name in "final/skills.json", "checkpoints/step-000002/state.json":
+        assert files.read_json(tmp_path / "two" / name) == files.read_json(tmp_path / "one" / name)

@@ -111,6 +111,8 @@ def request(failure: Failure) -> str:
 
 def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
     """Raises ValueError with what is wrong."""
+    if not reply.finished:
+        raise ValueError("it was cut off at --teacher-tokens")
     card = {"title": "Lesson"} | teacher.read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
     details = DETAIL.findall(after_thinking(reply.text))
     confusions = [f"Usual confusion: {text.strip()}" for kind, text in details if kind.lower() == "confusion"]

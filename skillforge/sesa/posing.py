@@ -123,6 +123,8 @@ class Posing(Game):
         return super().reply_format(think).replace("answer", "question")
 
     def read_action(self, reply: str, finished: bool = True) -> str | None:
+        if not finished:  # its tags may be drafts, in reasoning that the chat template opened
+            return None
         for kind, text in MOVE.findall(after_thinking(reply)):
             if text.strip():
                 return f"<{kind}>{as_plain(text)}</{kind}>"

@@ -15,7 +15,7 @@ import yaml
 from skillforge.library import skill_folders
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
-from skillforge.replies import after_thinking
+from skillforge.replies import Reply, after_thinking
 
 INSERT = "new_skill_insert"
 UPDATE = "skill_update"
@@ -40,6 +40,11 @@ class Call:
     name: str  # empty if it could not be read
     content: str = ""  # what it wrote
     fault: str | None = None  # why it did not run
+
+
+def final_answer(reply: Reply) -> str:
+    """Nothing if the reply was cut off: all of it may be reasoning, whose opening tag was in the prompt."""
+    return after_thinking(reply.text) if reply.finished else ""
 
 
 def markdown(skill: Skill) -> str:
@@ -103,6 +108,11 @@ def apply(library: Library, reply: str, step: int) -> list[Call]:
         except ValueError as error:
             call.fault = str(error)
     return calls
+
+
+def refuse(reply: str) -> list[Call]:
+    """The calls of a reply that was cut off. None of them runs."""
+    return [Call("", fault="the reply was cut off") for _ in _CALL.findall(after_thinking(reply))]
 
 
 def write_call(name: str, **arguments: str) -> str:

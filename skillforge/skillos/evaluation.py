@@ -42,6 +42,7 @@ def play_streams(
         draw_streams(tasks, flags),
     )
     check_errors(streams.episodes_of(played))
+    streams.warn_of_lost_replies(played)
     return played
 
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from skillforge import ranks
 from skillforge.agent import chat
 from skillforge.replies import Chat, after_thinking
+from skillforge.skillos.curation import final_answer
 from skillforge.stream_flags import JudgeFlags
 
 VERDICT = re.compile(r"\W*(?:(?:verdict|answer)\W+)?(yes|correct|no|not|incorrect)\b", re.IGNORECASE)
@@ -27,9 +29,18 @@ def verdict(reply: str) -> bool | None:
 
 
 def ask(judge: Chat, questions: Sequence[str], flags: JudgeFlags) -> list[bool | None]:
-    """Greedy, so each distinct question is asked once. A failed call ends the run."""
+    """Greedy, so each distinct question is asked once. A failed call ends the run.
+
+    A reply that was cut off is no verdict: a "Yes" at its start may be the first word of its reasoning.
+    """
     distinct = list(dict.fromkeys(questions))
     requests = [f"{question}\nBegin your reply with yes or no." for question in distinct]
     replies = chat.ask_all(judge, "judge", requests, [flags.seed] * len(requests), flags.judge_tokens, 0.0)
-    verdicts = {question: verdict(reply.text) for question, reply in zip(distinct, replies, strict=True)}
+    verdicts = dict(zip(distinct, (verdict(final_answer(reply)) for reply in replies), strict=True))
     return [verdicts[question] for question in questions]
+
+
+def warn_of_missing(verdicts: Sequence[bool | None]) -> None:
+    if None in verdicts:
+        count = f"{verdicts.count(None)} of {len(verdicts)}"
+        ranks.say(f"warning: {count} verdicts were neither yes nor no, or were cut off at --judge-tokens: not used")

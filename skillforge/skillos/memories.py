@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from skillforge.library import teacher
-from skillforge.replies import Reply, after_thinking
+from skillforge.replies import Reply
 from skillforge.skillos import curation
 from skillforge.skillos.streams import Memory, Visit
 from skillforge.text import shorten
@@ -21,30 +21,32 @@ def curator_request(visit: Visit, limit: int) -> str:
 
 
 def curator_edit(visit: Visit) -> None:
-    visit.calls = curation.apply(visit.library, visit.reply.text, visit.number)
+    if visit.reply.finished:
+        visit.calls = curation.apply(visit.library, visit.reply.text, visit.number)
+    else:
+        visit.calls = curation.refuse(visit.reply.text)
 
 
 def lessons_request(visit: Visit, limit: int) -> str:
-    wanted = "what made it work" if visit.won else "how to avoid this failure"
+    wanted = {True: "what made it work", False: "how to avoid this failure", None: "what it shows"}[visit.won]
     form = "Give each as the three lines `Title: ...`, `When: ...` and `Rule: ...`."
     return f"{visit.story()}\n\nWrite up to {MAX_LESSONS} lessons for other tasks, on {wanted}. {form}"
 
 
 def lessons_edit(visit: Visit) -> None:
     """ReasoningBank only ever appends."""
-    parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", after_thinking(visit.reply.text))
+    parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", curation.final_answer(visit.reply))
     parts = parts[1:] or parts  # what comes before the first title is no lesson
     for part in parts[:MAX_LESSONS]:
-        is_whole = visit.reply.finished or part is not parts[-1]
         with suppress(ValueError):
-            lesson = teacher.read_skill(Reply(part, finished=is_whole))
+            lesson = teacher.read_skill(Reply(part))
             visit.library.add(visit.number, "lesson", "active", **{"title": "Lesson"} | lesson)
 
 
 def workflow_request(visit: Visit, limit: int) -> str:
     if visit.won:
         return f"{visit.story()}\n\nWrite the steps that solved this task, as a short workflow for others like it."
-    if not visit.shown:
+    if visit.won is None or not visit.shown:
         return ""
     followed = f"The agent had this workflow:\n{shorten(visit.shown[0].principle, limit)}"
     return f"{visit.story()}\n\n{followed}\n\nWrite it again, so that it avoids this failure."
@@ -53,7 +55,7 @@ def workflow_request(visit: Visit, limit: int) -> str:
 def workflow_edit(visit: Visit) -> None:
     """MemP: a workflow for each solved task, a failure rewrites the top one, and those that keep failing go."""
     library = visit.library
-    text = after_thinking(visit.reply.text)
+    text = curation.final_answer(visit.reply)
     if text and visit.won:
         library.add(visit.number, "workflow", "active", title=visit.episode.task.goal, principle=text)
     elif text:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from skillforge import saved
+from skillforge import ranks, saved
 from skillforge.agent import chat
 from skillforge.agent.rollout import Job, Player, play
 from skillforge.benchmark import Benchmark
@@ -49,13 +49,14 @@ class Visit:
     shown: list[Skill]
     episode: Episode
     attempt: str  # the episode as text
-    won: bool | None  # as far as the memory is told. None: the self-judge's reply was neither yes nor no
+    won: bool | None  # as far as the memory is told. None: the self-judge gave no verdict
     request: str = ""
     reply: Reply = field(default_factory=lambda: Reply(""))
     calls: list[curation.Call] = field(default_factory=list)
 
     def story(self) -> str:
-        return f"{self.attempt}\nResult: {'success' if self.won else 'failure'}"
+        result = {True: "success", False: "failure", None: "unknown"}[self.won]
+        return f"{self.attempt}\nResult: {result}"
 
     def record(self) -> dict[str, Any]:
         faults = [call.fault for call in self.calls if call.fault]
@@ -146,7 +147,8 @@ def play_streams(
         unfinished = [stream for stream in streams if place < len(stream.tasks)]
         visits = attempt_next(benchmark, unfinished, player, flags, self_judge)
         for visit in visits:
-            visit.library.credit([replace(visit.episode, success=bool(visit.won))])
+            if visit.won is not None:
+                visit.library.credit([replace(visit.episode, success=visit.won)])
             visit.request = memory.request(visit, _half_of_the_prompt(flags))
         asking = [visit for visit in visits if visit.request]
         for visit, reply in zip(asking, write(asking), strict=True):
@@ -158,6 +160,15 @@ def play_streams(
 
 def episodes_of(streams: Sequence[Stream]) -> list[Episode]:
     return [visit.episode for stream in streams for visit in stream.visits]
+
+
+def warn_of_lost_replies(streams: Sequence[Stream]) -> None:
+    visits = [visit for stream in streams for visit in stream.visits if visit.episode.error is None]
+    judge.warn_of_missing([visit.won for visit in visits])
+    cut_off = sum(not visit.reply.finished for visit in visits)
+    if cut_off:
+        count = f"{cut_off} of {len(visits)}"
+        ranks.say(f"warning: {count} replies to edit the memory were cut off at --curator-tokens, and changed nothing")
 
 
 def write_repository(stream: Stream, folder: Path) -> None:

@@ -13,6 +13,7 @@ from skillforge.episodes import Task
 from skillforge.errors import UserError
 from skillforge.library import embeddings
 from skillforge.replies import Chat, after_thinking
+from skillforge.skillos.curation import final_answer
 
 WEIGHTS = {"concepts": 5, "skills": 4, "strategies": 3, "pitfalls": 1, "topics": 2}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -73,7 +74,7 @@ def tag(tasks: Sequence[Task], tagger: Chat, cache: Path) -> dict[str, Tags]:
         batch = missing[start : start + TAG_BATCH]
         requests = [REQUEST.format(goal=task.goal) for task in batch]
         replies = chat.ask_all(tagger, "tagger", requests, [0] * len(batch), TAG_TOKENS, 0.0)
-        known |= {task.id: read_tags(reply.text) for task, reply in zip(batch, replies, strict=True)}
+        known |= {task.id: read_tags(final_answer(reply)) for task, reply in zip(batch, replies, strict=True)}
         files.write_jsonl(cache, ({"id": name, "tags": tags} for name, tags in known.items()))
         ranks.say(f"tagged {start + len(batch)} of {len(missing)} problems")
     return {task.id: known[task.id] for task in tasks if known[task.id]}
