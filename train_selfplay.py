@@ -26,7 +26,7 @@ from skillforge.command_line import launch
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
 from skillforge.flags import settle
-from skillforge.library import news
+from skillforge.library import contests, news, trials
 from skillforge.library.store import Library
 from skillforge.model import policy
 from skillforge.model.meter import Meter
@@ -36,6 +36,7 @@ from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
 from skillforge.replies import Chat
 from skillforge.runs import Run
 from skillforge.sesa import cards, logs, posing
+from skillforge.sesa.judging import second_opinion
 from skillforge.sesa.posing import Posed, Question
 from skillforge.sesa.supplies import Waiting, read_targets
 from skillforge.skillos import judge
@@ -143,22 +144,6 @@ def pose(corpus: Corpus, targets: list[str], player: Player, step: int, flags: T
     return posed
 
 
-def second_opinion(attempts: list[tuple[Question, Episode]], model: Chat | None, flags: TrainSelfplay) -> None:
-    """The judge may accept a well-formed answer that is no exact match."""
-    if model is None:
-        return
-    wrong = [(question, episode) for question, episode in attempts if cards.answered(episode) and not episode.success]
-    requests = [
-        f"Question: {question.text}\nReference answer: {question.answer}\n"
-        f"Given answer: {posing.moves(episode, 'answer')[0]}\nDo the two answers mean the same?"
-        for question, episode in wrong
-    ]
-    verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), requests)
-    judge.warn_of_missing(verdicts)
-    for (_, episode), verdict in zip(wrong, verdicts, strict=True):
-        episode.success = bool(verdict)
-
-
 def check_evidence(
     corpus: Corpus, posed: list[Posed], player: Player, judge_chat: Chat | None, step: int, flags: TrainSelfplay
 ) -> None:
@@ -190,11 +175,18 @@ def solve(
     corpus: Corpus, questions: list[Question], bank: Library, player: Player, step: int, flags: TrainSelfplay
 ) -> dict[Question, list[Episode]]:
     """Each question's attempts, without those that ended in an error."""
+    fixtures = contests.Fixtures(bank, flags.top_k, flags) if flags.promotion == "contest" else None
+    rng = random.Random(derive_seed(flags.seed, "contest", step))
     jobs: list[Job] = []
     for question in questions:
-        shown = bank.nearest(question.text, flags.top_k)
-        for _ in range(flags.group_size):
-            jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs))))
+        retrieved = bank.nearest(question.text, flags.top_k)
+        fixture = fixtures.choose(question.task(), retrieved) if fixtures else None
+        prompts: trials.Group = [(retrieved, [])] * flags.group_size
+        if fixture:  # ours: half of the attempts see a new card, and half do not
+            contender, place = fixture
+            prompts = contests.plan_group(retrieved, contender, place, flags.group_size, rng, lift=None)
+        for shown, withheld in prompts:
+            jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))
     episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, flags)
     attempts = {}
     for number, question in enumerate(questions):
@@ -234,11 +226,15 @@ def tend_bank(
 ) -> tuple[Library, list[cards.Failure], dict[str, int]]:
     """Rank 0 does it, and all ranks take its bank and queue."""
     known = len(bank.events)
+    if flags.promotion == "contest":
+        contests.settle(bank, flags, step)
     exchanges = cards.distil(bank, queue, chat, flags, step) if chat else []
     cards.evict(bank, flags, step)
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
         ranks.say(f"warning: the teacher failed {len(failed)} calls, whose failures stay queued: {failed[0]}")
+    for line in news.describe_events(bank, bank.events[known:]):
+        ranks.say(line)
     if exchanges:
         ranks.say(news.describe_replies(exchanges))
     return bank, queue, run.log_cycle(step, bank, known, exchanges)
@@ -313,6 +309,8 @@ def main(flags: TrainSelfplay) -> None:
                 for question, group in attempts.items():
                     cards.credit(bank, group if question in valid else [])
                     cards.enqueue(waiting.queue, question, group, bank, flags.queue_size)
+            if flags.promotion == "contest":
+                contests.measure(bank, attempts.values(), flags)
             metrics: dict[str, Any] = logs.question_figures(posed, rates)
             if remembers and step % flags.distil_every == 0:
                 with meter.phase("distil"):

@@ -40,7 +40,7 @@ class Streaming(Curating):
     outcome: Literal["judged", "true"] = "judged"
     """What the memory is told of a task: a judge's view of the attempt, or the truth. The score is always the truth."""
     judge: str | None = None
-    """Who judges attempts under --outcome judged: a local model or a URL. Default: --model judges itself."""
+    """A local model or a URL. It judges a stream's attempts in place of --model, or else inexact search answers."""
     orders: AtLeastOne = 3
     """Orders in which a stream's tasks arrive. Each order plays every task once."""
     stream_per_type: bool = False

@@ -382,7 +382,7 @@ def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, t
     assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(tiny).keys()
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "promotion": "contest"}], ids=["full", "lora, contest"])
 def test_two_ranks_give_both_roles_the_gradients_of_one(tiny, data, tmp_path, api, fluent, monkeypatch, settings):
     settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
     settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 9}  # odd: uneven work

@@ -8,12 +8,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from skillforge.agent.prompts import describe
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
-from skillforge.library import embeddings, teacher
+from skillforge.library import contests, embeddings, teacher
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
 from skillforge.randomness import derive_seed
@@ -34,9 +34,11 @@ ASK = (
 
 
 @dataclass(kw_only=True)
-class CardRules(TeacherFlags):
+class CardRules(TeacherFlags, contests.ContestRules):
     HEADING = "memory"
 
+    promotion: Literal["uses", "contest"] = "uses"
+    """How a new card gets in. uses: the paper's rule, at once until --evict-uses. contest: by beating its absence."""
     distil: bool = True
     """Have the teacher distil failures into cards. --no-distil writes no new cards."""
     distil_every: AtLeastOne = 10
@@ -77,10 +79,12 @@ def answered(episode: Episode) -> bool:
 
 
 def credit(bank: Library, attempts: Sequence[Episode]) -> None:
-    """One question counts once, by the majority of its well-formed attempts. A tie counts as neither."""
-    results = [episode.success for episode in attempts if answered(episode)]
-    if 2 * sum(results) != len(results):
-        bank.credit([replace(attempts[0], success=2 * sum(results) > len(results), error=None)])
+    """A question counts once for a card, by the majority of the well-formed attempts that saw it. A tie does not."""
+    well_formed = list(filter(answered, attempts))
+    for card_id in {card_id for episode in well_formed for card_id in episode.skill_ids}:
+        results = [episode.success for episode in well_formed if card_id in episode.skill_ids]
+        if 2 * sum(results) != len(results):
+            bank.credit([replace(well_formed[0], skill_ids=[card_id], success=2 * sum(results) > len(results))])
 
 
 def enqueue(
@@ -147,13 +151,16 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
     """One pass. A failure leaves the queue only once the teacher has answered."""
     if not queue or len(queue) < rules.min_queued:
         return []
+    if rules.promotion == "contest" and len(bank.in_state("contender")) >= rules.contests:
+        return []
 
     def add_card(failure: Failure, reply: Reply) -> dict[str, Any]:
         queue.remove(failure)
         card = read_card(reply, failure)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
-        added = bank.add(step, "distilled", "active", extra={"distilled": True}, **card)
+        entry: dict[str, Any] = contests.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
+        added = bank.add(step, "distilled", extra={"distilled": True}, **entry | card)
         return {"outcome": "usable", "skill": added.id}
 
     chosen = sorted(queue, key=Failure.priority, reverse=True)[: rules.max_distilled]
@@ -178,9 +185,12 @@ def _distilled(bank: Library) -> list[Skill]:
 
 
 def evict(bank: Library, rules: CardRules, step: int) -> None:
-    """Seed cards stay, even if they alone are over the cap."""
+    """Seed cards stay, even if they alone are over the cap.
+
+    A card that won its contest is not judged by its net score: on hard questions it can help and still mostly lose.
+    """
     for card in _distilled(bank):
-        if card.uses >= rules.evict_uses and net_score(card) < 0:
+        if not card.contest and card.uses >= rules.evict_uses and net_score(card) < 0:
             bank.move(card, "retired", step, "hurt more than helped")
     excess = max(0, len(bank.live()) - rules.cap)
     for card in sorted(_distilled(bank), key=net_score)[:excess]:
