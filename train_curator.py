@@ -3,8 +3,8 @@
     python train_curator.py --env alfworld --model Qwen/Qwen3-8B --executor URL --judge URL --out runs/curator
 
 --model is the curator. A group is one sequence of related tasks, and each of its rollouts starts from an empty
-repository. Defaults are the paper's. Ours: the rollouts of a group share the executor's random numbers, so that
-their rewards differ by what the curator wrote, and less by luck.
+repository. Defaults are the paper's, but for --outcome: a small executor cannot judge itself. Ours: the rollouts of a
+group share the executor's random numbers, so that their rewards differ by what the curator wrote, and less by luck.
 """
 
 import random
@@ -35,7 +35,7 @@ from skillforge.randomness import derive_seed
 from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
 from skillforge.replies import Chat
 from skillforge.runs import Run
-from skillforge.skillos import curation, judge, streams, task_groups
+from skillforge.skillos import analyses, curation, judge, streams, task_groups
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
 from skillforge.stream_flags import Curating
@@ -62,6 +62,8 @@ class TrainCurator(train_grpo.Grpo, Curating, Frozen):
     """Rollouts in a group, which all play the same sequence."""
     stream_length: AtLeastZero = 10
     """The most tasks in a sequence."""
+    outcome: Literal["judged", "true"] = "true"
+    """What the curator is told of a task: the executor's verdict, as in the paper, or the truth. Rewards are true."""
     groups: Literal["type", "tags", "random"] = "type"
     """What relates the tasks of a sequence. tags: the paper's for reasoning. random: its ablation."""
     tagged: AtLeastOne = 2000
@@ -242,6 +244,8 @@ def main(flags: TrainCurator) -> None:
     learner, sampler = policy.load_policy(limits, tokens, checkpoint)
     write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
     play = partial(streams.play_streams, benchmark, player=executor, memory=MEMORIES["curator"], write=write)
+    if flags.outcome == "judged":
+        play = partial(play, self_judge=executor_chat)
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else Library()  # a sample: no rollout reads it
 
     with run.catching_signals():
@@ -263,6 +267,7 @@ def main(flags: TrainCurator) -> None:
 
             rollouts = [list(map(as_episode, group)) for group in groups]
             metrics = scores.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
+            metrics |= analyses.figures(played)
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= train_grpo.update(learner, train_grpo.weighted_rows(rollouts, rewards, flags), flags)

@@ -18,8 +18,12 @@ from skillforge.agent import chat
 from skillforge.errors import UserError
 from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply
-from skillforge.skillos import curation, demonstrations, memories, task_groups
+from skillforge.reporting import figures
+from skillforge.reporting.curation import draw_analyses
+from skillforge.reporting.reading import Run
+from skillforge.skillos import analyses, curation, demonstrations, memories, task_groups
 from skillforge.skillos.streams import Stream, Visit
+from skillforge.stages import Stage
 from skillforge.tasks import smithy
 
 WORLDS = {"env_options": ("worlds=1",), "top_k": 2, "curator_tokens": 8}
@@ -112,6 +116,46 @@ def test_only_the_curator_is_trained(tiny, warm, tmp_path, api, writing, monkeyp
         assert metrics["gap"] < 1e-3
     report.main(report.Report([tmp_path]))
     assert all(x in (tmp_path / "report.html").read_text() for x in ("r_cnt", "r_comp", "calls a task"))
+    assert (tmp_path / "report-call-mix.png").exists() and (tmp_path / "report-skill-use.png").exists()
+
+
+@pytest.mark.parametrize(("outcome", "told", "accuracy"), [({}, "failure", 1), ({"outcome": "judged"}, "success", 0)])
+def test_the_curator_can_learn_from_the_executors_own_verdict(tiny, tmp_path, api, outcome, told, accuracy):
+    """The executor never wins and always says that it did. The judge, another model, is not asked about that."""
+    api.answer = lambda messages: "Yes." if "Did the agent complete" in messages[0]["content"] else "wait"
+    train_curator.main(flags_of(tiny, tmp_path, steps=1, executor=api.url, judge=tiny, **outcome))
+    assert {row["request"].rpartition("Result: ")[2] for row in rows_of(tmp_path / "curator.jsonl")} == {told}
+    (metrics,) = rows_of(tmp_path / "metrics.jsonl")
+    assert (metrics["r_task"], metrics["outcome_accuracy"]) == (0, accuracy)
+
+
+def test_the_use_of_skills_against_a_case_worked_out_on_paper():
+    stream = Stream([], 0, 0)
+    update = curation.write_call(curation.UPDATE, skill_name="a", new_name="d")
+    curation.apply(stream.library, insert("a") + insert("b") + insert("c") + update, 1)  # s4 is s1, renamed
+    for won, shown in (True, ["s1", "s2"]), (False, ["s4"]), (True, []), (True, ["s3"]):
+        stream.visits.append(Visit(1, 0, stream.library, [], episode(won, shown), "", True))
+    stream.visits[-1].episode.error = "ValueError: too long"
+    expected = {"skills_written": 6, "skills_used": 4, "uses": 6, "uses_won": 4, "outcome_accuracy": 2 / 3}
+    assert analyses.figures([stream, stream]) == expected
+
+
+def test_the_report_draws_the_shares_of_calls_and_of_uses(tmp_path, monkeypatch):
+    drawn = {}
+    for name in "curves", "estimates":
+        monkeypatch.setattr(figures, name, lambda title, rows, **_: drawn.setdefault(title, rows))
+    counts = {"skills_written": 8, "skills_used": 2, "uses": 10, "uses_won": 7}
+    calls = {"calls_inserts": 1.5, "calls_updates": 0.5, "calls_deletes": 0, "calls_invalid": 2}
+    files.write_jsonl(
+        tmp_path / "curator/metrics.jsonl", [{"step": 1, "calls_invalid": 1}, {"step": 2} | calls | counts]
+    )
+    files.write_json(tmp_path / "test/results.json", {"stream": counts})
+    files.write_json(tmp_path / "none/results.json", {"stream": dict.fromkeys(counts, 0)})
+    draw_analyses(Run("mine", [Stage(tmp_path / name, "", {}) for name in ("curator", "none", "test")]))
+
+    mix, training, *tests = drawn.values()
+    assert [line.points for line in mix + training] == [[(2, share)] for share in (0.75, 0.25, 0, 0.25, 0.7)]
+    assert [(row.label, row.value) for (row,) in tests] == [("test: 2 of 8", 0.25), ("test: 7 of 10", 0.7)]
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -173,6 +217,16 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
     assert all(order == orders[0] for order in orders)
     assert orders[0][:8] != orders[0][8:] and set(orders[0][:8]) == set(orders[0][8:])
     assert "Do it well." in (tmp_path / "curator/repositories/stream-2/fire/SKILL.md").read_text()
+
+
+def test_a_trained_curator_serves_an_executor_of_another_kind(tiny, warm, tmp_path, api, writing):
+    train_curator.main(flags_of(tiny, tmp_path / "curator", steps=1, executor=warm, content_weight=0))
+    api.answer = lambda messages: "heat"
+    result = stream(api.url, tmp_path / "test", memory="curator", curator=str(tmp_path / "curator"), outcome="true")
+    assert result["evaluated"]["curator_step"] == 1 and result["stream"]["uses"] > 0
+    assert any("Do it well." in str(request["messages"]) for request in api.requests)
+    report.main(report.Report([tmp_path]))
+    assert "Uses that succeeded, in the test streams" in (tmp_path / "report.html").read_text()
 
 
 def test_results_say_how_outcomes_were_judged(tiny, tmp_path, api):

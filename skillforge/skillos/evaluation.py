@@ -13,7 +13,7 @@ from skillforge.benchmark import Benchmark
 from skillforge.episodes import Task
 from skillforge.randomness import derive_seed
 from skillforge.replies import Chat
-from skillforge.skillos import streams
+from skillforge.skillos import analyses, streams
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream
 from skillforge.stream_flags import Streaming
@@ -62,5 +62,5 @@ def stream_results(played: list[Stream], flags: Streaming) -> dict[str, Any]:
     return settings | {
         "per_order": [scores.success_rate(order) for order in orders],
         "repository_size": fmean(len(stream.library.live()) for stream in played),
-        "outcome_accuracy": fmean(visit.won == visit.episode.success for visit in visits),
+        **analyses.figures(played),
     }
