@@ -21,6 +21,7 @@ from skillforge.recipes.catalogue import LARGER_MODEL, MIDDLE_MODEL, RECIPES, SM
 from skillforge.recipes.routing import ONLY_FOR, flag_names
 
 TESTS = {"test-warm-up", "test-sft", "test-grpo"}
+SESA_TESTS = {"test-sesa-on", "test-sesa-off", "test-ssp", "test-warm-start"}
 ALL = {"warm-up", "pre-retire", "sft", "grpo", *TESTS}
 
 
@@ -82,6 +83,7 @@ def stages_in(commands):
         ("selfplay --top-k 7", "top_k", 7, {"warm-up", "sesa", "ssp", "test-sesa-on"}),
         ("curator --expert-episodes 7", "expert_episodes", 7, {"executor", "warm-up"}),
         ("curator --judge mine", "judge", "mine", {"curator"}),
+        ("selfplay --judge mine", "judge", "mine", {"sesa", "ssp", *SESA_TESTS}),
         ("curator --curator mine", "curator", "mine", {"test-chat-model"}),
         ("curator --executor mine", "executor", "mine", {"curator"}),
         ("--ablate --variants forge 'own=--kl 0'", "variants", ("forge", "own=--kl 0"), {"ablation"}),
@@ -137,6 +139,37 @@ def test_a_wrong_command_line_is_refused_before_any_command(monkeypatch, line, w
 def test_a_flag_for_a_stage_that_the_recipe_lacks_is_ignored_aloud(commands_of, capsys):
     assert list(commands_of("curator --epochs 2")) == commands_of("curator")
     assert capsys.readouterr().err == "warning: no stage of this run uses --epochs 2\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        *((name, "the policy is its own teacher") for name in ("alfworld", "webshop", "search", "reasoning")),
+        ("alfworld-lora --ablate", "the policy is its own teacher"),
+        ("selfplay-search", "the solver distils its own cards"),
+        *((line, None) for line in ("alfworld --teacher a/b", "smithy", "selfplay", "curator-webshop")),
+    ],
+)
+def test_a_recipe_without_the_papers_teacher_says_so_first(commands_of, capsys, line, note):
+    commands_of(line)
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"note: {note}") if note else "note:" not in printed
+
+
+@pytest.mark.parametrize(
+    ("recipe", "folder", "flag", "before", "now"),
+    [
+        ("smithy", "grpo", "promotion", "uses", "contest"),
+        ("selfplay", "sesa", "promotion", "uses", "contest"),
+        *((f"curator-{env}", "curator", "outcome", "true", "judged") for env in ("alfworld", "webshop", "reasoning")),
+    ],
+)
+def test_a_run_from_before_its_recipe_had_a_flag_goes_on_without_it(commands_of, recipe, folder, flag, before, now):
+    """Its first resume writes the script's default into config.json, and the second must still go on."""
+    assert getattr(stages_in(commands_of(recipe))[folder], flag) == now
+    for stored, expected in ({}, before), ({flag: before}, before), ({flag: now}, now):
+        files.write_json(Path("out", folder, "config.json"), {"flags": stored})
+        assert getattr(stages_in(commands_of(f"{recipe} --out out --resume"))[folder], flag) == expected
 
 
 def test_a_dry_run_checks_every_script_and_starts_no_stage(commands_of):

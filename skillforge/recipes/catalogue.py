@@ -175,6 +175,7 @@ RECIPES: dict[str, Recipe] = {
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared="--env alfworld --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        curator="--outcome judged",
         evaluate="--split valid_seen",
     ),
     "curator-webshop": SkillOS(
@@ -182,7 +183,7 @@ RECIPES: dict[str, Recipe] = {
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared="--env webshop --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
-        curator="--steps 50",
+        curator="--outcome judged --steps 50",
     ),
     "curator-reasoning": SkillOS(
         about="SkillOS on reasoning problems with the paper's settings, on 8 GPUs",
@@ -190,7 +191,7 @@ RECIPES: dict[str, Recipe] = {
         gpus=8,
         shared="""--env reasoning --history 3 --top-k 5 --gpu-memory 0.4 --max-reply-tokens 4096
             --micro-batch-tokens 20480""",
-        curator="--steps 100 --groups tags --stream-length 12",
+        curator="--outcome judged --steps 100 --groups tags --stream-length 12",
     ),
     "selfplay": Sesa(
         about="SESA on a small generated almanac, on a CPU",
@@ -200,7 +201,7 @@ RECIPES: dict[str, Recipe] = {
         warm_up="--role selfplay --expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 2e-4",
         selfplay=f"""--steps 30 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
             --lr 1e-5 --kl 0 --invalid-penalty 0.3 --enforce-hops
-            --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
+            --promotion contest --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(

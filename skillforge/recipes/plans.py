@@ -45,9 +45,17 @@ def make_plan(request: Request, router: Router) -> Plan:
     raise UserError(f"the recipe {request.name} names no method: make it a SkillForge, SkillOS or Sesa record")
 
 
+def _began_with(request: Request, folder: str, flag: str, default: str) -> bool:
+    """Is a stage resumed that began before its recipe had this flag, and so with the script's default?"""
+    config = Path(request.out, folder, "config.json")
+    if not request.resume or not config.exists():
+        return False
+    stored = files.read_json(config)["flags"]
+    return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag))
+
+
 def _as_it_began(recipe: SkillForge, request: Request) -> SkillForge:
-    config = Path(request.out, "ablation" if request.ablate else "grpo", "config.json")
-    if request.resume and config.exists() and "promotion" not in files.read_json(config)["flags"]:
+    if _began_with(request, "ablation" if request.ablate else "grpo", "promotion", "uses"):
         earlier: dict[str, Any] = BEFORE_CONTESTS.get(request.name, {})
         return replace(recipe, **earlier)
     return recipe
@@ -122,6 +130,8 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
         start = f"{out}/warm-up"
 
     trainer_flags = [*streams, *shlex.split(recipe.curator)]
+    if _began_with(request, "curator", "outcome", "true"):
+        trainer_flags += ["--outcome", "true"]
     trainer = Stage("curator", "train_curator.py", "trainer", start, trainer_flags)
     stages.append(_with_flags(trainer, ["--executor", executor]))
 
@@ -157,7 +167,10 @@ def _sesa(recipe: Sesa, request: Request) -> Plan:
     out = request.out
     start = request.model
     trainer_flags = shlex.split(recipe.selfplay)
-    test_flags = shlex.split(recipe.evaluate)
+    if _began_with(request, "sesa", "promotion", "uses"):
+        trainer_flags += ["--promotion", "uses"]
+    judge = [flag for flag in request.flags if flag.name.startswith("judge")]  # the tests score as training does
+    test_flags = [*shlex.split(recipe.evaluate), *words_of(judge)]
     almanacs = []
     training = []
 
@@ -194,5 +207,6 @@ def _sesa(recipe: Sesa, request: Request) -> Plan:
         almanacs=almanacs,
         report=out,
         table=["warm-start", "ssp", "sesa-off", "sesa-on", "sesa-on:warm-start", "sesa-on:ssp", "sesa-on:sesa-off"],
+        winners_in=f"{out}/sesa",
         without_questions=Plan(training, report=out, last_line=note),
     )

@@ -10,14 +10,22 @@ from pathlib import Path
 from skillforge.errors import UserError
 from skillforge.library.table import describe_winners
 from skillforge.recipes import processes
+from skillforge.recipes.catalogue import Sesa, SkillForge
 from skillforge.recipes.fetch import fetch
 from skillforge.recipes.plans import Plan, make_plan
-from skillforge.recipes.request import Request, has_flag, shared_flags, value_of
+from skillforge.recipes.request import Request, has_flag, shared_flags, split_flags, value_of
 from skillforge.recipes.routing import Router, Stage
 from skillforge.reporting.closing_table import summarise
 from skillforge.stages import latest_library
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
+_SELF_TAUGHT = {
+    SkillForge: (
+        "the policy is its own teacher here. The paper's is a model of another family: "
+        "with its own model as teacher it reports 72.2, with no mutation 72.3, and with that teacher 73.2."
+    ),
+    Sesa: "the solver distils its own cards here, which departs from the paper.",
+}
 
 
 def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], type]) -> None:
@@ -37,6 +45,7 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
 
     _check_out(request)
     _check_gpus(request)
+    _say_if_self_taught(plan, router)
     for flags in plan.almanacs:
         processes.run([str(scripts / "envs.py"), "almanac", *flags])
     plan = _dry_run(plan, router, scripts)
@@ -81,6 +90,14 @@ def _check_gpus(request: Request) -> None:
         raise UserError(
             f"this needs {request.gpus} GPUs and finds {found}: use --gpus N, alfworld-lora or alfworld-cpu"
         )
+
+
+def _say_if_self_taught(plan: Plan, router: Router) -> None:
+    trainer = next(stage for stage in plan.stages if stage.role == "trainer")
+    teacher = value_of(split_flags(router.arguments(trainer)), "teacher") or "policy"
+    for method, departure in _SELF_TAUGHT.items():
+        if isinstance(router.request.recipe, method) and teacher == "policy":
+            print(f"note: {departure} --teacher names another model, local or behind a URL.")
 
 
 def _dry_run(plan: Plan, router: Router, scripts: Path) -> Plan:
