@@ -84,10 +84,10 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
 
 
 def _is_up_to_date(run: Run, evaluated: dict[str, Any]) -> bool:
-    """An evaluation is done again when its model has trained on."""
+    """An evaluation is done again when its model has trained on, or when it gains or loses its judge."""
     results = run.folder / "results.json"
     before = files.read_json(results)["evaluated"] if results.exists() else evaluated
-    same_models = all(before.get(key) == evaluated[key] for key in ("model_step", "curator_step"))
+    same_models = all(before.get(key) == evaluated[key] for key in ("model_step", "curator_step", "scored_by"))
     return same_models and run.finished(results.name)
 
 
@@ -105,6 +105,9 @@ def main(flags: Evaluate) -> None:
     library = inputs.load_library(flags, benchmark)
     if flags.limit is None and not streaming:
         inputs.warn_of_stray_types(library, tasks)
+    judges_answers = bool(flags.judge) and not streaming and benchmark.name == "search"
+    if flags.judge and not (streaming or judges_answers):
+        ranks.say("warning: --judge is not asked: it judges search answers, or the attempts of a --memory stream")
     evaluated = {
         "env": benchmark.name,
         "settings": dict(benchmark.settings),
@@ -113,6 +116,7 @@ def main(flags: Evaluate) -> None:
         "model_step": run.model_step,
         "curator_step": locating.note(flags.curator).get("step") if flags.curator else None,
         "skills": None if streaming else inputs.library_path(flags, benchmark),
+        "scored_by": "judge" if judges_answers else None,
     }
     if _is_up_to_date(run, evaluated):
         return
@@ -123,7 +127,7 @@ def main(flags: Evaluate) -> None:
 
     player, own_chat = chat.frozen_agent(flags)
     run.start()
-    more = {}
+    more: dict[str, Any] = {}
     if streaming:
         from skillforge.skillos import evaluation, streams
 
@@ -132,6 +136,10 @@ def main(flags: Evaluate) -> None:
         more["stream"] = evaluation.stream_results(played, flags)
     else:
         episodes = play_each_once(benchmark, tasks, library, player, flags, flags.repeats)
+    if judge and judges_answers:
+        from skillforge.sesa import judging
+
+        more |= judging.judge_answers(benchmark, episodes, judge, flags)
     if ranks.rank() == 0:
         results = write_results(episodes, evaluated, more, flags)
         print_results(results, benchmark.score_name)
