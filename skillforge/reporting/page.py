@@ -9,7 +9,7 @@ import jinja2
 from skillforge.formats import history
 from skillforge.library.skill import Skill
 from skillforge.library.table import describe_contest
-from skillforge.reporting import pictures
+from skillforge.reporting import curation, pictures
 from skillforge.reporting.reading import Record, Run, latest_success, progress
 from skillforge.stages import Stage
 from skillforge.text import shorten
@@ -94,7 +94,7 @@ def details(run: Run) -> Record:
         "summary": history.summarise(retirements),
         "episodes": sample_episodes(stage),
         "questions": posed[:: len(posed) // QUESTIONS_SHOWN + 1],
-        "mix_pictures": pictures.draw_mixes(stage),
+        "mix_pictures": pictures.draw_mixes(stage) + curation.draw_analyses(run),
         "seconds": _seconds_by_phase(stage),
         "skill_pictures": pictures.draw_states(stage) + pictures.draw_skills(skills, stage.min_uses),
         "time_pictures": pictures.draw_phases(stage),
