@@ -3,8 +3,8 @@
     python train_curator.py --env alfworld --model Qwen/Qwen3-8B --executor URL --judge URL --out runs/curator
 
 --model is the curator. A group is one sequence of related tasks, and each of its rollouts starts from an empty
-repository. Defaults are the paper's. Ours: the rollouts of a group share the executor's random numbers, so that
-their rewards differ by what the curator wrote, and less by luck.
+repository. Defaults are the paper's, but for --outcome: a small executor cannot judge itself. Ours: the rollouts of a
+group share the executor's random numbers, so that their rewards differ by what the curator wrote, and less by luck.
 """
 
 import random
@@ -35,7 +35,7 @@ from skillforge.randomness import derive_seed
 from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
 from skillforge.replies import Chat
 from skillforge.runs import Run
-from skillforge.skillos import curation, judge, streams, task_groups
+from skillforge.skillos import analyses, curation, judge, streams, task_groups
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
 from skillforge.stream_flags import Curating
@@ -62,6 +62,8 @@ class TrainCurator(train_grpo.Grpo, Curating, Frozen):
     """Rollouts in a group, which all play the same sequence."""
     stream_length: AtLeastZero = 10
     """The most tasks in a sequence."""
+    outcome: Literal["judged", "true"] = "true"
+    """What the curator is told of a task: the executor's verdict, as in the paper, or the truth. Rewards are true."""
     groups: Literal["type", "tags", "random"] = "type"
     """What relates the tasks of a sequence. tags: the paper's for reasoning. random: its ablation."""
     tagged: AtLeastOne = 2000
@@ -123,7 +125,9 @@ def content_question(visit: Visit) -> str:
 
 
 def r_cnt(stream: Stream, verdicts: dict[str, bool | None]) -> float:
-    return fmean(bool(verdicts.get(content_question(visit))) for visit in curated(stream))
+    """A reply that the judge gave no verdict on is left out."""
+    approvals = [verdicts.get(content_question(visit), False) for visit in curated(stream)]
+    return fmean([approved for approved in approvals if approved is not None] or [0])
 
 
 def reward_terms(stream: Stream, verdicts: dict[str, bool | None] | None, tokens: Tokens) -> dict[str, float]:
@@ -175,6 +179,7 @@ def ask_judge(played: list[Stream], model: Chat, flags: TrainCurator) -> dict[st
     asked = [content_question(visit) for stream in played for visit in curated(stream)]
     questions = [question for question in dict.fromkeys(asked) if question]
     verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), questions)
+    judge.warn_of_missing(verdicts)
     return dict(zip(questions, verdicts, strict=True))
 
 
@@ -210,8 +215,6 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
     train_grpo.warn_of_gap(metrics["gap"], flags)
     if metrics["errors"]:
         ranks.say(f"warning: {metrics['errors']} episodes ended in an error, and were neither scored nor curated")
-    if metrics["unclear_verdicts"]:
-        ranks.say(f"warning: {metrics['unclear_verdicts']} replies of the judge were neither yes nor no: counted as no")
 
 
 def main(flags: TrainCurator) -> None:
@@ -241,6 +244,8 @@ def main(flags: TrainCurator) -> None:
     learner, sampler = policy.load_policy(limits, tokens, checkpoint)
     write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
     play = partial(streams.play_streams, benchmark, player=executor, memory=MEMORIES["curator"], write=write)
+    if flags.outcome == "judged":
+        play = partial(play, self_judge=executor_chat)
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else Library()  # a sample: no rollout reads it
 
     with run.catching_signals():
@@ -252,6 +257,7 @@ def main(flags: TrainCurator) -> None:
             with meter.phase("play"):
                 played = ranks.spread(partial(play, flags=flags), draw_streams(draw, step, flags))
             groups = into_groups(played, flags.group_size)
+            streams.warn_of_lost_replies(played)
 
             # The four terms of the reward.
             with meter.phase("judge"):
@@ -261,6 +267,7 @@ def main(flags: TrainCurator) -> None:
 
             rollouts = [list(map(as_episode, group)) for group in groups]
             metrics = scores.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
+            metrics |= analyses.figures(played)
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= train_grpo.update(learner, train_grpo.weighted_rows(rollouts, rewards, flags), flags)

@@ -20,7 +20,7 @@ class Recipe:
     """Each evaluate.py at the end."""
     gpus: int = 1
     other_models: tuple[str, ...] = ()
-    """For `./run.sh setup` to fetch too, such as a teacher."""
+    """Chat models that no flag names, such as one that your environment loads, for `./run.sh setup` to fetch too."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,6 @@ RECIPES: dict[str, Recipe] = {
     "smithy": SkillForge(
         about="SkillForge in a small built-in world, on a CPU",
         model=SMALL_MODEL,
-        other_models=(MIDDLE_MODEL,),
         shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
         warm_up="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
         pre_retire="--episodes 240",
@@ -90,7 +89,6 @@ RECIPES: dict[str, Recipe] = {
     "alfworld-forge": SkillForge(
         about="Our testbed for forging: ALFWorld in 12 turns, from a model that knows no places, on a CPU",
         model=SMALL_MODEL,
-        other_models=(LARGER_MODEL,),
         shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48 --max-turns 12",
         warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4
             --max-turns 30""",
@@ -177,6 +175,7 @@ RECIPES: dict[str, Recipe] = {
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared="--env alfworld --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        curator="--outcome judged",
         evaluate="--split valid_seen",
     ),
     "curator-webshop": SkillOS(
@@ -184,7 +183,7 @@ RECIPES: dict[str, Recipe] = {
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared="--env webshop --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
-        curator="--steps 50",
+        curator="--outcome judged --steps 50",
     ),
     "curator-reasoning": SkillOS(
         about="SkillOS on reasoning problems with the paper's settings, on 8 GPUs",
@@ -192,7 +191,7 @@ RECIPES: dict[str, Recipe] = {
         gpus=8,
         shared="""--env reasoning --history 3 --top-k 5 --gpu-memory 0.4 --max-reply-tokens 4096
             --micro-batch-tokens 20480""",
-        curator="--steps 100 --groups tags --stream-length 12",
+        curator="--outcome judged --steps 100 --groups tags --stream-length 12",
     ),
     "selfplay": Sesa(
         about="SESA on a small generated almanac, on a CPU",
@@ -202,7 +201,7 @@ RECIPES: dict[str, Recipe] = {
         warm_up="--role selfplay --expert-episodes 600 --epochs 1 --episodes-per-step 3 --lr 2e-4",
         selfplay=f"""--steps 30 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
             --lr 1e-5 --kl 0 --invalid-penalty 0.3 --enforce-hops
-            --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
+            --promotion contest --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(

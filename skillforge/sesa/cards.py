@@ -8,11 +8,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from skillforge.episodes import Episode
 from skillforge.flags import TeacherFlags
-from skillforge.library import embeddings, teacher
+from skillforge.library import contests, embeddings, teacher
 from skillforge.library.skill import Skill, describe
 from skillforge.library.store import Library
 from skillforge.randomness import derive_seed
@@ -33,9 +33,11 @@ ASK = (
 
 
 @dataclass(kw_only=True)
-class CardRules(TeacherFlags):
+class CardRules(TeacherFlags, contests.ContestRules):
     HEADING = "memory"
 
+    promotion: Literal["uses", "contest"] = "uses"
+    """How a new card gets in. uses: the paper's rule, at once until --evict-uses. contest: by beating its absence."""
     distil: bool = True
     """Have the teacher distil failures into cards. --no-distil writes no new cards."""
     distil_every: AtLeastOne = 10
@@ -53,7 +55,7 @@ class CardRules(TeacherFlags):
     evict_uses: AtLeastZero = 3
     """From this many uses, a card that is no seed leaves if it hurt more often than it helped."""
     cap: AtLeastZero = 800
-    """With more live cards than this, those that helped least are retired."""
+    """With more live cards than this, the distilled ones that helped least are retired. Seed cards stay."""
 
 
 @dataclass
@@ -76,10 +78,12 @@ def answered(episode: Episode) -> bool:
 
 
 def credit(bank: Library, attempts: Sequence[Episode]) -> None:
-    """One question counts once, by the majority of its well-formed attempts. A tie counts as neither."""
-    results = [episode.success for episode in attempts if answered(episode)]
-    if 2 * sum(results) != len(results):
-        bank.credit([replace(attempts[0], success=2 * sum(results) > len(results), error=None)])
+    """A question counts once for a card, by the majority of the well-formed attempts that saw it. A tie does not."""
+    well_formed = list(filter(answered, attempts))
+    for card_id in {card_id for episode in well_formed for card_id in episode.skill_ids}:
+        results = [episode.success for episode in well_formed if card_id in episode.skill_ids]
+        if 2 * sum(results) != len(results):
+            bank.credit([replace(well_formed[0], skill_ids=[card_id], success=2 * sum(results) > len(results))])
 
 
 def enqueue(
@@ -110,6 +114,8 @@ def request(failure: Failure) -> str:
 
 def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
     """Raises ValueError with what is wrong."""
+    if not reply.finished:
+        raise ValueError("it was cut off at --teacher-tokens")
     card = {"title": "Lesson"} | teacher.read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
     details = DETAIL.findall(after_thinking(reply.text))
     confusions = [f"Usual confusion: {text.strip()}" for kind, text in details if kind.lower() == "confusion"]
@@ -144,13 +150,16 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
     """One pass. A failure leaves the queue only once the teacher has answered."""
     if not queue or len(queue) < rules.min_queued:
         return []
+    if rules.promotion == "contest" and len(bank.in_state("contender")) >= rules.contests:
+        return []
 
     def add_card(failure: Failure, reply: Reply) -> dict[str, Any]:
         queue.remove(failure)
         card = read_card(reply, failure)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
-        added = bank.add(step, "distilled", "active", extra={"distilled": True}, **card)
+        entry: dict[str, Any] = contests.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
+        added = bank.add(step, "distilled", extra={"distilled": True}, **entry | card)
         return {"outcome": "usable", "skill": added.id}
 
     chosen = sorted(queue, key=Failure.priority, reverse=True)[: rules.max_distilled]
@@ -170,10 +179,18 @@ def net_score(card: Skill) -> int:
     return 2 * card.successes - card.uses
 
 
+def _distilled(bank: Library) -> list[Skill]:
+    return [card for card in bank.live() if card.extra.get("distilled")]
+
+
 def evict(bank: Library, rules: CardRules, step: int) -> None:
-    for card in bank.live():
-        if card.extra.get("distilled") and card.uses >= rules.evict_uses and net_score(card) < 0:
+    """Seed cards stay, even if they alone are over the cap.
+
+    A card that won its contest is not judged by its net score: on hard questions it can help and still mostly lose.
+    """
+    for card in _distilled(bank):
+        if not card.contest and card.uses >= rules.evict_uses and net_score(card) < 0:
             bank.move(card, "retired", step, "hurt more than helped")
     excess = max(0, len(bank.live()) - rules.cap)
-    for card in sorted(bank.live(), key=net_score)[:excess]:
+    for card in sorted(_distilled(bank), key=net_score)[:excess]:
         bank.move(card, "retired", step, "cap")
