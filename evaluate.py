@@ -127,19 +127,23 @@ def main(flags: Evaluate) -> None:
     }
     if _is_up_to_date(run, evaluated):
         return
-    curator = chat.connect("curator", flags.curator, flags.curator_model, flags, flags.think) if flags.curator else None
+    journal = Journal(run.folder, about=run.model_step)
+    curator = None
+    if flags.curator:
+        curator = chat.connect("curator", flags.curator, flags.curator_model, flags, flags.think, journal)
     judge = chat.connect("judge", flags.judge, flags.judge_model, flags) if flags.judge else None
     if flags.dry_run:
         return
 
-    journal = Journal(run.folder, about=run.model_step)
     player, own_chat = chat.frozen_agent(flags, keeper=journal)
     run.start()
     more: dict[str, Any] = {}
     if streaming:
         from skillforge.skillos import evaluation, streams
 
-        played = evaluation.play_streams(benchmark, tasks, player, curator or own_chat, judge or own_chat, flags)
+        played = evaluation.play_streams(
+            benchmark, tasks, player, curator or own_chat, judge or own_chat, flags, journal
+        )
         episodes = streams.episodes_of(played)
         more["stream"] = evaluation.stream_results(played, flags)
     else:

@@ -95,7 +95,7 @@ def curated(stream: Stream) -> list[Visit]:
 
 def r_task(stream: Stream) -> float:
     """No skill can have helped with the first task."""
-    return fmean(visit.episode.success for visit in curated(stream) if visit.number > 1)
+    return fmean(visit.episode.outcome for visit in curated(stream) if visit.number > 1)
 
 
 def r_fc(stream: Stream) -> float:

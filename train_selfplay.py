@@ -320,7 +320,7 @@ def main(flags: TrainSelfplay) -> None:
 
             # Each role learns from its own episodes.
             groups = list(attempts.values())
-            rewards = [[float(episode.success) for episode in group] for group in groups]
+            rewards = [[float(episode.outcome) for episode in group] for group in groups]
             with meter.phase("update"):
                 metrics |= solver.learn(groups, rewards, flags)
                 learned = challenger.learn(*challenger_groups(posed, rates, flags), flags)

@@ -31,10 +31,12 @@ def _access(role: str, flags: Compute) -> Access:
     return access
 
 
-def connect(role: str, source: str, api_model: str | None, compute: Compute, think: bool = False) -> Chat:
+def connect(
+    role: str, source: str, api_model: str | None, compute: Compute, think: bool = False, keeper: Keeper | None = None
+) -> Chat:
     """For the flags --ROLE and --ROLE-model."""
     if locating.is_url(source):
-        return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency, _access(role, compute))
+        return api_chat(source, api_model, role, f"--{role}-model", compute.concurrency, _access(role, compute), keeper)
     return local_chat(source, compute, think)
 
 

@@ -8,6 +8,7 @@ import json
 import shutil
 import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -64,21 +65,24 @@ class Journal:
             rows = [vars(row) for row in episode.rows] if self.with_rows else []
             self._write(self._key_of(job), episode.readable() | {"rows": rows})
 
+    def play_here(
+        self, benchmark: Benchmark, jobs: Sequence[Job], player: Player, flags: Playing, label: str | None = None
+    ) -> list[Episode]:
+        """As `play` in rollout.py, but only what is missing."""
+        records = [self.kept.get(self._key_of(job)) if self.kept else None for job in jobs]
+        missing = [job for job, record in zip(jobs, records, strict=True) if record is None]
+        played = iter(play(benchmark, missing, player, flags, flags.batch_size, label, self.keep_episode))
+        return [Episode.from_json(record) if record else next(played) for record in records]
+
     def play(
         self, benchmark: Benchmark, jobs: list[Job], player: Player, flags: Playing, label: str | None = None
     ) -> list[Episode]:
-        """As play_on_all_ranks, but only what is missing."""
-        records = [self.kept.get(self._key_of(job)) for job in jobs]
-        missing = [job for job, record in zip(jobs, records, strict=True) if record is None]
-        if len(missing) < len(jobs):
-            ranks.say(f"{len(jobs) - len(missing)} of {len(jobs)} episodes were kept, and {len(missing)} are to play")
+        """As `play_on_all_ranks`, but only what is missing."""
+        kept = sum(self._key_of(job) in self.kept for job in jobs) if self.kept else 0
+        if kept:
+            ranks.say(f"{kept} of {len(jobs)} episodes were kept, and {len(jobs) - kept} are left to play")
         shown = label if ranks.rank() == 0 else None
-
-        def play_share(share: Any) -> list[Episode]:
-            return play(benchmark, share, player, flags, flags.batch_size, shown, self.keep_episode)
-
-        played = iter(ranks.spread(play_share, missing))
-        episodes = [Episode.from_json(record) if record else next(played) for record in records]
+        episodes = ranks.spread(lambda share: self.play_here(benchmark, share, player, flags, shown), jobs)
         troubles.report(episodes, self.folder.parent)
         return episodes
 

@@ -83,7 +83,8 @@ def credit(bank: Library, attempts: Sequence[Episode]) -> None:
     for card_id in {card_id for episode in well_formed for card_id in episode.skill_ids}:
         results = [episode.success for episode in well_formed if card_id in episode.skill_ids]
         if 2 * sum(results) != len(results):
-            bank.credit([replace(well_formed[0], skill_ids=[card_id], success=2 * sum(results) > len(results))])
+            helped = 2 * sum(results) > len(results)
+            bank.credit([replace(well_formed[0], skill_ids=[card_id], success=helped, graded=False)])
 
 
 def enqueue(

@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files, ranks, scores
+from skillforge.agent import troubles
+from skillforge.agent.journal import Journal
 from skillforge.agent.rollout import Player
-from skillforge.agent.troubles import check_errors
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Task
 from skillforge.randomness import derive_seed
@@ -32,16 +33,22 @@ def draw_streams(tasks: list[Task], flags: Streaming) -> list[Stream]:
 
 
 def play_streams(
-    benchmark: Benchmark, tasks: list[Task], player: Player, writer: Chat, judge_chat: Chat, flags: Streaming
+    benchmark: Benchmark,
+    tasks: list[Task],
+    player: Player,
+    writer: Chat,
+    judge_chat: Chat,
+    flags: Streaming,
+    journal: Journal | None = None,
 ) -> list[Stream]:
     memory = MEMORIES[flags.memory]
     write = streams.chat_writer(writer, flags)
     self_judge = judge_chat if flags.outcome == "judged" and flags.memory != "none" else None
     played = ranks.spread(
-        lambda share: streams.play_streams(benchmark, share, player, memory, write, flags, self_judge),
+        lambda share: streams.play_streams(benchmark, share, player, memory, write, flags, self_judge, journal),
         draw_streams(tasks, flags),
     )
-    check_errors(streams.episodes_of(played))
+    troubles.report(streams.episodes_of(played), flags.out)
     streams.warn_of_lost_replies(played)
     return played
 

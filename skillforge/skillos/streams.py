@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from skillforge import ranks, saved
 from skillforge.agent import chat
+from skillforge.agent.journal import Journal
 from skillforge.agent.rollout import Job, Player, play
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Episode, Row, Task, Turn
@@ -103,7 +104,12 @@ def _half_of_the_prompt(flags: Curating) -> int:
 
 
 def attempt_next(
-    benchmark: Benchmark, streams: list[Stream], player: Player, flags: Curating, self_judge: Chat | None
+    benchmark: Benchmark,
+    streams: list[Stream],
+    player: Player,
+    flags: Curating,
+    self_judge: Chat | None,
+    journal: Journal | None = None,
 ) -> list[Visit]:
     """Retrieve, solve and judge the next task of each stream. An episode that ends in an error teaches nothing."""
     number = len(streams[0].visits) + 1
@@ -111,7 +117,10 @@ def attempt_next(
     for stream in streams:
         task = stream.tasks[number - 1]
         jobs.append(Job(task, stream.library.nearest(task.goal, flags.top_k), derive_seed(stream.play_seed, task.id)))
-    episodes = play(benchmark, jobs, player, flags, flags.batch_size)
+    if journal:
+        episodes = journal.play_here(benchmark, jobs, player, flags)
+    else:
+        episodes = play(benchmark, jobs, player, flags, flags.batch_size)
 
     hide_end = self_judge is not None and benchmark.shows_reward
     visits = []
@@ -119,7 +128,8 @@ def attempt_next(
         episode.rows = []  # the executor is never trained
         attempt = describe_attempt(episode, _half_of_the_prompt(flags), hide_end)
         seed = derive_seed(stream.seed, number)
-        visit = Visit(number, seed, stream.library, list(job.skills), episode, attempt, episode.success)
+        shown = [skill for skill in job.skills if skill.id in episode.skill_ids]
+        visit = Visit(number, seed, stream.library, shown, episode, attempt, episode.success)
         stream.visits.append(visit)
         if episode.error is None:
             visits.append(visit)
@@ -138,6 +148,7 @@ def play_streams(
     write: Writer,
     flags: Curating,
     self_judge: Chat | None = None,
+    journal: Journal | None = None,
 ) -> list[Stream]:
     """All advance together, a task at a time, and each goes on to its last task whatever the curator writes."""
     for stream in streams:
@@ -145,10 +156,11 @@ def play_streams(
     longest = max((len(stream.tasks) for stream in streams), default=0)
     for place in tqdm(range(longest), "streams", unit="task", leave=False, disable=None):
         unfinished = [stream for stream in streams if place < len(stream.tasks)]
-        visits = attempt_next(benchmark, unfinished, player, flags, self_judge)
+        visits = attempt_next(benchmark, unfinished, player, flags, self_judge, journal)
         for visit in visits:
             if visit.won is not None:
-                visit.library.credit([replace(visit.episode, success=visit.won)])
+                is_graded = visit.episode.graded and not self_judge
+                visit.library.credit([replace(visit.episode, success=visit.won, graded=is_graded)])
             visit.request = memory.request(visit, _half_of_the_prompt(flags))
         asking = [visit for visit in visits if visit.request]
         for visit, reply in zip(asking, write(asking), strict=True):

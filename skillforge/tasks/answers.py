@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Step, Task
 from skillforge.errors import UserError
 from skillforge.tasks import question_files, questions
+from skillforge.tasks.question_files import Row, spelling
 from skillforge.tasks.questions import Question
 
 MAX_LABELS = 100
@@ -18,7 +21,7 @@ def normal(answer: str) -> str:
     """Without what does not count: letter case, quotes, a full stop, and underscores in place of spaces."""
     text = " ".join(unicodedata.normalize("NFKC", answer).casefold().replace("_", " ").split())
     bare = text.lstrip("\"'`* ").rstrip("\"'`*.。 ")
-    return questions.plain_number(bare or text)
+    return question_files.plain_number(bare or text)
 
 
 def is_right(reply: str, answers: tuple[str, ...]) -> bool:
@@ -41,22 +44,40 @@ class _Asking:
         return Step("Answered.", done=True, success=right, feedback=feedback)
 
 
-def _read(path: Path, split: str, columns: dict[str, str]) -> list[Question]:
-    found = []
+def _renamed_rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[str, Row]]:
+    """A column that the user names takes the place of all that we would otherwise read for it."""
+    usual = {"question": question_files.QUESTION, "answer": question_files.ANSWER}
+    replaced = {spelling(name) for ours, theirs in columns.items() for name in (theirs, *usual[ours])}
     for place, row in question_files.read_rows(path, tuple(columns.values())):
+        renamed = {name: value for name, value in row.items() if name not in replaced}
         for ours, theirs in columns.items():
-            if question_files.spelling(theirs) not in row:
+            if spelling(theirs) not in row:
                 raise UserError(f"{path}, {place}: there is no column {theirs!r}; check --env-options {ours}=")
-        renamed = {ours: row[question_files.spelling(theirs)] for ours, theirs in columns.items()}
-        try:
-            found.append(questions.read_question(row | renamed, "answers", split))
-        except ValueError as error:
-            raise UserError(f"{path}, {place}: {error}, or name your columns with --env-options") from None
-    return found
+            renamed[ours] = row[spelling(theirs)]
+        for ours, names in usual.items():
+            if not any(spelling(name) in renamed for name in (ours, *names)):
+                raise UserError(f"{path}, {place}: there is no column `{ours}`; name yours with --env-options {ours}=")
+        yield place, renamed
+
+
+def _read(data: Path, columns: dict[str, str]) -> list[Question]:
+    """The names of a folder's files say their split. One file is split, whatever it is called."""
+    asked = []
+    for path in question_files.find_files(data, question_files.SUFFIXES):
+        named_as = questions.read_name(path)[1] if path == data else None
+        found = questions.from_rows(path, _renamed_rows(path, columns), lambda dataset: False, problems=True)
+        if all(question.split == named_as for question in found):
+            found = [replace(question, split="train") for question in found]
+        asked += [replace(question, dataset="answers") for question in found]
+    if not asked:
+        raise UserError(f"{data} holds no questions: give a CSV, JSONL or Parquet file, or a folder of them")
+    return sorted(questions.divide(asked), key=repr)
 
 
 def _labels_of(asked: list[Question]) -> list[str]:
     """The answers, if they are few and come again and again. Each is spelled as it was first met."""
+    if any(question.choices or question.wrong for question in asked):
+        return []
     spellings: dict[str, str] = {}
     for question in asked:
         spellings.setdefault(normal(question.answers[-1]), question.answers[-1])
@@ -73,12 +94,7 @@ class Answers(Benchmark):
         if data is None:
             raise UserError("--env answers needs --data: a CSV, JSONL or Parquet file, or a folder of them")
         columns = {ours: theirs for ours, theirs in (("question", question), ("answer", answer)) if theirs}
-        asked = []
-        for path in question_files.find_files(data, question_files.SUFFIXES):
-            asked += _read(path, questions.read_name(path)[1] if data.is_dir() else "train", columns)
-        if not asked:
-            raise UserError(f"{data} holds no questions: give a CSV, JSONL or Parquet file, or a folder of them")
-        asked = sorted(questions.divide(asked), key=repr)
+        asked = _read(data, columns)
         self.labels = _labels_of(asked)
         self.by_id = {entry.id(): entry for entry in asked}
         self.settings = columns
@@ -90,7 +106,8 @@ class Answers(Benchmark):
         """They have no type: by a label as its type, a task would retrieve its own answer."""
         if split not in ("train", "valid", "test"):
             raise UserError(f"there is no split {split!r}: choose train, valid or test")
-        return [Task(task_id, entry.text) for task_id, entry in sorted(self.by_id.items()) if entry.split == split]
+        in_split = [(task_id, entry) for task_id, entry in sorted(self.by_id.items()) if entry.split == split]
+        return [Task(task_id, questions.as_posed(entry)) for task_id, entry in in_split]
 
     def start(self, task: Task) -> _Asking:
         return _Asking(self.by_id[task.id], "Which label fits the task?" if self.labels else "What is your answer?")

@@ -217,7 +217,7 @@ def table_rows(path: Path, own_columns: tuple[str, ...] = ()) -> Iterator[tuple[
     try:
         header = next(reader)
         if not own_columns and not any(spelling(name) in QUESTION for name in header):
-            raise csv.Error("no column is headed `question`")
+            raise csv.Error("no column is headed `question` (--env answers can take --env-options question=NAME)")
         number = heading_number + reader.line_num
         for cells in reader:
             if _has_text(cells[len(header) :]):

@@ -44,7 +44,7 @@ class Question:
         return f"{self.dataset}/{digest(content)}"
 
 
-def _whole(question: Question) -> str:
+def as_posed(question: Question) -> str:
     if not question.wrong:
         return question.text
     return f"{question.text}\n\nChoose from: {'; '.join(sorted({question.answers[-1], *question.wrong}))}"
@@ -65,7 +65,7 @@ class Questions:
         found = divide(found)
         self.by_id = {question.id(): question for question in sorted(found, key=repr)}
 
-    def tasks(self, split: str, goal: Callable[[Question], str] = _whole) -> list[Task]:
+    def tasks(self, split: str, goal: Callable[[Question], str] = as_posed) -> list[Task]:
         if split not in ("train", "valid", "test", "all"):
             raise UserError(f"there is no split {split!r}: choose train, valid, test or all")
         tasks = []
@@ -122,10 +122,16 @@ def hold_out(keys: set[str], tenth: int) -> set[str]:
 
 
 def read_questions(path: Path, test_only: Callable[[str], Any], problems: bool = False) -> list[Question]:
+    return from_rows(path, question_files.read_rows(path), test_only, problems)
+
+
+def from_rows(
+    path: Path, rows: Iterable[tuple[str, Row]], test_only: Callable[[str], Any], problems: bool
+) -> list[Question]:
     dataset, split = read_name(path)
     decimal_commas = problems and question_files.has_decimal_commas(path)
     read = []
-    for place, row in question_files.read_rows(path):
+    for place, row in rows:
         with _naming(path, place):
             name = as_text(field(row, question_files.DATASET)) or dataset
             question = read_question(row, name, "test" if test_only(name) else split)
