@@ -1,9 +1,11 @@
-"""Train variants over several seeds from one cold start, and compare them on the same held-out tasks.
+"""Train variants over several seeds, and compare them on the same held-out tasks.
 
     python ablate.py --env smithy --model runs/smithy/sft --variants forge lift "no-kl=--kl 0" --out runs/ablation
+    python ablate.py --env smithy --model runs/smithy/sft --sweep kl 0 0.001 0.01 --out runs/sweep
     ./run.sh RECIPE --ablate       the same, with the recipe's cold start and settings
 
 Each run is train_grpo.py, then evaluate.py, in OUT/VARIANT/seed-N. The first variant is the baseline.
+A variant that changes pre-retirement or SFT first gets a cold start of its own, in OUT/cold-starts.
 """
 
 import os
@@ -13,24 +15,32 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import tyro
 
 import evaluate
 import train_grpo
-from skillforge import files, inputs, intervals, ranks, saved, scores
+from pre_retire import PreRetire
+from skillforge import ranks, saved
 from skillforge.command_line import launch
 from skillforge.errors import UserError
 from skillforge.flags import Common, settle
 from skillforge.prompt_form import PromptForm
 from skillforge.ranges import AtLeastOne, check_ranges
+from skillforge.recipes.request import split_flags, words_of
+from skillforge.recipes.routing import flag_names
+from skillforge.reporting.ablation_table import Table, print_table, summarise, table_of
+from skillforge.reporting.comparisons import Evaluation, Pool
 from skillforge.runs import Run
+from skillforge.stages import Stage
 from train_grpo import TrainGrpo
+from train_sft import TrainSft
 
+# Every skill is active from the next cycle on, and none has the uses to become stable again.
+_TWO_STATES = "--promotion uses --promote-uses 0 --demote-below 1 --stable-uses 1000000000"
 VARIANTS = {
     "forge": "",
     "no-skills": "--top-k 0",
@@ -39,22 +49,35 @@ VARIANTS = {
     "lift": "--fitness lift",
     "contest": "--promotion contest",
     "paper": "--promotion uses --fitness ratio",
-    "average": "--fitness average",
-    "no-retirement": "--no-retire",
-    "no-mutation": "--max-mutations 0",
     "no-std": "--no-divide-by-std",
     "token-mean": "--loss-mean token",
     "gigpo": "--turn-advantage",
+    # The paper's controls
+    "no-forging": "--max-pre-retired 0 --library fixed",
+    "no-pre-retirement": "--max-pre-retired 0",
+    "no-retirement": "--no-retire",
+    "no-mutation": "--max-mutations 0",
+    "self-mutation": "--teacher policy --teacher-model None",
+    "matched-budget": f"--parents uses --no-retire {_TWO_STATES}",
+    "two-states": _TWO_STATES,
+    "average": "--fitness average",
+    "parents-inverse": "--parents inverse",
+    "parents-uniform": "--parents uniform",
+    "one-skill": "--top-k 1 --no-explore",
 }
+_COLD_STARTS = "cold-starts"
+_TAKEN_NAMES = (_COLD_STARTS, "config.json", "inputs.json", "summary.json", "summary.csv", "report.html")
 
 
 @dataclass(kw_only=True)
 class Ablate(TrainGrpo):
     HEADING = "ablation"
-    MAIN_FLAGS = "out resume env data model variants seeds steps tasks_per_step lr teacher jobs"
+    MAIN_FLAGS = "out resume env data model variants sweep seeds steps tasks_per_step lr teacher jobs"
 
     variants: tuple[str, ...] = ("forge", "no-skills", "fixed", "append", "lift")
     """What to compare: names from VARIANTS in ablate.py, or your own as "NAME=FLAGS". --resume accepts more."""
+    sweep: tuple[str, ...] = ()
+    """A flag without its dashes, and the values to compare: --sweep kl 0 0.01. With --variants, for each of them."""
     seeds: tuple[int, ...] = ()
     """The seeds that each variant is trained with. Default: three, from --seed on."""
     split: str | None = None
@@ -77,7 +100,7 @@ def as_args(flags: Common) -> list[str]:
         value = getattr(flags, field.name)
         if value == field.default and field.name not in always:
             continue
-        name = field.name.replace("_", "-")
+        name = "from" if field.name == "source" else field.name.replace("_", "-")
         if isinstance(value, bool):
             args.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, tuple):
@@ -87,41 +110,130 @@ def as_args(flags: Common) -> list[str]:
     return args
 
 
+def _words(changes: str, where: str) -> list[str]:
+    try:
+        return shlex.split(changes)
+    except ValueError as error:
+        raise UserError(f"cannot read the flags of {where} ({error}): check its quotes") from None
+
+
 def changed(flags: Common, kind: Any, changes: str, where: str) -> Any:
     """Flags of this `kind`: those that it shares with `flags`, then a command line on top."""
     shared = kind(**{field.name: getattr(flags, field.name) for field in fields(kind) if hasattr(flags, field.name)})
-    try:
-        args = shlex.split(changes)
-    except ValueError as error:
-        raise UserError(f"cannot read the flags of {where} ({error}): check its quotes") from None
+    args = _words(changes, where)
     result = tyro.cli(kind, args=args, default=shared, prog=where) if args else shared
     check_ranges(result)
     return result
 
 
-def _read_variant(variant: str) -> tuple[str, str]:
-    """Its name and its flags."""
+@dataclass
+class _Variant:
+    name: str
+    changes: str
+    swept: dict[str, str] | None = None  # the flag and the value that --sweep gave it
+
+    def flags_for(self, kind: type) -> str:
+        """A flag is GRPO's, unless only pre-retirement or SFT has it."""
+        own = []
+        for flag in split_flags(_words(self.changes, f"the variant {self.name}")):
+            takers = [taker for taker in (TrainGrpo, PreRetire, TrainSft) if flag.name in flag_names(taker)]
+            if not takers or flag.name in ("seed", "out"):
+                raise UserError(f"the variant {self.name} cannot vary --{flag.name}: name a flag of training")
+            if takers[0] is kind:
+                own.append(flag)
+        return shlex.join(words_of(own))
+
+    def cold_start(self, out: Path) -> Path | None:
+        """Variants that change the cold start in the same way share one."""
+        changes = f"{self.flags_for(PreRetire)} {self.flags_for(TrainSft)}".replace("--", "").strip()
+        return out / _COLD_STARTS / _as_name(changes) / "sft" if changes else None
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", text.replace(" ", "-"))
+
+
+def _read_variant(variant: str) -> _Variant:
     name, equals, changes = variant.partition("=")
-    if equals and re.fullmatch(r"\w[\w-]*", name):
-        return name, changes
+    if equals and re.fullmatch(r"\w[\w.+-]*", name) and name.lower() not in _TAKEN_NAMES:
+        return _Variant(name, changes)
     if variant in VARIANTS:
-        return name, VARIANTS[name]
+        return _Variant(name, VARIANTS[name])
     raise UserError(f'there is no variant {name!r}: use {", ".join(VARIANTS)}, or "NAME=FLAGS"')
+
+
+def _variants(flags: Ablate) -> list[_Variant]:
+    named = [_read_variant(variant) for variant in flags.variants]
+    if not flags.sweep:
+        return named
+    flag, *values = map(str, flags.sweep)
+    flag = flag.lstrip("-").replace("_", "-")
+    if not values:
+        raise UserError("--sweep takes a flag without its dashes, and then its values: --sweep kl 0 0.01")
+    is_switch = f"no-{flag}" in flag_names(TrainGrpo)
+    switches = {"true": f"--{flag}", "false": f"--no-{flag}"} if is_switch else {}
+    swept = []
+    for base in [_Variant("", "")] if flags.variants == Ablate.variants else named:
+        for value in values:
+            change = switches.get(value.lower(), shlex.join([f"--{flag}", value]))
+            name = _as_name(f"{base.name} {flag} {value}".lstrip())
+            swept.append(_Variant(name, f"{base.changes} {change}", {"flag": flag, "value": value}))
+    return swept
 
 
 def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
     """For each variant, the training flags of each seed."""
     seeds = dict.fromkeys(flags.seeds or range(flags.seed, flags.seed + 3))
     runs: dict[str, list[TrainGrpo]] = {}
-    for name, changes in map(_read_variant, flags.variants):
+    for variant in _variants(flags):
+        name = variant.name
         if name.lower() in map(str.lower, runs):
-            raise UserError(f"--variants has {name} twice: drop one")
-        own = changed(flags, TrainGrpo, changes, f"the variant {name}")
-        folder = flags.out / name
-        runs[name] = [replace(own, seed=seed, out=folder / f"seed-{seed}" / "grpo", resume=True) for seed in seeds]
+            raise UserError(f"the variant {name} is there twice: drop one")
+        own = changed(flags, TrainGrpo, variant.flags_for(TrainGrpo), f"the variant {name}")
+        own = replace(own, model=str(variant.cold_start(flags.out) or own.model), resume=True)
+        runs[name] = [replace(own, seed=seed, out=flags.out / name / f"seed-{seed}" / "grpo") for seed in seeds]
     if not runs:
         raise UserError(f"--variants is empty: name some of {', '.join(VARIANTS)}")
     return runs
+
+
+@dataclass
+class _ColdStart:
+    out: Path  # of its SFT
+    stages: dict[str, Common]  # the flags of each script
+
+
+def _again(stage: Stage, kind: Any, variant: _Variant, out: Path, flags: Ablate) -> Any:
+    """The flags that an earlier stage was run with, and the variant's on top."""
+    earlier = {field.name: stage.flags[field.name] for field in fields(kind) if field.name in stage.flags}
+    for name in {"model", "data", "skills", "prompt", "source"} & set(earlier):
+        earlier[name] = stage.place_of(name) or earlier[name]
+    earlier |= {"env_options": tuple(earlier["env_options"]), "out": out, "resume": True}
+    same = kind(**earlier | {"device": flags.device, "accept_changes": flags.accept_changes})
+    settle(same)
+    return changed(same, kind, variant.flags_for(kind), f"the variant {variant.name}")
+
+
+def _cold_starts(flags: Ablate) -> list[_ColdStart]:
+    """Each is made as --model was, but for the variant's flags."""
+    model = Path(flags.model).expanduser()
+    sft = Stage.at(model) or Stage.at(model.parent)
+    source = sft.place_of("source") if sft else None
+    pre_retirement = Stage.at(source) if source else None
+    starts = {}
+    for variant in _variants(flags):
+        out = variant.cold_start(flags.out)
+        if out and sft and pre_retirement and not flags.skills:
+            trained = _again(sft, TrainSft, variant, out, flags)
+            stages = {"train_sft.py": trained}
+            if variant.flags_for(PreRetire):
+                played = _again(pre_retirement, PreRetire, variant, out.with_name("pre-retire"), flags)
+                stages = {"pre_retire.py": played, "train_sft.py": replace(trained, source=played.out)}
+            starts[out] = _ColdStart(out, stages)
+        elif out and not flags.dry_run:  # a recipe's dry run comes before its cold start has been made
+            remedy = "give --model the --out of `train_sft.py --from PRE_RETIREMENT`, keep that folder, and no --skills"
+            raise UserError(f"the variant {variant.name} makes the cold start again: {remedy}")
+    return list(starts.values())
 
 
 def test_of(run: TrainGrpo, flags: Ablate) -> evaluate.Evaluate:
@@ -132,15 +244,15 @@ def test_of(run: TrainGrpo, flags: Ablate) -> evaluate.Evaluate:
     return replace(test, model=str(run.out), out=run.out.with_name("test"))
 
 
-def commands(run: TrainGrpo, flags: Ablate) -> list[list[str]]:
+def commands(run: TrainGrpo | _ColdStart, flags: Ablate) -> list[list[str]]:
     python = [sys.executable, "-u"]
     if flags.gpus > 1:
         python += ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(flags.gpus)]
-    scripts = {"train_grpo.py": as_args(run), "evaluate.py": as_args(test_of(run, flags))}
-    return [[*python, str(Path(__file__).with_name(script)), *args] for script, args in scripts.items()]
+    stages = run.stages if isinstance(run, _ColdStart) else {"train_grpo.py": run, "evaluate.py": test_of(run, flags)}
+    return [[*python, str(Path(__file__).with_name(script)), *as_args(own)] for script, own in stages.items()]
 
 
-def start(command: list[str], run: TrainGrpo, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
+def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
     """`place` is one of the --jobs places, and decides which cards the process gets."""
     if flags.jobs == 1:
         return subprocess.Popen(command)
@@ -157,12 +269,12 @@ def start(command: list[str], run: TrainGrpo, place: int, flags: Ablate) -> subp
 
 @dataclass
 class _Job:
-    run: TrainGrpo
+    run: TrainGrpo | _ColdStart
     process: subprocess.Popen[bytes]
     later_commands: list[list[str]]
 
 
-def carry_out(waiting: list[TrainGrpo], folder: Run, flags: Ablate) -> None:
+def carry_out(waiting: list[TrainGrpo] | list[_ColdStart], folder: Run, flags: Ablate) -> None:
     """Up to --jobs runs at once. After a signal or a failure, the others save and stop."""
     busy: dict[int, _Job] = {}
     try:
@@ -194,34 +306,28 @@ def carry_out(waiting: list[TrainGrpo], folder: Run, flags: Ablate) -> None:
         sys.exit(128 + max(folder.signals))
 
 
-def compare(runs: dict[str, list[TrainGrpo]]) -> dict[str, dict[str, Any]]:
-    tested = {}  # for each variant, the test's episodes of each seed
-    for name, variant in runs.items():
-        tested[name] = [inputs.read_episodes(run.out.with_name("test") / "episodes.jsonl") for run in variant]
-    baseline = next(iter(runs))
-    table = {}
-    for name, by_seed in tested.items():
-        rates = [scores.success_rate(episodes) for episodes in by_seed]
-        seeds = [run.seed for run in runs[name]]
-        table[name] = {"n": len(by_seed[0]), "success": fmean(rates), "seeds": seeds, "per_seed": rates}
-        if name != baseline:
-            table[name]["difference"] = asdict(intervals.paired(tested[baseline], by_seed))
-    return table
-
-
-def print_table(table: dict[str, dict[str, Any]]) -> None:
-    baseline, first = next(iter(table.items()))
-    print(f"\n{len(first['seeds'])} seeds, {first['n']} tasks. Points against {baseline}, with a paired 95% interval.")
-    for name, row in table.items():
-        per_seed = " ".join(f"{rate:6.1%}" for rate in row["per_seed"])
-        difference = intervals.Difference(**row["difference"]) if "difference" in row else ""
-        print(f"{name:<16} {row['success']:6.1%}  ({per_seed})  {difference}".rstrip())
-    if len(first["seeds"]) == 1:
-        print("With one seed, the intervals leave out how much one training run differs from another.")
+def compare(runs: dict[str, list[TrainGrpo]]) -> Table:
+    """The table of just these runs."""
+    tests = {name: {run.seed: Evaluation(run.out.with_name("test")) for run in runs[name]} for name in runs}
+    return table_of({name: Pool(by_seed) for name, by_seed in tests.items()})
 
 
 def _is_finished(run: TrainGrpo) -> bool:
-    return (run.out.parent / "test/results.json").exists() and not saved.checkpoints(run.out)
+    return Evaluation(run.out.with_name("test")).is_complete and not saved.checkpoints(run.out)
+
+
+def _check(runs: list[TrainGrpo], flags: Ablate) -> None:
+    """Whatever a run would refuse, it refuses now."""
+    evaluate.main(replace(test_of(runs[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
+    for run in runs:
+        is_to_be_made = Path(run.model).is_relative_to(flags.out / _COLD_STARTS) and not run.out.exists()
+        train_grpo.main(replace(run, model=flags.model if is_to_be_made else run.model, dry_run=True))
+        if saved.note_in(run.out / "final").get("step", 0) > run.steps:
+            raise UserError(
+                f"{run.out} ran for more than --steps {run.steps}: resume it with the same, or name a new --out"
+            )
+        if _is_finished(run):
+            Run(replace(test_of(run, flags), dry_run=True))  # a file in --test-flags may have changed
 
 
 def main(flags: Ablate) -> None:
@@ -230,22 +336,22 @@ def main(flags: Ablate) -> None:
         raise UserError("ablate.py starts torchrun itself: run it with python, and give --gpus")
     folder = Run(flags)
     runs = plan(flags)
+    cold_starts = _cold_starts(flags)
+    baseline, *others = runs
+    for name in others:
+        if replace(runs[name][0], out=flags.out) == replace(runs[baseline][0], out=flags.out):
+            print(f"warning: {name} changes nothing, since {baseline} already has its flags")
     seed_by_seed = [run for same_seed in zip(*runs.values(), strict=True) for run in same_seed]
-    evaluate.main(replace(test_of(seed_by_seed[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
-    for run in seed_by_seed:
-        train_grpo.main(replace(run, dry_run=True))
-        if saved.note_in(run.out / "final").get("step", 0) > run.steps:
-            raise UserError(
-                f"{run.out} ran for more than --steps {run.steps}: resume it with the same, or name a new --out"
-            )
+    _check(seed_by_seed, flags)
     if flags.dry_run:
         return
     folder.start()
     with folder.catching_signals():
+        carry_out([start for start in cold_starts if not (start.out / "final").exists()], folder, flags)
         carry_out([run for run in seed_by_seed if not _is_finished(run)], folder, flags)
-    table = compare(runs)
-    files.write_json(flags.out / "summary.json", table)
-    print_table(table)
+    swept = {variant.name: variant.swept for variant in _variants(flags) if variant.swept}
+    print_table(summarise(flags.out, list(runs), swept))
+    print(f"The table is in {flags.out / 'summary.csv'}")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def main(flags: Evaluate) -> None:
     if streaming and flags.repeats > 1:
         raise UserError("a stream is repeated in other orders: use --orders in place of --repeats")
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     split = flags.split or benchmark.test_split
     tasks = inputs.choose_tasks(benchmark, split, flags.limit)
     library = inputs.load_library(flags, benchmark)
@@ -126,6 +126,7 @@ def main(flags: Evaluate) -> None:
         "scored_by": "judge" if judges_answers else None,
     }
     if _is_up_to_date(run, evaluated):
+        ranks.on_first(lambda: print_results(files.read_json(run.folder / "results.json"), benchmark.score_name))
         return
     journal = Journal(run.folder, about=run.model_step)
     curator = None

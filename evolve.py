@@ -146,13 +146,14 @@ def _train_and_valid(benchmark: Benchmark, limit: int | None) -> tuple[list[Task
 def _report(run: Run, flags: Evolve, played: dict[str, list[Episode]], facts: dict[str, Any]) -> None:
     """`played` has the test episodes of no_skills, before and after."""
     results = {name: intervals.with_interval(episodes) for name, episodes in played.items()}
-    difference = intervals.paired([played["before"]], [played["after"]])
-    over_none = intervals.paired([played["no_skills"]], [played["after"]])
+    difference = intervals.paired([played["before"]], [played["after"]], flags.reward)
+    over_none = intervals.paired([played["no_skills"]], [played["after"]], flags.reward)
     facts = facts | {"difference": asdict(difference), "over_no_skills": asdict(over_none), "reward": flags.reward}
     facts["incomplete"] = any(result["errors"] for result in results.values())
     files.write_json(run.folder / "comparison.json", results | facts)
     rates = ", ".join(f"{name.replace('_', ' ')} {result[flags.reward]:.1%}" for name, result in results.items())
-    print(f"On {len(played['after'])} tasks of {facts['split']}: {rates}. In points: {difference}")
+    unit = "In points" if flags.reward == "success" else "Paired"
+    print(f"On {len(played['after'])} tasks of {facts['split']}: {rates}. {unit}: {difference}")
     print(f"Over no skills: {over_none}")
     if facts["incomplete"]:
         print("INCOMPLETE: these figures leave out the episodes that ended in an error. --resume plays those again")
@@ -166,7 +167,7 @@ def run_evolve(flags: Evolve) -> None:
         print("warning: a contest needs --group-size 2 or more, so new skills are promoted by their uses")
         flags = replace(flags, promotion="uses")
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     train, valid = _train_and_valid(benchmark, flags.limit)
     split = flags.split or benchmark.test_split
     test = inputs.choose_tasks(benchmark, split, flags.limit)
@@ -176,7 +177,7 @@ def run_evolve(flags: Evolve) -> None:
         raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     inputs.warn_of_stray_types(library, train)
-    if flags.dry_run:
+    if flags.dry_run or run.finished("comparison.json"):
         return
 
     journal = Journal(run.folder)
@@ -206,7 +207,7 @@ def run_evolve(flags: Evolve) -> None:
 
     # The forged library is handed back only if it does no worse on the validation tasks.
     valid_after = evaluate(f"valid-after-{step:06d}", valid, library) if step else valid_before
-    accepted = intervals.paired([valid_before], [valid_after]).mean > -1e-9
+    accepted = intervals.paired([valid_before], [valid_after], flags.reward).mean > -1e-9
     after = evaluate(f"after-{step:06d}", test, library) if step and accepted else before
     (library if accepted else given).save(run.folder / saved.LIBRARY)
 

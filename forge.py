@@ -22,7 +22,7 @@ from skillforge.agent.chat import connect_teacher
 from skillforge.command_line import Elsewhere, launch
 from skillforge.errors import UserError
 from skillforge.flags import TeacherFlags, settle
-from skillforge.library import contests, growth, news, teacher
+from skillforge.library import contests, controls, growth, news, teacher
 from skillforge.library.evidence import Case, Evidence
 from skillforge.library.requests import cases_about, evidence_request, mutation_request
 from skillforge.library.skill import Skill
@@ -36,7 +36,7 @@ Record = dict[str, Any]
 
 
 @dataclass(kw_only=True)
-class Rules(TeacherFlags, LiftThresholds, contests.ContestRules):
+class Rules(TeacherFlags, LiftThresholds, contests.ContestRules, controls.ParentRule):
     """The thresholds of the forging cycle. A skill's uses are the episodes that retrieved it."""
 
     HEADING = "forging"
@@ -144,6 +144,8 @@ def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Ski
         return skill.uses >= rules.min_uses and rules.retire_below <= rules.f(skill) <= rules.stable_above
 
     pool = [skill for skill in library.in_state("active") if middling(skill) and rules.f(skill) < 1]
+    if rules.parents != "weak":  # an ablation
+        return controls.draw_parents(library, pool, rules, rng)
     parents: list[Skill] = []
     while pool and len(parents) < rules.mutations:
         parents += rng.choices(pool, weights=[1 - rules.f(skill) for skill in pool])

@@ -84,7 +84,7 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
 def run_pre_retire(flags: PreRetire) -> None:
     settle(flags)
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     library = inputs.load_library(flags, benchmark)
     train = benchmark.tasks(benchmark.train_split)
     tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))

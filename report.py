@@ -3,7 +3,8 @@
     python report.py runs/smithy
     python report.py runs/ratio runs/lift --out runs/compared.html
 
-The main figures are also written beside the page, as PNG files.
+The main figures are also written beside the page, as PNG files. Evaluations of the same tasks get a paired difference,
+which is printed too, and runs that differ only in their seed are pooled.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from slugify import slugify
 from skillforge import files
 from skillforge.command_line import launch
 from skillforge.errors import UserError
-from skillforge.reporting import page, reading
+from skillforge.reporting import comparisons, page, reading
 from skillforge.reporting.pictures import CHARTS, Chart, draw_curves, draw_held_out
 
 
@@ -33,6 +34,11 @@ def main(flags: Report) -> None:
     out = flags.out or flags.runs[0] / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not a page: name a file that ends in .html")
+    has_its_own_table = len(flags.runs) == 1 and (flags.runs[0] / "summary.json").exists()
+    compared = comparisons.compare(flags.runs, [] if has_its_own_table else reading.evaluation_stages(runs))
+    for line in compared.lines():
+        print(line)
+    runs = reading.coloured(runs, compared.pooled_as)
     results = reading.held_out(runs)
     sections = [page.details(run) for run in runs]
     pictures = {name: draw_curves(runs, charts) for name, charts in CHARTS.items()}
@@ -44,12 +50,15 @@ def main(flags: Report) -> None:
         sections=sections,
         results=results,
         differing=reading.differing_flags(runs),
-        differences=reading.differences(flags.runs, runs),
+        differences=compared.differences | reading.differences([] if compared.differences else flags.runs, runs),
+        notes=compared.notes,
     )
     files.write_text(out, html)
 
     main_pictures = {picture.name: picture for picture in chain(*pictures.values()) if picture.main}
     for number, section in enumerate(sections, 1):
+        if section["staleness"]:
+            print(f"{section['run'].name}: {section['staleness']}")
         prefix = f"{number}-{section['run'].name}-" if len(runs) > 1 else ""
         for picture in section["skill_pictures"] + section["mix_pictures"] + section["time_pictures"]:
             main_pictures[prefix + picture.name] = picture

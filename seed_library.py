@@ -138,7 +138,7 @@ def run_seed(flags: Seed) -> None:
     if flags.source:
         _seed_from_logs(run, flags, flags.source)
         return
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
     if flags.dry_run or run.finished(saved.LIBRARY):
         return

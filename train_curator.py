@@ -223,7 +223,7 @@ def main(flags: TrainCurator) -> None:
     if flags.skills or flags.stream_length < 2:
         raise UserError("a rollout starts empty and is scored from its second task: no --skills, --stream-length 2+")
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     inputs.choose_tasks(benchmark, benchmark.train_split, None)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):

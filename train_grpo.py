@@ -27,7 +27,7 @@ from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.episodes import Episode, Row, Task
 from skillforge.flags import Common, Training, settle
-from skillforge.library import contests, news, trials, withholding
+from skillforge.library import contests, controls, news, trials, withholding
 from skillforge.library.evidence import Evidence
 from skillforge.library.store import Library
 from skillforge.model import policy
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class Forging(Common, forge.Rules, withholding.Withholding):
+class Forging(Common, forge.Rules, withholding.Withholding, controls.Exploring):
     """Playing groups and forging the library: the part that needs no training, and that `forge.py evolve` shares."""
 
     HEADING = "forging"
@@ -111,7 +111,7 @@ def draw_jobs(train: list[Task], library: Library, step: int, flags: Forging) ->
     tasks = draw_tasks(train, start, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     suspects = withholding.suspects(library.live(), flags) if flags.fitness == "lift" else set()
-    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects)
+    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects, flags.explore)
     groups: list[trials.Group] = [[(skills, [])] * flags.group_size for skills in retrieved]
     if flags.fitness == "lift" or flags.promotion == "contest":  # ours: a group then also compares prompts
         groups = trials.plan(library, tasks, retrieved, flags, derive_seed(flags.seed, "withhold", step))
@@ -282,7 +282,7 @@ def main(flags: TrainGrpo) -> None:
     settle(flags)
     policy.check_groups(flags.temperature, flags.group_size)
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
     valid = inputs.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
     if run.trained_for(flags.steps):

@@ -256,7 +256,7 @@ def main(flags: TrainSelfplay) -> None:
     if flags.env != "search":
         raise UserError(f"self-play needs a corpus to search, which {flags.env} is not: drop --env")
     run = Run(flags)
-    corpus = envs.build(Corpus, flags.data, envs.options(flags))
+    corpus = run.watch(envs.build(Corpus, flags.data, envs.options(flags)))
     targets = read_targets(corpus, flags.targets)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):

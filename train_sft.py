@@ -164,7 +164,7 @@ def main(flags: TrainSft) -> None:
     if flags.source and not flags.dry_run:
         flags = with_form_of(flags.source, flags)
     run = Run(flags)
-    benchmark = envs.from_flags(flags)
+    benchmark = run.watch(envs.from_flags(flags))
     if run.finished("final"):
         return
     if flags.skills or not flags.source:

@@ -122,7 +122,9 @@ class Common(Playing, SamplerFlags, _KnowsItsDefaults):
     out: Path
     """The run's folder. It must be new or empty, unless --resume is given."""
     resume: bool = False
-    """Go on with the run in --out, start it if there is none, and do nothing if it is finished."""
+    """Go on with the run in --out, start it if there is none, and print its result if it is finished."""
+    accept_changes: bool = False
+    """Let --resume go on although the skills, data, model or code have changed. A finished evaluation is done again."""
     env: str = "smithy"
     """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, or the path of your own .py file."""
     data: Path | None = None
@@ -165,6 +167,8 @@ class Training(Common, LearnerFlags):
     """The learning rate. Default: the paper's for full training, and a larger one for LoRA."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, which you install yourself."""
+    wandb: bool = False
+    """Also send the metrics to Weights & Biases, which you install yourself. WANDB_MODE=offline keeps them here."""
 
 
 def remembered_form(flags: Common) -> dict[str, Any]:

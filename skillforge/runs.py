@@ -18,10 +18,8 @@ class Run(RunFolder):
     def log(self, name: str, step: int, *rows: dict[str, Any]) -> None:
         if ranks.rank() == 0 and rows:
             files.append_jsonl(self.folder / name, ({"step": step} | row for row in rows))
-        if self.board and name == "metrics.jsonl":
-            for key, value in rows[0].items():
-                self.board.add_scalar(key, value, step)
-            self.board.flush()
+        for dashboard in self.dashboards.get(name, []):
+            dashboard(step, rows[0])
 
     def save_snapshot(self, step: int, library: Library) -> None:
         if ranks.rank() == 0:

@@ -165,12 +165,12 @@ class Library:
         return [skill for skill in ranked if skill.id in chosen]
 
     def retrieve_for_training(
-        self, tasks: Iterable[Task], k: int, group_size: int = 1, suspects: Collection[str] = ()
+        self, tasks: Iterable[Task], k: int, group_size: int = 1, suspects: Collection[str] = (), explore: bool = True
     ) -> list[list[Skill]]:
         planned: Counter[str] = Counter()
         retrieved = []
         for task in tasks:
-            skills = self.retrieve(task, k, planned, suspects)
+            skills = self.retrieve(task, k, planned if explore else None, suspects)
             planned.update({skill.id: group_size for skill in skills})
             retrieved.append(skills)
         return retrieved

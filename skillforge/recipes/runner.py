@@ -17,6 +17,7 @@ from skillforge.recipes.plans import Plan, make_plan
 from skillforge.recipes.request import Request, has_flag, shared_flags, split_flags, value_of
 from skillforge.recipes.routing import Router, Stage
 from skillforge.reporting.closing_table import summarise
+from skillforge.resuming.lock import LOCK, take_lock
 from skillforge.stages import latest_library
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
@@ -53,6 +54,7 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
     if request.action == "dry-run":
         return
 
+    _lock = take_lock(Path(request.out))  # held until this function ends
     for stage in plan.stages:
         _run_stage(stage, request.out, router, scripts)
 
@@ -76,7 +78,7 @@ def _check_out(request: Request) -> None:
     if request.resume or not out.exists():
         return
     for path in out.iterdir():
-        if not path.name.startswith(("almanac", ".almanac")):  # which a dry run leaves behind
+        if not path.name.startswith(("almanac", ".almanac", LOCK)):  # which a dry run leaves behind
             raise UserError(f"--out {request.out} is not empty: name a new folder, or add --resume to go on with it")
 
 

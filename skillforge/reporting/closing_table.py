@@ -22,13 +22,20 @@ def summarise(out: Path, names: list[str]) -> None:
     for name, result in results.items():
         table[name] = {key: result[key] for key in ("n", "success", "interval")}
         low, high = result["interval"]
-        print(f"{name:<16} {result['n']:>5} {result['success']:>8.1%}  {low:.1%} to {high:.1%}")
+        score = ""
+        if result.get("reward") == "score":
+            table[name]["score"] = result["score"]
+            score = f"  score {result['score']:.3f}"
+        print(f"{name:<16} {result['n']:>5} {result['success']:>8.1%}  {low:.1%} to {high:.1%}{score}")
     if any(len(result["per_type"]) > 1 for result in results.values()):  # what the papers report for search QA
         means = [f"{name} {result['mean_over_types']['success']:.1%}" for name, result in results.items()]
         print(f"mean over types: {', '.join(means)}")
     comparisons = [name.split(":") for name in names if ":" in name]
     for name, baseline in comparisons:
-        difference = intervals.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"))
+        reward = intervals.shared_reward(
+            [files.read_json(out / f"test-{row}/results.json") for row in (name, baseline)]
+        )
+        difference = intervals.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"), reward)
         table[name].setdefault("against", {})[baseline] = asdict(difference)
-        print(f"{name} against {baseline}, paired, in points: {difference}")
+        print(f"{name} against {baseline}, paired{', in points' if reward == 'success' else ''}: {difference}")
     files.write_json(out / "summary.json", table)

@@ -58,6 +58,19 @@ def _seconds_by_phase(stage: Stage) -> Counter[str]:
     return seconds
 
 
+def describe_staleness(retirements: list[Record]) -> str:
+    """The paper's figure for skills that go stale. A contender that lost its contest was never in the library."""
+    lived = [event for event in retirements if event["retirement_step"] > 0 and not _never_got_in(event)]
+    if not lived:
+        return ""
+    stable = sum(event["once_stable"] for event in lived)
+    return f"{stable} of {len(lived)} retired skills ({stable / len(lived):.0%}) had once been stable"
+
+
+def _never_got_in(retirement: Record) -> bool:
+    return any((change["from"], change["to"]) == ("contender", "retired") for change in retirement["transitions"])
+
+
 def details(run: Run) -> Record:
     """One run's skills, episodes and time."""
     stage = run.main
@@ -92,6 +105,7 @@ def details(run: Run) -> Record:
         "replies": Counter(row["outcome"] for row in stage.log("teacher.jsonl")),
         "retirements": retirements,
         "summary": history.summarise(retirements),
+        "staleness": describe_staleness(retirements),
         "episodes": sample_episodes(stage),
         "questions": posed[:: len(posed) // QUESTIONS_SHOWN + 1],
         "mix_pictures": pictures.draw_mixes(stage) + curation.draw_analyses(run),

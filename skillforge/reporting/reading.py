@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
@@ -15,6 +15,7 @@ from skillforge.errors import UserError
 from skillforge.intervals import Difference
 from skillforge.library.store import Library
 from skillforge.reporting import figures
+from skillforge.resuming.endings import is_complete
 from skillforge.run_folder import MAY_CHANGE
 from skillforge.stages import Stage, latest_library, stages_in, with_library
 
@@ -26,11 +27,12 @@ class Run:
     name: str
     stages: list[Stage]
     colour: str = figures.PALETTE[0]
+    pooled_as: str = ""  # the name that it shares with runs in other folders
 
     @property
     def variant(self) -> str:
         """The seeds of one variant are drawn in one colour."""
-        return re.sub(r"/seed-\d+(?=/|$)", "", self.name)
+        return self.pooled_as or re.sub(r"/seed-\d+(?=/|$)", "", self.name)
 
     @cached_property
     def main(self) -> Stage:
@@ -54,7 +56,9 @@ def runs_under(folder: Path, depth: int = 2) -> list[Path]:
         return [folder]
     if depth == 0:
         return []
-    return [run for path in sorted(folder.glob("[!.]*/")) for run in runs_under(path, depth - 1)]
+    order = list(read_if_there(folder / "summary.json")) if (folder / "config.json").exists() else []  # baseline first
+    inside = sorted(folder.glob("[!.]*/"), key=lambda path: ([*order, path.name].index(path.name), path))
+    return [run for path in inside for run in runs_under(path, depth - 1)]
 
 
 def find_runs(named: list[Path]) -> list[Run]:
@@ -68,8 +72,14 @@ def find_runs(named: list[Path]) -> list[Run]:
         folders += [path for path in found if path not in folders]
     shared = Path(os.path.commonpath(folders))
     runs = [Run(path.name if path == shared else str(path.relative_to(shared)), stages_in(path)) for path in folders]
+    return coloured(runs, {})
+
+
+def coloured(runs: list[Run], pooled_as: dict[Path, str]) -> list[Run]:
+    """A colour for each variant. A run whose last evaluation is pooled with others takes that pool's name."""
+    runs = [replace(run, pooled_as=pooled_as.get(run.stages[-1].folder, "")) for run in runs]
     colours = dict(zip(dict.fromkeys(run.variant for run in runs), cycle(figures.PALETTE)))
-    return [Run(run.name, run.stages, colours[run.variant]) for run in runs]
+    return [replace(run, colour=colours[run.variant]) for run in runs]
 
 
 def read_if_there(path: Path) -> Record:
@@ -82,6 +92,8 @@ def evaluations(stage: Stage, name: str) -> dict[str, Record]:
     compared = read_if_there(stage.folder / "comparison.json")
     if compared:
         return {f"{name} {when}": compared[when] | {"evaluated": compared} for when in ("before", "after")}
+    if results.get("incomplete"):
+        name += " (incomplete)"
     return {name: results} if "interval" in results else {}
 
 
@@ -113,7 +125,7 @@ def progress(stage: Stage) -> str:
     if steps and done < steps:  # also a run that was resumed for longer, or stopped by its budget
         return f"at step {done} of {steps}"
     ends = ("final", "comparison.json") if steps else ("final", "results.json", saved.LIBRARY)
-    return "finished" if any((stage.folder / name).exists() for name in ends) else "not finished"
+    return "finished" if any(is_complete(stage.folder / name) for name in ends) else "not finished"
 
 
 def points(stage: Stage, key: str) -> list[tuple[int, float]]:
@@ -145,6 +157,12 @@ def _in_pipeline_order(stages: list[Stage]) -> list[Stage]:
         return names.index(model) if model in names else len(names)
 
     return sorted(stages, key=position)
+
+
+def evaluation_stages(runs: list[Run]) -> list[tuple[str, Stage]]:
+    """Each with its name."""
+    stages = [stage for run in runs for stage in _in_pipeline_order(run.stages)]
+    return [(label_of(stage, runs), stage) for stage in stages if stage.command == "Evaluate"]
 
 
 def held_out(runs: list[Run]) -> list[Record]:

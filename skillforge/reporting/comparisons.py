@@ -1,0 +1,177 @@
+"""Paired differences between evaluations. Runs that differ only in their seed are pooled first, wherever they lie."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from skillforge import files, inputs, intervals, scores
+from skillforge.episodes import Episode
+from skillforge.intervals import Difference
+from skillforge.resuming import endings, fingerprints
+from skillforge.run_folder import MAY_CHANGE
+from skillforge.stages import Stage
+
+_NO_PART_OF_A_VARIANT = {"seed", *MAY_CHANGE} - {"steps", "teacher", "teacher_model", "judge", "judge_model"}
+
+
+@dataclass
+class Evaluation:
+    folder: Path
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        return files.read_json(self.folder / "results.json")
+
+    @cached_property
+    def episodes(self) -> list[Episode]:
+        return inputs.read_episodes(self.folder / "episodes.jsonl")
+
+    @property
+    def is_complete(self) -> bool:
+        return (self.folder / "episodes.jsonl").exists() and endings.is_complete(self.folder / "results.json")
+
+
+@dataclass
+class Pool:
+    """The evaluations of one variant."""
+
+    by_seed: dict[Any, Evaluation] = field(default_factory=dict)
+
+    @property
+    def reward(self) -> str:
+        return intervals.shared_reward([evaluation.results for evaluation in self.by_seed.values()])
+
+    def means(self, reward: str) -> list[float]:
+        """One for each seed."""
+        played = [scores.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
+        return [fmean(getattr(episode, reward) for episode in episodes) for episodes in played]
+
+    @cached_property
+    def tasks(self) -> set[tuple[str, str]]:
+        """Those that every seed scored. Two files of questions may use the same ids, so the goal counts too."""
+        played = [scores.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
+        return set.intersection(*({(episode.task.id, episode.task.goal) for episode in part} for part in played))
+
+    def against(self, baseline: "Pool") -> Difference:
+        """Paired by task, and by seed too if both have the same seeds."""
+        tasks = self.tasks & baseline.tasks
+
+        def played(pool: Pool) -> list[list[Episode]]:
+            parts = [pool.by_seed[seed].episodes for seed in sorted(pool.by_seed)]
+            return [[episode for episode in part if (episode.task.id, episode.task.goal) in tasks] for part in parts]
+
+        reward = self.reward if self.reward == baseline.reward else "success"
+        return intervals.paired(played(baseline), played(self), reward, set(self.by_seed) == set(baseline.by_seed))
+
+
+def _origin(stage: Stage) -> tuple[str, tuple[int, ...]]:
+    """All that made this stage what it is but for the seeds, and then those: its own and its earlier stages'."""
+    record = stage.folder / fingerprints.FILE
+    contents = files.read_json(record)["inputs"] if record.exists() else {}
+    made = {name: value for name, value in stage.flags.items() if name not in _NO_PART_OF_A_VARIANT}
+    made |= {name: parts for name, parts in contents.items() if name != "tasks"}
+    seeds = (stage.flags.get("seed", 0),)
+    for flag in ("model", "executor", "curator", "source"):
+        place = stage.place_of(flag)
+        earlier = Stage.at(place) if place and place.resolve() != stage.folder else None
+        # A cold start that lies elsewhere is shared, and is known by its content wherever each copy of it is.
+        if earlier and (stage.command == "Evaluate" or earlier.folder.resolve().parent == stage.folder.parent):
+            made[flag], earlier_seeds = _origin(earlier)
+            seeds += earlier_seeds
+    return json.dumps([stage.command, made], sort_keys=True), seeds
+
+
+@dataclass
+class _Variant:
+    origin: str
+    named_folder: Path  # the one on the command line that holds its first run
+    role: str  # that run's place in it
+    pool: Pool = field(default_factory=Pool)
+    labels: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """What its runs' names share."""
+        paths = [label.split("/") for label in self.labels]
+        shared = [part for part in paths[0] if all(part in path for path in paths)]
+        return "/".join(shared) or " + ".join(self.labels)
+
+
+def _variants(named: list[Path], labelled: list[tuple[str, Stage]], pooling: bool) -> list[_Variant]:
+    variants: list[_Variant] = []
+    for label, stage in labelled:
+        origin, seeds = _origin(stage)
+        # A seed that comes twice is no second sample: it is a copy, or differs in a way that was not recorded.
+        same = [variant for variant in variants if variant.origin == origin and seeds not in variant.pool.by_seed]
+        if not (same and pooling):
+            folder = next(folder.resolve() for folder in named if stage.folder.is_relative_to(folder.resolve()))
+            same = [_Variant(origin, folder, re.sub(r"seed-\d+/", "", str(stage.folder.relative_to(folder))))]
+            variants += same
+        same[0].pool.by_seed[seeds] = Evaluation(stage.folder)
+        same[0].labels.append(label)
+    return variants
+
+
+def _pairs(variants: list[_Variant]) -> Iterator[tuple[int, int]]:
+    """Each variant meets the first of all, the first in its own folder, and its first namesake in another."""
+    for place, variant in enumerate(variants):
+        earlier = [other for other in range(place) if variants[other].pool.tasks & variant.pool.tasks]
+        neighbours = [other for other in earlier if variants[other].named_folder == variant.named_folder]
+        namesakes = [other for other in earlier if variants[other].role == variant.role]
+        for baseline in sorted({*earlier[:1], *neighbours[:1], *namesakes[:1]}):
+            yield place, baseline
+
+
+@dataclass
+class Comparison:
+    differences: dict[str, Difference] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on each pool, and each evaluation that is left out
+    pooled_as: dict[Path, str] = field(default_factory=dict)  # by an evaluation's folder
+
+    def lines(self) -> list[str]:
+        return [*self.notes, *(f"{name}: {difference}" for name, difference in self.differences.items())]
+
+
+def _names(variants: list[_Variant]) -> list[str]:
+    names = [variant.name for variant in variants]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{variant.name} (as in {variant.labels[0]})" for variant in variants]
+
+
+def compare(named: list[Path], labelled: list[tuple[str, Stage]]) -> Comparison:
+    """Of the evaluations that were found in the `named` folders, each with its label."""
+    found = Comparison()
+    complete = []
+    for label, stage in labelled:
+        if Evaluation(stage.folder).is_complete:
+            complete.append((label, stage))
+        else:
+            found.notes.append(f"{label} is not complete, and is left out")
+
+    variants = _variants(named, complete, pooling=True)
+    for name, variant in zip(_names(variants), variants, strict=True):
+        pool = variant.pool
+        if len(pool.by_seed) > 1:
+            mean = format(fmean(pool.means(pool.reward)), ".3f" if pool.reward == "score" else ".1%")
+            found.notes.append(f"{name} pools {len(pool.by_seed)} seeds: {pool.reward} {mean}")
+            found.pooled_as |= {evaluation.folder: name for evaluation in pool.by_seed.values()}
+    if len(variants) == 1:  # then it is the seeds that are to be compared
+        variants = _variants(named, complete, pooling=False)
+
+    names = _names(variants)
+    pairs = list(_pairs(variants))
+    for place, baseline in pairs:
+        pool = variants[place].pool
+        shared = pool.tasks & variants[baseline].pool.tasks
+        name = f"{names[place]} against {names[baseline]}, on {len(shared)} tasks"
+        found.differences[name] = pool.against(variants[baseline].pool)
+    for place, name in enumerate(names):
+        if len(names) > 1 and not any(place in pair for pair in pairs):
+            found.notes.append(f"{name} shares no task with another evaluation, so it has no paired difference")
+    return found
