@@ -4,40 +4,54 @@
     torchrun --nproc-per-node 8 check.py [the flags of train_grpo.py]
 
 It trains the model away from its own replies on purpose: only weights that have moved can show a stale sampler.
+It ends with a report to paste into a bug report, which projects the time and the disk that training will take.
 """
 
 from __future__ import annotations
 
 import gc
 import math
+import platform
+import shlex
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import tyro
 
 import envs
+import evaluate
+import pre_retire
 import train_grpo
-from skillforge import inputs, ranks, saved
+import train_sft
+from skillforge import inputs, ranks, saved, scores
 from skillforge.agent.local import ModelPlayer
 from skillforge.agent.playing import play_on_all_ranks
 from skillforge.agent.rollout import Job
+from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
-from skillforge.episodes import Row
+from skillforge.episodes import Episode, Row
 from skillforge.errors import UserError
 from skillforge.flags import settle
-from skillforge.model import policy
+from skillforge.library.store import Library
+from skillforge.model import machine, policy
 from skillforge.model.meter import Meter
 from skillforge.model.tokens import Tokens
 from skillforge.randomness import derive_seed
+from skillforge.recipes.catalogue import RECIPES, SkillForge
+from skillforge.run_folder import provenance
 from skillforge.runs import Run
 
 if TYPE_CHECKING:
     from skillforge.model.learner import Learner
 
 MAX_UPDATES = 12
+TIMED_TURNS = 4
 
 
 @dataclass(kw_only=True)
 class Check(train_grpo.TrainGrpo):
-    pass
+    recipe: str | None = None
+    """The report's time and disk include the other stages of this recipe. Default: they are GRPO's alone."""
 
 
 def verdict(name: str, passed: bool, evidence: str) -> None:
@@ -77,39 +91,117 @@ def _largest_rows(flags: Check) -> list[Row]:
     return [Row([token] * length, list(range(1, length)), [0.0] * (length - 1)) for token in tokens]
 
 
-def main(flags: Check) -> None:
-    settle(flags)
-    run = Run(flags)
-    benchmark = envs.from_flags(flags)
-    library = inputs.load_library(flags, benchmark)
-    tokens = Tokens(flags.model, flags.think)
-    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, ranks.count())
-    policy.check_setup(flags)
-    if flags.dry_run:
-        return
-    run.start()
+def _stages(flags: Check, benchmark: Benchmark) -> tuple[int, int, int]:
+    """Beside GRPO's steps: the episodes that are played, the most that SFT learns from, and the models it leaves."""
+    played = 0
+    if flags.valid_every:
+        valid = inputs.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit)
+        played += math.ceil(flags.steps / flags.valid_every) * len(valid)
+    if flags.recipe is None:
+        return played, 0, 0
+    recipe = RECIPES.get(flags.recipe)
+    if not isinstance(recipe, SkillForge):
+        raise UserError(f"--recipe {flags.recipe} is none of SkillForge's recipes: ./run.sh --help lists them")
 
+    def parse(kind: Any, line: str) -> Any:
+        return tyro.cli(kind, args=[*shlex.split(line), "--out", "unused"])
+
+    trial = parse(pre_retire.PreRetire, recipe.pre_retire)
+    warm_up = parse(train_sft.TrainSft, recipe.warm_up)
+    sft = parse(train_sft.TrainSft, recipe.sft)
+    test = parse(evaluate.Evaluate, recipe.evaluate)
+    models = 2 if recipe.warm_up else 1
+    test_tasks = inputs.choose_tasks(benchmark, test.split or benchmark.test_split, test.limit)
+    played += trial.episodes + (models + 1) * test.repeats * len(test_tasks)
+    return played, (warm_up.expert_episodes or 0) * warm_up.epochs + trial.episodes * sft.epochs, models
+
+
+def _rows_of(episodes: list[Episode]) -> list[Row]:
+    return [row for episode in episodes for row in episode.rows]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _projection(
+    flags: Check, benchmark: Benchmark, batch: list[Episode], updated: list[Episode], seconds: dict[str, float]
+) -> dict[str, str]:
+    """From the first turns of one batch, and an update on some of its groups."""
+    from skillforge.model import disk
+
+    limit = flags.max_turns or benchmark.max_turns
+    turns = [len(episode.turns) for episode in batch]
+    stretch = sum(limit if count == TIMED_TURNS else count for count in turns) / sum(turns)
+    to_play = stretch * seconds["play"] / len(batch)  # one whole episode
+    to_learn = stretch * seconds["update"] / len(updated)
+    step = len(batch) * (to_play + to_learn) + seconds["sync"] + seconds["save"] / flags.save_every
+    played, imitated, models = _stages(flags, benchmark)
+    total = flags.steps * step + played * to_play + imitated * to_learn
+    room = disk.peak_bytes(flags, flags.steps) + models * disk.model_bytes(flags)
+    sampling = sum(len(row.sampled) for row in _rows_of(batch)) / seconds["play"]
+    learning = sum(len(row.ids) for row in _rows_of(updated)) / seconds["update"]
+    return {
+        "speed": f"{sampling:,.0f} tokens a second sampled, {learning:,.0f} in an update",
+        "time": f"roughly {_duration(step)} a step and {_duration(total)} in all, if episodes run to {limit} turns",
+        "disk": f"{room / 1e9:.3g} GB at the peak, of {disk.free_bytes(flags.out) / 1e9:.3g} GB free",
+    }
+
+
+def _setting(flags: Check) -> dict[str, str]:
+    """The report's first lines."""
+    import torch
+
+    from skillforge.model import loading
+
+    found = provenance()
+    versions = ", ".join(f"{name} {version}" for name, version in sorted(found["versions"].items()))
+    device = loading.pick_device(flags.device)
+    card = "none in use"
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        card = f"{memory / 1e9:.0f} GB, driver {machine.driver()}, CUDA {torch.version.cuda}"
+    return {
+        "run": f"{flags.recipe or 'GRPO alone'}: {flags.model} on {flags.env}, {flags.steps} steps",
+        "versions": f"{versions}, commit {found['commit']}",
+        "machine": f"{platform.platform()}, {loading.describe(device, loading.pick_dtype(flags.precision, device))}",
+        "card": card,
+    }
+
+
+def _prove(
+    flags: Check, run: Run, benchmark: Benchmark, library: Library, tokens: Tokens, report: dict[str, str]
+) -> None:
+    """Adds to the report as it goes."""
     import torch
 
     learner, sampler = policy.load_policy(flags, tokens)
+    player = ModelPlayer(sampler, tokens, flags.temperature)
+    meter = Meter(learner.device)
+    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, ranks.count())
     tolerance = 1e-3 if learner.dtype == torch.float32 else flags.gap_warning
 
     def sample() -> list[Row]:
         seeds = [derive_seed(flags.seed, member) for member in range(flags.group_size)]
         jobs = [Job(task, library.retrieve(task, flags.top_k), seed) for task in tasks for seed in seeds]
-        player = ModelPlayer(sampler, tokens, flags.temperature)
-        episodes = play_on_all_ranks(benchmark, jobs, player, replace(flags, max_turns=2))
-        return [row for episode in episodes for row in episode.rows]
+        return _rows_of(play_on_all_ranks(benchmark, jobs, player, replace(flags, max_turns=2)))
 
     def train(trained: Learner, rows: list[Row], advantage: float, lr: float) -> None:
         trained.optimizer.param_groups[0]["lr"] = lr
         train_grpo.update(trained, rewarded(rows, advantage), flags)
 
     rows = sample()
+    jobs = train_grpo.draw_jobs(benchmark.tasks(benchmark.train_split), library, 1, flags)
+    first_turns = replace(flags, max_turns=min(TIMED_TURNS, flags.max_turns or benchmark.max_turns))
+    with meter.phase("play"):
+        batch = scores.scored(play_on_all_ranks(benchmark, jobs, player, first_turns))
     free_while_awake = _free_gb(learner)
     sampler.sleep()
     freed = _free_gb(learner) - free_while_awake
     before = gap(learner, rows)
+    report["sampler"] = f"{type(sampler).__name__}, gap {before:.1e} a token"
     verdict("sample", before < tolerance, f"{type(sampler).__name__} and the learner differ by {before:.1e} a token")
     if free_while_awake and type(sampler).__name__ == "VllmSampler":
         verdict("sleep", freed > 0.5, f"vLLM gave back {freed:.1f} GB")
@@ -127,16 +219,24 @@ def main(flags: Check) -> None:
 
     if learner.device.type == "cuda":  # now that the optimiser's state is in place
         train(learner, _largest_rows(flags), advantage=1, lr=0.0)
-    ranks.say(f"memory  --  peak so far {Meter(learner.device).peak_gb():.1f} GB")
+    updated = batch[: flags.group_size * ranks.count()]
+    with meter.phase("update"):
+        train(learner, _rows_of(updated), advantage=1, lr=0.0)
+    report["memory"] = f"{max(ranks.gather(meter.peak_gb())):.1f} GB at the peak"
+    ranks.say(f"memory  --  {report['memory']}")
 
-    sampler.sync(learner.weights())
+    with meter.phase("sync"):
+        sampler.sync(learner.weights())
     fresh = sample()
     sampler.sleep()
     after = gap(learner, fresh)
+    report["sampler"] += f", and {after:.1e} after a sync"
     verdict("sync", after < tolerance, f"with the new weights they differ by {after:.1e}")
 
     last_lr = 1e-5 * 2 ** (updates - 1)
-    run.save_checkpoint(1, learner, library, state={})
+    with meter.phase("save"):
+        run.save_checkpoint(1, learner, library, state={})
+    report |= _projection(flags, benchmark, batch, updated, meter.seconds)
     train(learner, fresh, advantage=1, lr=last_lr)
     straight = gap(learner, rows)
     del learner.model, learner.layers, learner.scorer, learner.trained, learner.optimizer
@@ -146,7 +246,30 @@ def main(flags: Check) -> None:
     resumed = gap(learner, rows)
     agree = abs(resumed - straight) < tolerance / 3
     verdict("resume", agree, f"the next update ends at {resumed:.4f}, against {straight:.4f}")
-    run.drop_checkpoints()
+
+
+def main(flags: Check) -> None:
+    settle(flags)
+    run = Run(flags)
+    benchmark = envs.from_flags(flags)
+    library = inputs.load_library(flags, benchmark)
+    tokens = Tokens(flags.model, flags.think)
+    inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    _stages(flags, benchmark)  # so that a split that is missing shows now
+    policy.check_setup(flags)
+    if flags.dry_run:
+        return
+    run.start()
+
+    report = _setting(flags)
+    result = "FAILED, as the error says"
+    try:
+        _prove(flags, run, benchmark, library, tokens, report)
+        result = "passed"
+    finally:  # a bug report needs it most after a failure
+        run.drop_checkpoints()
+        lines = [f"{name:<10}{value}" for name, value in (report | {"result": result}).items()]
+        ranks.say("\n".join(["", "SkillForge check", *lines]))
 
 
 if __name__ == "__main__":

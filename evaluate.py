@@ -76,7 +76,9 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
         interval = "[{:.1%}, {:.1%}]".format(*row["interval"]) if "n" in row else ""
         score = f"{score_name} {row['score']:.3f}" if has_partial_credit else ""
         print(f"{name:<24} {count:<7} {row['success']:6.1%}  {interval:<17} {score}".rstrip())
-    print("{turns:.1f} turns an episode, {malformed:.1%} malformed replies, {errors} errors".format(**results))
+    cut = f", {results['cut_replies']:.1%} cut off" if "cut_replies" in results else ""  # earlier releases lack it
+    replies = f"{results['malformed']:.1%} malformed replies{cut}"
+    print(f"{results['turns']:.1f} turns an episode, {replies}, {results['errors']} errors")
     if results.get("incomplete"):
         print("INCOMPLETE: these figures leave out the episodes that ended in an error. --resume plays those again")
     if "per_seed" in results:
@@ -146,6 +148,7 @@ def main(flags: Evaluate) -> None:
             benchmark, tasks, player, curator or own_chat, judge or own_chat, flags, journal
         )
         episodes = streams.episodes_of(played)
+        troubles.warn_of_cut_replies(scores.cut_replies(episodes))
         more["stream"] = evaluation.stream_results(played, flags)
     else:
         episodes = play_each_once(benchmark, tasks, library, player, flags, flags.repeats, journal.play)

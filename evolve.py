@@ -126,7 +126,7 @@ def _forge_within_budget(
         run.log("samples.jsonl", step, *(episode.readable() for episode in episodes[:2]))
         save_checkpoint(run, step, library, {"costs": costs, "evidence": asdict(evidence)})
         journal.clear()
-        result = f"{flags.reward} {metrics[flags.reward]:4.0%}"
+        result = f"{flags.reward} {metrics[flags.reward]:4.0%}  cut {metrics['cut_replies']:4.0%}"
         print(f"step {step:>3}/{flags.steps}  {result}  skills {metrics['skills']}  {budget}")
     return step
 

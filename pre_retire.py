@@ -113,6 +113,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     files.write_json(run.folder / "summary.json", scores.figures(episodes) | {"vocabulary": tokens.fingerprint()})
     journal.clear()
     print(f"won {scores.success_rate(episodes):.1%} of {len(episodes)} training episodes")
+    print(f"{scores.cut_replies(episodes):.1%} of the replies were cut off")
     print(*describe_events(library, library.events[known:]), sep="\n")
 
 

@@ -14,6 +14,10 @@ fail() {
   exit 1
 }
 
+check_machine() { # warns of a driver, a compiler or headers that will not do
+  ! command -v nvidia-smi >/dev/null || "$1" -P "$root/skillforge/model/machine.py"
+}
+
 set_up() {
   [ -z "$SKILLFORGE_PYTHON" ] || return 0
   local wanted
@@ -21,11 +25,14 @@ set_up() {
   if [ "$(cat "$root/.venv/installed" 2>/dev/null)" != "$wanted" ]; then
     "$system_python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
       fail "SkillForge needs Python 3.11 or later: install it, or name it with PYTHON=..."
+    check_machine "$system_python"
     echo "Setting up $root/.venv. This happens once."
     "$system_python" -m venv "$root/.venv"
     "$bin/pip" install --quiet "$(grep ^torch== "$root/requirements.txt")"
     "$bin/pip" install --quiet -r "$root/requirements.txt"
     echo "$wanted" >"$root/.venv/installed"
+  else
+    check_machine "$python"
   fi
   if nvidia-smi -L >/dev/null 2>&1 && [ ! -e "$bin/vllm" ]; then
     "$bin/pip" install --quiet -r "$root/requirements.txt" vllm==0.32.0 ||

@@ -21,7 +21,8 @@ import envs
 import train_grpo
 from skillforge import files, inputs, ranks, saved, scores
 from skillforge.agent import chat
-from skillforge.agent.local import sampler_chat
+from skillforge.agent.local import ModelPlayer, sampler_chat
+from skillforge.agent.troubles import warn_of_cut_replies
 from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.episodes import Episode
@@ -189,6 +190,7 @@ def call_figures(played: Sequence[Stream]) -> dict[str, float]:
     counts = Counter("invalid" if call.fault else call.name for visit in visits for call in visit.calls)
     kinds = {"inserts": curation.INSERT, "updates": curation.UPDATE, "deletes": curation.DELETE, "invalid": "invalid"}
     figures = {f"calls_{name}": counts[kind] / len(visits) for name, kind in kinds.items()}
+    figures["curator_cut_replies"] = fmean(not visit.reply.finished for visit in visits)
     return figures | {"skills": fmean(len(stream.library.live()) for stream in played)}
 
 
@@ -210,9 +212,12 @@ def related_tasks(benchmark: Benchmark, tagger: Chat, flags: TrainCurator) -> ta
 
 def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
     terms = "  ".join(f"{name} {value:.2f}" for name, value in metrics.items() if name.startswith("r_"))
+    terms += "  cut {cut_replies:4.0%} playing, {curator_cut_replies:4.0%} curating".format(**metrics)
     line = "reward {reward:.3f}  {terms}  skills {skills:.1f}  gap {gap:.4f}  {seconds:.1f}s"
     ranks.say(f"step {step:>3}/{flags.steps}  {line.format(terms=terms, **metrics)}")
     train_grpo.warn_of_gap(metrics["gap"], flags)
+    warn_of_cut_replies(metrics["cut_replies"])
+    warn_of_cut_replies(metrics["curator_cut_replies"], "--curator-tokens")
     if metrics["errors"]:
         ranks.say(f"warning: {metrics['errors']} episodes ended in an error, and were neither scored nor curated")
 
@@ -258,6 +263,8 @@ def main(flags: TrainCurator) -> None:
                 played = ranks.spread(partial(play, flags=flags), draw_streams(draw, step, flags))
             groups = into_groups(played, flags.group_size)
             streams.warn_of_lost_replies(played)
+            if isinstance(executor, ModelPlayer):
+                executor.sampler.sleep()  # the judge and the update need the memory of its cache
 
             # The four terms of the reward.
             with meter.phase("judge"):

@@ -266,7 +266,8 @@ def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
 
 
 def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
-    line = "success {success:4.0%}  flat {flat_groups:4.0%}  kl {kl:.3f}  gap {gap:.4f}  skills {skills}"
+    line = "success {success:4.0%}  flat {flat_groups:4.0%}  cut {cut_replies:4.0%}  kl {kl:.3f}  gap {gap:.4f}"
+    line += "  skills {skills}"
     valid = f"  valid {metrics['valid_success']:.1%}" if "valid_success" in metrics else ""
     ranks.say(f"step {step:>3}/{flags.steps}  {line.format(**metrics)}  {metrics['seconds']:.1f}s{valid}")
     warn_of_gap(metrics["gap"], flags)
@@ -334,21 +335,19 @@ def main(flags: TrainGrpo) -> None:
                 metrics |= counts
                 evidence.outcomes.clear()
 
-            is_best = False
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
                     success = validate(benchmark, valid, library, player, flags)
                     metrics["valid_success"] = success
                     record = ranks.on_first(lambda: saved.note_in(run.folder / "best").get("valid_success", 0))
-                    is_best = success >= record
-                    if is_best:
+                    if success >= record:
                         run.save_model("best", learner, library, step=step, valid_success=success)
 
             metrics |= meter.figures(episodes) | {"skills": len(library.live())}
             run.log("metrics.jsonl", step, metrics)
             run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
             report(step, metrics, flags)
-            run.end_step(step, learner, library, asdict(evidence), force=is_best or step == flags.steps)
+            run.end_step(step, learner, library, asdict(evidence), force=step == flags.steps)
         run.save_model("final", learner, library, step=max(done, flags.steps))
 
 

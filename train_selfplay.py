@@ -243,8 +243,9 @@ def tend_bank(
 def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
     solved = f"solved {metrics['success']:4.0%}" if "success" in metrics else "the solver had nothing to learn from"
     valid = f"valid {metrics['posed_valid']:4.0%}" if metrics["posed_valid"] else "no valid question"
+    cut = f"cut {metrics['challenger_cut_replies']:4.0%} posing, {metrics.get('cut_replies', 0):4.0%} solving"
     rest = "cards {skills}  queued {queued}  {seconds:.1f}s".format(**metrics)
-    ranks.say(f"step {step:>3}/{flags.steps}  {valid}  {solved}  {rest}")
+    ranks.say(f"step {step:>3}/{flags.steps}  {valid}  {solved}  {cut}  {rest}")
     train_grpo.warn_of_gap(max(metrics.get("gap", 0), metrics.get("challenger_gap", 0)), flags)
 
 
@@ -271,7 +272,7 @@ def main(flags: TrainSelfplay) -> None:
     chat = connect_teacher(flags) if teaching and flags.teacher != "policy" else None
     judge_chat = judge.connect(flags)
     tokens = Tokens(flags.model, flags.think)
-    policy.check_setup(flags)
+    policy.check_setup(flags, learners=2)
     if flags.dry_run:
         return
 
@@ -325,6 +326,7 @@ def main(flags: TrainSelfplay) -> None:
                 metrics |= solver.learn(groups, rewards, flags)
                 learned = challenger.learn(*challenger_groups(posed, rates, flags), flags)
             metrics |= {f"challenger_{name}": value for name, value in learned.items()}
+            metrics["challenger_cut_replies"] = scores.cut_replies([entry.episode for entry in posed])
 
             episodes = list(chain(*groups))
             if episodes:

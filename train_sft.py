@@ -135,12 +135,15 @@ def _update(learner: Learner, batch: list[Episode]) -> dict[str, float]:
 
 
 def _train(run: Run, flags: TrainSft, episodes: list[Episode], library: Library, tokens: Tokens, lr: float) -> None:
+    from skillforge.model import disk, loading
     from skillforge.model.learner import Learner
 
     checkpoint, done = run.last_checkpoint()
-    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
     order = draw_tasks(episodes, 0, flags.epochs * len(episodes), derive_seed(flags.seed, "sft"))
     steps = math.ceil(len(order) / flags.episodes_per_step)
+    ranks.on_first(lambda: disk.check_room(flags, steps))
+    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
+    ranks.say(f"{flags.model}: {loading.describe(learner.device, learner.dtype)}, no sampler")
     progress = ranks.progress("SFT", done, steps)
     with run.catching_signals():
         for step in progress:

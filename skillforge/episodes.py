@@ -32,6 +32,7 @@ class Turn:
     reply: str
     action: str | None  # None when the reply was malformed
     result: str = ""  # what it saw next
+    finished: bool = True  # False when the token limit cut the reply off
 
 
 @dataclass

@@ -101,7 +101,13 @@ def whole_folder(path: Path) -> Iterator[Path]:
         partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
 
-    ranks.on_first(begin)
-    yield partial
-    ranks.gather("written")
-    ranks.on_first(commit)
+    try:
+        ranks.on_first(begin)
+        yield partial
+        ranks.gather("written")
+        ranks.on_first(commit)
+    except (OSError, UserError) as error:
+        shutil.rmtree(partial, ignore_errors=True)  # it may be what has filled the disk
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"cannot write {path} ({error.strerror}): check the folder and the disk") from None

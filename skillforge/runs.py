@@ -37,7 +37,7 @@ class Run(RunFolder):
         """A folder that plain transformers or peft loads. With `state`, a checkpoint: the optimiser is in it too."""
         with files.whole_folder(self.folder / name) as folder:
             for inside, trained in ({"": learner} | self.companions).items():
-                trained.save_model(folder / inside)
+                trained.save_model(folder / inside, exact=state is not None)
                 if state is not None:
                     trained.save_optimizer(folder / inside)
             if ranks.rank() == 0:

@@ -28,6 +28,10 @@ def mean_outcome(episodes: Sequence[Episode]) -> float:
     return fmean(episode.outcome for episode in scored(episodes))
 
 
+def cut_replies(episodes: Sequence[Episode]) -> float:
+    return fmean([not turn.finished for episode in episodes for turn in episode.turns] or [0])
+
+
 def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     counted = scored(episodes)
     turns = [turn for episode in counted for turn in episode.turns]
@@ -37,6 +41,7 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
         "score": fmean(episode.score for episode in counted),
         "turns": len(turns) / len(counted),
         "malformed": sum(turn.action is None for turn in turns) / max(len(turns), 1),
+        "cut_replies": cut_replies(counted),
         "cut_prompts": sum(episode.cuts for episode in counted),
         "errors": len(episodes) - len(counted),
     }

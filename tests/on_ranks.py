@@ -4,9 +4,11 @@ import atexit
 import sys
 import weakref
 from pathlib import Path
+from unittest.mock import MagicMock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import pytest
 import torch
 from helpers import grpo_flags, make_learner, random_rows
 
@@ -14,6 +16,7 @@ import check
 import train_grpo
 from skillforge import files, ranks
 from skillforge.episodes import Row
+from skillforge.errors import UserError
 from skillforge.model import policy, weights
 from skillforge.model.tokens import Tokens
 
@@ -116,7 +119,59 @@ def stale_vllm(model, out):
     gaps["synced"] = gap()
     a, b = ([x.ids for x in sampler.sample([prompt] * 4, range(4), 6, 2.0, [])] for _ in range(2))
     stopped = sampler.sample([prompt], [0], 6, 2.0, [a[0][0]])[0].ids
+    with pytest.raises(UserError, match=r"did not take all the weights.*down_proj"):
+        sampler.sync((name, weight) for name, weight in learner.weights() if "down_proj" not in name)
     files.write_json(Path(out), {"gaps": gaps, "first": a, "again": b, "stopped": stopped})
+
+
+def shake(learner):
+    with torch.no_grad():
+        for weight in learner.trained.values():
+            weight.add_(torch.randn_like(weight) * 0.05)
+
+
+def sampled_gap(learner, sampler):
+    prompts = [list(range(2, 202))] * 2
+    pairs = zip(prompts, sampler.sample(prompts, range(2), 6, 1.0, []), strict=True)
+    return check.gap(learner, [Row(ids + x.ids, list(range(200, 206)), x.logprobs) for ids, x in pairs])
+
+
+def vllm_follows(model):
+    """One engine takes an adapter, then another, and then all weights. The gaps before and after each sync."""
+    adapted, sampler = policy.load_policy(grpo_flags(model, sampler="vllm", lora_rank=4), Tokens(model))
+    gaps = []
+    for learner in adapted, adapted, make_learner(model):
+        shake(learner)
+        stale = sampled_gap(learner, sampler)
+        sampler.sleep()
+        sampler.sync(learner.weights())
+        gaps.append([stale, sampled_gap(learner, sampler), sampler.adapter is not None])
+    return gaps
+
+
+def vllm_follows_each(folder, *families):
+    """In one process, since importing vLLM takes longer than the rest. On a CPU it allows several engines."""
+    files.write_json(Path(folder, "gaps.json"), {family: vllm_follows(f"{folder}/{family}") for family in families})
+
+
+def vllm_plays_a_saved_adapter_on_4_bits(model, out):
+    learner = make_learner(model, lora_rank=4, load_in_4bit=True)
+    shake(learner)
+    learner.save_model(Path(out))
+    sampler = policy.load_sampler(grpo_flags(out, sampler="vllm", load_in_4bit=True))
+    assert sampler.adapter and sampled_gap(learner, sampler) < 1e-3
+
+
+def vllm_suspends_expandable_segments():
+    """vLLM's own code for its pool, with the allocator's real settings. Only CUDA's part is left out."""
+    from vllm.device_allocator import cumem
+
+    settings = torch._C._accelerator_getAllocatorSettings
+    torch.cuda.memory._snapshot = lambda: {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": settings()}}
+    cumem.use_memory_pool_with_allocator = MagicMock()
+    with cumem.CuMemAllocator.use_memory_pool(MagicMock(), "weights"):
+        assert settings() == "expandable_segments:False"
+    assert settings() == "expandable_segments:True"
 
 
 if __name__ == "__main__":

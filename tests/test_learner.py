@@ -6,9 +6,11 @@ import torch
 import transformers
 from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
+from skillforge.episodes import Row
 from skillforge.errors import UserError
 from skillforge.model import loading
 from skillforge.model.batching import split_rows
+from skillforge.model.packing import Pack
 from skillforge.model.trainable import uses_lora
 
 
@@ -52,6 +54,13 @@ def test_shared_tokens_go_through_the_model_once(tiny, recompute, passes):
     learner.model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     gradient(learner, rows)
     assert seen == [len({tuple(row.ids[: n + 1]) for row in rows for n in range(row.sampled[-1])})] * passes
+
+
+def test_packing_walks_a_shared_prefix_once(tiny, monkeypatch):
+    walked, add = [], Pack.add
+    monkeypatch.setattr(Pack, "add", lambda pack, path, tokens: walked.extend(tokens) or add(pack, path, tokens))
+    make_learner(tiny).logprobs([Row([*range(2, 102), own, 5], [101]) for own in range(8)], grad=False)
+    assert len(walked) == 100 + 8
 
 
 def test_gradients_do_not_depend_on_the_micro_batch(tiny):

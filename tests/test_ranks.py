@@ -6,9 +6,11 @@ import shutil
 import on_ranks
 import pytest
 import torch
+from families import make_family
 from helpers import SMALL, as_args, rows_of, run, weights_of
 
 from skillforge import files
+from skillforge.model.families import SYNCED_TO_VLLM
 
 VLLM = os.environ.get("SKILLFORGE_TEST_VLLM")
 needs_vllm = pytest.mark.skipif(not VLLM, reason="SKILLFORGE_TEST_VLLM is not set")
@@ -81,3 +83,25 @@ def test_vllm_is_stale_without_the_sync_or_the_reset(tiny, tmp_path):
     assert min(gaps["no sync"], gaps["no reset"]) > 0.05, gaps
     assert found["first"] == found["again"] and len(set(map(tuple, found["first"]))) == 4
     assert found["stopped"] == found["first"][0][:1]
+
+
+@needs_vllm
+def test_vllm_follows_the_learner_in_each_family(tmp_path):
+    for family in SYNCED_TO_VLLM:
+        make_family(tmp_path / family, family)
+    run("tests/on_ranks.py", "vllm_follows_each", tmp_path, *SYNCED_TO_VLLM, python=VLLM, env=VLLM_ENV)
+    for family, gaps in files.read_json(tmp_path / "gaps.json").items():
+        stale, synced, by_adapter = zip(*gaps, strict=True)
+        assert max(synced) < 1e-3 and min(stale) > 0.02 and by_adapter == (True, True, False), (family, gaps)
+
+
+@needs_vllm
+def test_vllm_plays_a_saved_adapter_on_4_bits(tiny, tmp_path):
+    run("tests/on_ranks.py", "vllm_plays_a_saved_adapter_on_4_bits", tiny, tmp_path, python=VLLM, env=VLLM_ENV)
+
+
+@needs_vllm
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_the_pinned_vllm_suspends_expandable_segments_under_either_name(variable):
+    environment = VLLM_ENV | {variable: "expandable_segments:True"}
+    run("tests/on_ranks.py", "vllm_suspends_expandable_segments", python=VLLM, env=environment)

@@ -5,12 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows
+from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows, rows_of, weights_of
 
+import train_grpo
+from skillforge.agent.local import sampler_chat
 from skillforge.flags import Compute
 from skillforge.model import loading
+from skillforge.model.packing import is_packed
 from skillforge.model.policy import load_frozen_sampler, load_sampler
 from skillforge.model.sampler import TransformersSampler, draw
+from skillforge.model.tokens import Tokens
 from skillforge.model.vllm_sampler import VllmSampler
 
 
@@ -114,3 +118,39 @@ def test_a_failed_call_leaves_nothing_false_in_the_cache(tiny, error):
     with sampler.model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(error):
         sampler.sample(prompts, [0], 4, 1.0, [])
     assert sampler.sample(prompts, [0], 4, 1.0, []) == expected
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_batch_over_the_budget_goes_in_parts_with_the_same_result(tiny, monkeypatch, pack):
+    prompts = [[first, *range(2, 100)] for first in range(40)]
+    expected = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)).sample(prompts, range(40), 5, 1.0, [])
+    monkeypatch.setattr("skillforge.model.machine.MAIN_MEMORY", 3 * 1000 * 1024)  # a token takes 1,024 bytes
+    sampler, rows = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)), []
+    monkeypatch.setattr("skillforge.model.sampler.draw", lambda *args: rows.append(len(args[0])) or draw(*args))
+    samples = sampler.sample(prompts, range(40), 5, 1.0, [])
+    assert [sample.ids for sample in samples] == [sample.ids for sample in expected]
+    assert sampler.budget == 1000 and max(rows) == 5
+    assert all(len(layer) < 1.5 * 1000 + 1024 for layer in sampler.tree.cache.values())
+
+
+def test_a_chat_gives_its_cache_back(tiny):
+    sampler = sampler_of(tiny)
+    (reply,) = sampler_chat(lambda: sampler, Tokens(tiny))([[{"role": "user", "content": "Is it iron?"}]], [0], 2, 0.0)
+    assert reply.ids and not sampler.tree.cache
+
+
+def test_no_pack_reaches_every_sampler(tiny):
+    flags = grpo_flags(tiny, pack=False, precision="bf16", sampler="transformers")
+    separate = load_sampler(flags, make_learner(tiny, pack=False, precision="bf16").model)
+    assert not separate.shared and not is_packed(separate.model)
+    assert not is_packed(load_sampler(flags).model) and not is_packed(load_frozen_sampler(tiny, flags).model)
+
+
+@pytest.mark.parametrize("after_the_update", [{"valid_every": 1}, {"forge_every": 1, "retire_below": 0.0}])
+def test_a_resume_after_a_validation_or_a_teacher_is_bit_for_bit(warm, tmp_path, after_the_update):
+    for folder, steps in ("whole", 3), ("broken", 1), ("broken", 2), ("broken", 3):
+        train_grpo.main(grpo_flags(warm, tmp_path / folder, steps=steps, resume=True, device="cpu", **after_the_update))
+    whole, broken = (weights_of(tmp_path / folder / "final") for folder in ("whole", "broken"))
+    assert all(torch.equal(whole[name], broken[name]) for name in whole)
+    gaps = [[row["gap"] for row in rows_of(tmp_path / folder / "metrics.jsonl")] for folder in ("whole", "broken")]
+    assert gaps[0] == gaps[1]

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -291,6 +292,23 @@ def test_the_queries_of_a_turn_go_together_and_come_back_in_order(data, server):
         assert episode.turns[0].result.splitlines()[1:-1] == [f"Echo: {episode.task.goal}"] * 2
     assert len(server.requests) == 1 + (1 if server.protocol == "search-r1" else 4) + 1
     assert benchmark.settings["retriever"] == f"{server.url}/retrieve"
+
+
+@pytest.mark.parametrize("server", ["search-r1"], indirect=True)
+def test_eight_clients_never_call_search_r1_at_once(server, monkeypatch):
+    inside, crowds, answer = [], [], Handler.do_POST
+
+    def slowly(handler):
+        inside.append(handler)
+        time.sleep(0.02)
+        crowds.append(len(inside))
+        inside.remove(handler)
+        answer(handler)
+
+    monkeypatch.setattr(Handler, "do_POST", slowly)
+    with ThreadPoolExecutor(8) as ranks:  # they share nothing but the cache folder
+        found = list(ranks.map(lambda rank: Server(server.url).search([rank], 1)[0][0].text, "01234567"))
+    assert found == list("01234567") and crowds == [1] * 16
 
 
 def test_fewer_passages_than_asked_for_are_no_fault(server):

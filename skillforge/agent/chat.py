@@ -18,7 +18,9 @@ from skillforge.replies import Chat, Reply
 def local_chat(model: str, compute: Compute, think: bool = False) -> Chat:
     """Checks the name now, and loads the weights when they are first needed."""
     get_sampler = functools.cache(functools.partial(policy.load_frozen_sampler, model, compute))
-    return sampler_chat(get_sampler, Tokens(model, think))
+    tokens = Tokens(model, think)
+    policy.check_frozen(model)
+    return sampler_chat(get_sampler, tokens)
 
 
 def _access(role: str, flags: Compute) -> Access:

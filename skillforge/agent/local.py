@@ -22,6 +22,11 @@ def _as_reply(prompt: list[int], sample: Sample, tokens: Tokens, first_words: st
     return Reply(text, sample.ids, sample.logprobs, finished, (len(prompt), len(sample.ids)))
 
 
+def _forget(sampler: Sampler) -> None:
+    if hasattr(sampler, "forget"):  # a sampler need not have a cache to empty
+        sampler.forget()
+
+
 @dataclass
 class ModelPlayer:
     sampler: Sampler
@@ -29,6 +34,8 @@ class ModelPlayer:
     temperature: float
 
     def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply]:
+        if not any(live.episode.turns for live in batch):
+            _forget(self.sampler)  # what other games left there would change the last bits, and a resumed run lacks it
         prompts = [live.dialogue.ids for live in batch]
         seeds = [live.seed() for live in batch]
         samples = self.sampler.sample(prompts, seeds, max_tokens, self.temperature, self.tokens.stop)
@@ -51,6 +58,7 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
             samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
         except Exception as error:  # no weights, no memory, or too long a prompt
             return [error] * len(prompts)
+        _forget(get_sampler())  # others need the memory until the next call
         replies = []
         for messages, prompt, sample in zip(conversations, prompts, samples, strict=True):
             first_words = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""

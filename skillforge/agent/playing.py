@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from skillforge import ranks
+from skillforge import ranks, scores
 from skillforge.agent import troubles
 from skillforge.agent.rollout import Job, Player, play
 from skillforge.benchmark import Benchmark
@@ -17,7 +17,7 @@ def play_on_all_ranks(
 ) -> list[Episode]:
     shown = label if ranks.rank() == 0 else None
     episodes = ranks.spread(lambda share: play(benchmark, share, player, flags, flags.batch_size, shown), jobs)
-    if any(episode.error or episode.dropped_ids for episode in episodes):
+    if any(episode.error or episode.dropped_ids for episode in episodes) or scores.cut_replies(episodes):
         troubles.report(episodes, getattr(flags, "out", None))
     return episodes
 

@@ -136,7 +136,7 @@ def act(
         action = benchmark.read_action(reply.text, reply.finished)
         seen = live.dialogue.step
         live.dialogue.record(reply.text, reply.ids, reply.logprobs, reply.learnt, reply.tool_calls)
-        live.episode.turns.append(Turn(seen.observation, reply.text, action))
+        live.episode.turns.append(Turn(seen.observation, reply.text, action, finished=reply.finished))
         if action is None:
             yield live, replace(seen, observation=f"{NO_ACTION} {seen.observation.removeprefix(NO_ACTION).lstrip()}")
         else:

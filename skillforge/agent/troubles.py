@@ -1,9 +1,9 @@
-"""Telling the user of episodes that ended in an error, and of skills that did not fit their prompts."""
+"""Telling the user of episodes that ended in an error, of skills that did not fit, and of replies that were cut off."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from skillforge import files, ranks
+from skillforge import files, ranks, scores
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
 
@@ -34,6 +34,12 @@ def report(episodes: Sequence[Episode], run: Path | None) -> None:
             f" shown nor credited ({', '.join(dropped[:10])}): raise --max-prompt-tokens, or lower --top-k"
         )
     check_errors(episodes, run)
+    warn_of_cut_replies(scores.cut_replies(episodes))
+
+
+def warn_of_cut_replies(share: float, flag: str = "--max-reply-tokens") -> None:
+    if share > 0.2:
+        ranks.say(f"warning: {share:.0%} of replies were cut off: raise {flag}, or use --no-think if the model thinks")
 
 
 def require_complete(episodes: Sequence[Episode], max_error_share: float, kind: str = "") -> None:

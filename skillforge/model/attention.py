@@ -49,14 +49,15 @@ def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | N
     if len(block) == 1 and (device.type == "cuda" or block[0].length * len(nodes) > MAX_MASK):
         return nodes.to(device), None  # a single path is plain causal attention, which fused kernels do without one
     nodes, columns = nodes.unique(return_inverse=True)
-    hidden = []
-    for span, own_columns in zip(block, columns.split([len(span.path) for span in block]), strict=True):
-        end = len(span.path)
-        key_positions = torch.full((len(nodes),), end)  # [keys]; a node off this path counts as being in the future
-        key_positions[own_columns] = torch.arange(end)
-        query_positions = torch.arange(end - span.length, end)[:, None]  # [the span's queries, 1]
-        hidden.append(key_positions > query_positions)
-    return nodes.to(device), torch.where(torch.cat(hidden).to(device), -torch.inf, 0.0).bfloat16()
+    key_positions = torch.full((len(block), len(nodes)), len(nodes))  # a node off a span's path lies in its future
+    queries = []  # for each, its span and its position
+    for number, own_columns in enumerate(columns.split([len(span.path) for span in block])):
+        end = len(own_columns)
+        key_positions[number, own_columns] = torch.arange(end)
+        queries += [(number, position) for position in range(end - block[number].length, end)]
+    spans, positions = torch.from_numpy(np.array(queries)).to(device).unbind(1)
+    hidden = key_positions.to(device)[spans] > positions[:, None]  # the large part, so it is made on the device
+    return nodes.to(device), torch.where(hidden, -torch.inf, 0.0).bfloat16()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

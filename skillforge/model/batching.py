@@ -1,6 +1,7 @@
 """Dealing rows out to the ranks, and into micro-batches."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from skillforge import ranks
 from skillforge.episodes import Row
@@ -13,15 +14,15 @@ def common_length(a: list[int], b: list[int]) -> int:
     return min(len(a), len(b))
 
 
+def new_tokens(sequences: Sequence[list[int]], pack: bool) -> list[int]:
+    """What each sequence adds to the one before it."""
+    return [len(ids) - (common_length(before, ids) if pack else 0) for before, ids in pairwise([[], *sequences])]
+
+
 def own_share(rows: Sequence[Row], pack: bool) -> list[tuple[Row, int]]:
     """This rank's rows, each with its cost in new tokens. Sorting brings rows with a common prefix together."""
     rows = sorted(rows, key=lambda row: row.ids)
-    costs = []
-    previous: list[int] = []
-    for row in rows:
-        shared = common_length(previous, row.ids) if pack else 0
-        costs.append(len(row.ids) - shared)
-        previous = row.ids
+    costs = new_tokens([row.ids for row in rows], pack)
     # Lay the costs end to end and cut them into equal runs. A row goes to the rank whose run holds its middle.
     run_length = (sum(costs) + 1) / ranks.count()
     share = []

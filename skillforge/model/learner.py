@@ -1,22 +1,21 @@
 """The model that is trained: score rows, step, save. It knows nothing of episodes or of any loss."""
 
-import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from skillforge import ranks
 from skillforge.episodes import Row
 from skillforge.errors import UserError
+from skillforge.model.adapters import merged_weights, save_adapter
 from skillforge.model.batching import split_rows
+from skillforge.model.disk import cannot_write
 from skillforge.model.packing import is_packed
 from skillforge.model.trainable import TrainableModel
-from skillforge.model.weights import local, merged_weights, whole
-
-warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # saving from one process is intended
+from skillforge.model.weights import local, whole
 
 
 class Learner(TrainableModel):
@@ -74,31 +73,41 @@ class Learner(TrainableModel):
         return logprobs
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return merged_weights(self.model)
+        """For a sampler, one at a time, and tied ones under both names."""
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        return merged_weights(self.model) if self.lora else ((name, whole(weight)) for name, weight in parameters)
 
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path, exact: bool = True) -> None:
+        """Only a checkpoint has to be `exact`."""
         state = {}
         for name, weight in (self.trained if self.lora else self.model.state_dict()).items():
             full = whole(weight)
             if ranks.rank() == 0:
-                state[name] = full.cpu()
-        if ranks.rank() != 0:
-            return
-        self.tokens.tokenizer.save_pretrained(folder)
-        if self.lora:
-            self.model.peft_config["default"].save_pretrained(folder)
-            named = {f"base_model.model.{name.replace('.default.', '.')}": weight for name, weight in state.items()}
-            save_file(named, folder / "adapter_model.safetensors")
-        else:
-            tied = self.model.all_tied_weights_keys
-            self.model.save_pretrained(folder, state_dict={name: state[name] for name in state if name not in tied})
+                state[name] = full.cpu() if exact or name not in self.trained else full.to("cpu", self.stored_dtype)
+        ranks.on_first(lambda: self._write_model(state, folder))
+
+    def _write_model(self, state: dict[str, Tensor], folder: Path) -> None:
+        try:
+            self.tokens.tokenizer.save_pretrained(folder)
+            if self.lora:
+                save_adapter(self.model, state, folder)
+            else:
+                untied = {name: state[name] for name in state if name not in self.model.all_tied_weights_keys}
+                self.model.save_pretrained(folder, state_dict=untied)
+        except Exception as error:
+            raise cannot_write(folder, error) from error
 
     def save_optimizer(self, folder: Path) -> None:
         """In PyTorch's distributed format, which any number of ranks can read."""
         from torch.distributed import checkpoint
 
-        if self.optimizer.state and self.flags.adam_8bit:
-            torch.save(self.optimizer.state_dict(), folder / "optimizer")
-        elif self.optimizer.state:
-            state = {name: self.optimizer.state[weight] for name, weight in self.trained.items()}
-            checkpoint.save(state, checkpoint_id=folder / "optimizer", no_dist=ranks.count() == 1)
+        try:
+            if self.optimizer.state and self.flags.adam_8bit:
+                torch.save(self.optimizer.state_dict(), folder / "optimizer")
+            elif self.optimizer.state:
+                state = {name: dict(self.optimizer.state[weight]) for name, weight in self.trained.items()}
+                for own, moment in product(state.values(), ("exp_avg", "exp_avg_sq")):
+                    own[moment] = own[moment].to("cpu", self.stored_dtype)
+                checkpoint.save(state, checkpoint_id=folder / "optimizer", no_dist=ranks.count() == 1)
+        except (OSError, RuntimeError, checkpoint.CheckpointException) as error:
+            raise cannot_write(folder, error) from error

@@ -1,5 +1,6 @@
 """Load a language model: its device and precision, in full or as a LoRA adapter on a base of 16 or 4 bits."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,13 +8,28 @@ import transformers
 
 from skillforge import locating, ranks
 from skillforge.errors import UserError
-from skillforge.model import packing  # noqa: F401 - it registers the attention "packed"
+from skillforge.model import families, machine, packing
 
 transformers.logging.disable_progress_bar()
+torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two of our passes share one
+
+
+@functools.cache
+def _check_for_idle_card() -> None:
+    """Without this, torch would take the CPU and say nothing."""
+    if not machine.driver():
+        return
+    if torch.version.cuda is None:
+        ranks.say("warning: there is an NVIDIA card, but this torch is built for the CPU: see docs/gpus.md")
+        return
+    cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a card"
+    raise UserError(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
 
 
 def pick_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name in ("auto", "cuda") and not present["cuda"]:
+        _check_for_idle_card()
     if name == "auto":
         name = next(kind for kind in present if present[kind])
     if not present[name]:
@@ -36,28 +52,26 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bf16" else torch.float32
 
 
-def can_pack(config: Any) -> bool:
-    """Only plain causal attention and a plain output layer are packed. Other models go row by row."""
-    plain = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
-    return plain and getattr(config, "sliding_window", None) is None
-
-
-def base_of(source: str) -> str:
-    return locating.adapter(source).get("base_model_name_or_path") or locating.locate(source)
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    several = f" on {ranks.count()} ranks" if ranks.count() > 1 else ""
+    return f"device {name}{several}, precision {'bf16' if dtype == torch.bfloat16 else 'fp32'}"
 
 
 def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
     """A frozen model, with its adapter if it has one. With `pack`, where it can be packed, it takes only `Pack`s."""
-    base = base_of(source)
-    options: dict[str, Any] = {}
-    if pack and can_pack(transformers.AutoConfig.from_pretrained(base)):
-        options["attn_implementation"] = "packed"
+    families.check_loads(source)
+    base = families.base_of(source)
+    options: dict[str, Any] = {"attn_implementation": families.attention_for(families.config_of(source), pack)}
     if in_4bit:
         nf4 = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
         options |= {"quantization_config": nf4, "device_map": {"": device}}
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
+    if packing.is_packed(model) and model.config.model_type == "granite":  # a `Pack` bypasses the code that scales them
+        scaling = model.config.logits_scaling
+        model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits / scaling)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
             module.support_avx512bf16_for_cpu = False

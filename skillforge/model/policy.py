@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from skillforge import locating, ranks
 from skillforge.errors import UserError
 from skillforge.flags import Compute, SamplerFlags, Training
+from skillforge.model import machine
 from skillforge.model.tokens import Tokens
 
 if TYPE_CHECKING:
+    import torch
+
     from skillforge.model.learner import Learner
     from skillforge.model.sampler import Sampler
 
@@ -34,12 +37,37 @@ def wants_vllm(flags: SamplerFlags) -> bool:
     return flags.sampler == "vllm" or (flags.sampler == "auto" and suits and installed)
 
 
-def check_setup(flags: Training) -> None:
+def _lora_rank(flags: SamplerFlags) -> int:
+    return locating.adapter(flags.model).get("r") or getattr(flags, "lora_rank", 0)
+
+
+def _check_sampler(flags: SamplerFlags, training: bool) -> None:
+    from skillforge.model import families, loading
+
+    if not wants_vllm(flags):
+        return
+    if training or locating.adapter(flags.model) or flags.load_in_4bit:
+        families.check_syncs_to_vllm(flags.model)
+    if loading.pick_device(flags.device).type == "cuda" and machine.compiler_fault():
+        raise UserError(f"{machine.compiler_fault()}. To go on without it, add --sampler transformers")
+
+
+def check_setup(flags: Training, learners: int = 1) -> None:
     """Refuse what cannot work, before any weights load."""
+    from skillforge.model import disk, families
     from skillforge.model.trainable import uses_lora
 
     uses_lora(flags)
-    wants_vllm(flags)
+    families.check_loads(flags.model, to_train=True)
+    _check_sampler(flags, training=True)
+    ranks.on_first(lambda: disk.check_room(flags, getattr(flags, "steps", 1), learners))
+
+
+def check_frozen(model: str) -> None:
+    """For a teacher or a judge, whose weights load only when it is first asked."""
+    from skillforge.model import families
+
+    families.check_loads(model)
 
 
 def check_groups(temperature: float, *sizes: int) -> None:
@@ -49,39 +77,64 @@ def check_groups(temperature: float, *sizes: int) -> None:
         )
 
 
+def _announce(model: str, compute: Compute, sampler: str) -> tuple[torch.device, torch.dtype]:
+    from skillforge.model import loading
+
+    device = loading.pick_device(compute.device)
+    dtype = loading.pick_dtype(compute.precision, device)
+    ranks.say(f"{model}: {loading.describe(device, dtype)}, sampler {sampler}")
+    return device, dtype
+
+
 def load_frozen_sampler(model: str, compute: Compute, in_4bit: bool = False) -> Sampler:
     """With transformers: a process can have only one vLLM engine."""
     from skillforge.model import loading
     from skillforge.model.sampler import TransformersSampler
 
-    device = loading.pick_device(compute.device)
-    dtype = loading.pick_dtype(compute.precision, device)
-    return TransformersSampler(loading.load_model(model, dtype, device, in_4bit=in_4bit))
+    device, dtype = _announce(model, compute, "transformers")
+    return TransformersSampler(loading.load_model(model, dtype, device, getattr(compute, "pack", True), in_4bit))
+
+
+def _load_vllm(flags: SamplerFlags, training: bool, asleep: bool) -> Sampler:
+    import torch
+
+    from skillforge.model import adapters, families, loading
+    from skillforge.model.vllm_sampler import VllmSampler, start_engine
+
+    device, dtype = _announce(flags.model, flags, "vllm")
+    rank = _lora_rank(flags) if training or locating.adapter(flags.model) else 0
+    if device.type == "cuda" and dtype == torch.float32:
+        rank = 0  # vLLM's kernels for adapters take no fp32, where merging loses nothing
+    engine = start_engine(families.base_of(flags.model), dtype, device, flags, rank)
+    has_head = families.config_of(flags.model).model_type != "gemma2"
+    sampler = VllmSampler(engine, takes_adapters=rank > 0, has_base=not flags.load_in_4bit, has_head=has_head)
+    if asleep:
+        sampler.sleep()
+    elif locating.adapter(flags.model) or flags.load_in_4bit:
+        place = device if flags.load_in_4bit else torch.device("cpu")  # quantising is far too slow on a CPU
+        model = loading.load_model(flags.model, dtype, place, in_4bit=flags.load_in_4bit)
+        sampler.sync(adapters.merged_weights(model))
+    return sampler
 
 
 def load_sampler(flags: SamplerFlags, policy: Any = None, asleep: bool = False) -> Sampler:
     """A sampler of --model. In training, `policy` is the learner's model, and the caller syncs before sampling."""
-    from skillforge.model import loading, weights
+    from skillforge.model import loading
     from skillforge.model.sampler import TransformersSampler
 
-    device = loading.pick_device(flags.device)
-    dtype = loading.pick_dtype(flags.precision, device)
-    base = loading.base_of(flags.model)
+    training = asleep or policy is not None
+    _check_sampler(flags, training)
     if wants_vllm(flags):
-        from skillforge.model.vllm_sampler import VllmSampler, start_engine
-
-        sampler = VllmSampler(start_engine(base, dtype, device, flags))
-        if asleep:
-            sampler.sleep()
-        elif locating.adapter(flags.model) or flags.load_in_4bit:
-            model = loading.load_model(flags.model, dtype, loading.pick_device("cpu"), in_4bit=flags.load_in_4bit)
-            sampler.sync(weights.merged_weights(model))
-        return sampler
+        return _load_vllm(flags, training, asleep)
     if policy is None:
         return load_frozen_sampler(flags.model, flags, flags.load_in_4bit)
+    device, dtype = _announce(flags.model, flags, "transformers")
     if ranks.count() == 1 and policy.dtype == dtype:
         return TransformersSampler(policy, shared=True)
-    return TransformersSampler(loading.load_model(base, dtype, device))
+    model = loading.load_model(flags.model, dtype, device, getattr(flags, "pack", True), flags.load_in_4bit)
+    if _lora_rank(flags) and not locating.adapter(flags.model):
+        loading.add_adapter(model, _lora_rank(flags), flags.seed)
+    return TransformersSampler(model)
 
 
 def load_learner(flags: Training, tokens: Tokens, checkpoint: Path | None = None) -> Learner:

@@ -10,10 +10,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from skillforge.model import row_by_row
+from skillforge.model import families, machine, row_by_row
+from skillforge.model.batching import new_tokens
 from skillforge.model.packing import Pack, Tree, is_packed
 
 PREFILL_TOKENS = 2048  # a pass is started once this many new prompt tokens wait
+MAX_CACHED_TOKENS = 2**19  # however small the model: the tree itself takes memory
+LOGITS_AS_TOKENS = 64  # a row's logits take about as much memory as this many cached tokens
 Prompts = Sequence[list[int]]
 
 
@@ -54,17 +57,24 @@ class TransformersSampler:
         self.model = model
         self.shared = shared  # it is the learner's own model, and needs no weights sent
         self.tokens_computed = 0
+        self.token_bytes = families.cache_bytes(model)
         self.sleep()
 
     def sleep(self) -> None:
+        """Empty the cache. It may then take a third of the memory, and half as much again as room to grow."""
         self.tree = Tree()
         self.tree.cache = {}
+        torch.cuda.empty_cache()
+        memory = torch.cuda.mem_get_info()[0] if self.model.device.type == "cuda" else machine.MAIN_MEMORY
+        self.budget = min(memory // 3 // self.token_bytes, MAX_CACHED_TOKENS)
+
+    forget = sleep
 
     @torch.no_grad()
-    def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def sync(self, weights: Any) -> None:
         if not self.shared:
             own = self.model.state_dict()
-            for name, weight in weights:
+            for name, weight in weights.adapter() if hasattr(self.model, "peft_config") else weights:
                 own[name].copy_(weight)
         self.sleep()
 
@@ -72,6 +82,11 @@ class TransformersSampler:
     def sample(
         self, prompts: Prompts, seeds: Sequence[int], max_tokens: int, temperature: float, stop: Collection[int]
     ) -> list[Sample]:
+        needed = sum(new_tokens(prompts, is_packed(self.model))) + len(prompts) * (max_tokens + LOGITS_AS_TOKENS)
+        if needed > self.budget and len(prompts) > 1:
+            half = len(prompts) // 2
+            first = self.sample(prompts[:half], seeds[:half], max_tokens, temperature, stop)
+            return first + self.sample(prompts[half:], seeds[half:], max_tokens, temperature, stop)
         advance = self.advance_packed if is_packed(self.model) else self.advance_plain
         self.tree.keep_only(prompts)
         samples = [Sample() for _ in prompts]

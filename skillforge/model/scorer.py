@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from skillforge.model import row_by_row
+from skillforge.model.batching import common_length
 from skillforge.model.packing import Pack, Tree, is_packed
 
 LOGIT_CHUNK = 1024  # positions whose logits exist at once: 0.6 GB in fp32 with Qwen's vocabulary
@@ -26,19 +27,22 @@ class Scorer(nn.Module):
         if not is_packed(self.model):
             return self.pick(*row_by_row.logits_and_targets(self.model, sequences, sampled))
         pack = Pack(Tree())
-        wanted = []  # pairs of a token and the place that predicts it, which is that of the token before
+        pairs: dict[tuple[int, int], int] = {}  # numbers each distinct token, with the place before it that predicts it
+        wanted = []
+        path: list[int] = []
+        previous: list[int] = []
         for ids, positions in zip(sequences, sampled, strict=True):
-            path: list[int] = []
-            pack.add(path, ids[: positions[-1]])
-            wanted += [(path[position - 1], ids[position]) for position in positions]
-        pairs, inverse = torch.tensor(wanted).unique(dim=0, return_inverse=True)  # [distinct, 2], [sampled tokens]
-        places, targets = pairs.to(self.model.device).unbind(1)
+            del path[common_length(previous, ids[: positions[-1] - 1]) :]  # what the row before has walked is kept
+            pack.add(path, ids[len(path) : positions[-1]])
+            wanted += [pairs.setdefault((path[position - 1], ids[position]), len(pairs)) for position in positions]
+            previous = ids
+        places, targets = torch.tensor(list(pairs), device=self.model.device).unbind(1)
         hidden = pack.run(self.model)[places]  # [distinct, hidden]
         *earlier, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
         # All but the last chunk of logits are dropped, and made again in the backward pass.
         parts = [checkpoint(self.head, *chunk, use_reentrant=False) for chunk in earlier]
         logprobs = torch.cat([*parts, self.head(*last)])  # [distinct]
-        return logprobs[inverse.to(self.model.device)]
+        return logprobs[wanted]
 
     def head(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         return self.pick(self.model.lm_head(hidden), tokens)

@@ -21,6 +21,14 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
+def _check_channels(text: str, source: str) -> None:
+    """We know reasoning only inside <think> </think>. In a channel it would be taken for the reply."""
+    if "<|channel|>" in text or "<|message|>" in text:  # gpt-oss
+        raise UserError(f"{source} replies in channels, which only a server takes apart: serve it, and give its URL")
+    if "<|think|>" in text:  # Gemma 4
+        raise UserError(f"{source} reasons in a channel, which only a server takes apart: add --no-think, or serve it")
+
+
 def template_pieces(tokenizer: Any, think: bool) -> list[list[int]]:
     """The ids before the first message, between a reply and the next message, and after a message."""
     markers = [
@@ -29,6 +37,7 @@ def template_pieces(tokenizer: Any, think: bool) -> list[list[int]]:
         {"role": "user", "content": "@second@"},
     ]
     text = tokenizer.apply_chat_template(markers, tokenize=False, add_generation_prompt=True, enable_thinking=think)
+    _check_channels(text, tokenizer.name_or_path)
     before = text.split("@first@")[0]
     between = text.split("@reply@")[1].split("@second@")[0]
     after = text.split("@second@")[1]

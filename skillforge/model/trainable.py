@@ -1,5 +1,6 @@
 """Getting a model ready for training: its adapter, its shards, its reference and its optimiser."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from skillforge import locating, ranks
 from skillforge.errors import UserError
 from skillforge.flags import LearnerFlags
-from skillforge.model import loading
+from skillforge.model import disk, families, loading
 from skillforge.model.scorer import Scorer
 from skillforge.model.tokens import Tokens
 from skillforge.model.weights import local
+
+warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # saving from one process is intended
 
 
 def uses_lora(flags: LearnerFlags) -> bool:
@@ -47,6 +50,8 @@ class TrainableModel:
         self.lora = uses_lora(flags)
         self.device = loading.pick_device(flags.device)
         self.dtype = loading.pick_dtype(flags.precision, self.device)
+        self.stored_dtype = disk.stored_dtype(flags)
+        families.check_loads(flags.model, to_train=True)
         self.load(flags.model)
         # The reference is --model, also after a resume. It is only the trained weights, and waits in main memory.
         self.frozen = [local(weight).to("cpu", copy=True) for weight in self.trained.values()] if reference else []

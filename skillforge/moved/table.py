@@ -119,14 +119,16 @@ MOVED: dict[str, dict[str, str]] = {
         "skillforge.model.meter": "Tally Meter",
     },
     "skillforge.models": {
-        "skillforge.model.loading": "pick_device cpu_gains_from_bf16 pick_dtype base_of load_model add_adapter",
-        "skillforge.model.weights": "whole merged_weights",
+        "skillforge.model.loading": "pick_device cpu_gains_from_bf16 pick_dtype load_model add_adapter",
+        "skillforge.model.families": "base_of",
+        "skillforge.model.weights": "whole",
+        "skillforge.model.adapters": "merged_weights",
     },
     "skillforge.packing": {
         "skillforge.model.packing": "ROOT Tree Pack packed_attention",
         "skillforge.model.attention": "CALL_COST KEY_COST MAX_MASK Span into_blocks visible attend",
         "skillforge.model.scorer": "LOGIT_CHUNK Scorer",
-        "skillforge.model.loading": "can_pack",
+        "skillforge.model.families": "can_pack",
     },
     "skillforge.prompts": {
         "skillforge.prompt_form": "WORDING FIELDS Form=PromptForm",

@@ -60,6 +60,7 @@ SMALL_TEACHER = f"--teacher {SMALL_MODEL} --teacher-tokens 40"
 MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
+QWEN3 = "--no-think"  # its own thinking would not end within a reply of 512 tokens
 
 DEFAULT = "smithy"
 RECIPES: dict[str, Recipe] = {
@@ -174,7 +175,8 @@ RECIPES: dict[str, Recipe] = {
         about="SkillOS on ALFWorld with the paper's settings, on 8 GPUs",
         model="Qwen/Qwen3-8B",
         gpus=8,
-        shared="--env alfworld --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        shared=f"""--env alfworld {QWEN3} --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30
+            --micro-batch-tokens 20480""",
         curator="--outcome judged",
         evaluate="--split valid_seen",
     ),
@@ -182,7 +184,8 @@ RECIPES: dict[str, Recipe] = {
         about="SkillOS on WebShop with the paper's settings, on 8 GPUs",
         model="Qwen/Qwen3-8B",
         gpus=8,
-        shared="--env webshop --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30 --micro-batch-tokens 20480",
+        shared=f"""--env webshop {QWEN3} --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30
+            --micro-batch-tokens 20480""",
         curator="--outcome judged --steps 50",
     ),
     "curator-reasoning": SkillOS(
@@ -208,7 +211,7 @@ RECIPES: dict[str, Recipe] = {
         about="SESA on search QA with the paper's settings, on 8 GPUs",
         model="Qwen/Qwen3-4B",
         gpus=8,
-        shared="""--env search --history all --top-k 3 --max-turns 10 --max-prompt-tokens 8192
+        shared=f"""--env search {QWEN3} --history all --top-k 3 --max-turns 10 --max-prompt-tokens 8192
             --embedder intfloat/e5-base-v2 --micro-batch-tokens 16384""",
         evaluate="--temperature 0",
     ),

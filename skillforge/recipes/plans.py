@@ -68,7 +68,7 @@ def _with_flags(stage: Stage, flags: list[str]) -> Stage:
 def _check(recipe: SkillForge, request: Request) -> Plan:
     if request.ablate:
         raise UserError("--check tries one training run, and --ablate makes many: drop one of them")
-    flags = [*request.skills, *shlex.split(recipe.grpo)]
+    flags = [*request.skills, *shlex.split(recipe.grpo), "--recipe", request.name]
     return Plan([Stage("check", "check.py", "trainer", request.model, flags)])
 
 

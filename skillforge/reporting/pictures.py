@@ -33,6 +33,7 @@ CHARTS = {
         Chart("turns", "Turns an episode"),
         Chart("flat_groups", "Groups with equal rewards", share=True),
         Chart("malformed", "Malformed replies", share=True),
+        Chart("cut_replies", "Replies cut off", share=True),
     ],
     "health": [
         Chart("gap", "Sampler gap (log-probability)", main=True),

@@ -11,6 +11,8 @@ from typing import Any
 import urllib3
 
 from skillforge.errors import UserError
+from skillforge.tasks.index_cache import index_home, locked
+from skillforge.tasks.questions import digest
 from skillforge.tasks.search.passages import Passage
 
 PROTOCOLS = ("search-r1", "skillrl")
@@ -46,13 +48,22 @@ class Server:
         if not queries:
             return []
         if self.protocol == "search-r1":
-            return self.post({"queries": list(queries)}, len(queries), k)
+            return self._post_alone({"queries": list(queries)}, len(queries), k)
 
         def ask(query: str) -> list[Passage]:
             return self.post({"query": query}, 1, k)[0]
 
         with ThreadPoolExecutor(CONCURRENT_CALLS) as threads:  # SkillRL's server takes one query a request
             return list(threads.map(ask, queries))
+
+    def _post_alone(self, request: dict[str, Any], count: int, k: int) -> list[list[Passage]]:
+        """Search-R1's server answers each call in a thread, and its GPU index is not thread-safe: ranks take turns."""
+        home = index_home("search", f"server-{digest(self.url)}")
+        try:
+            with locked(home):
+                return self.post(request, count, k)
+        except OSError as error:
+            raise UserError(f"cannot keep a lock in {home.parent} ({error}): set XDG_CACHE_HOME") from None
 
     def post(self, request: dict[str, Any], count: int, k: int) -> list[list[Passage]]:
         body = request | {"topk": k, "return_scores": True}

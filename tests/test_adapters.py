@@ -1,0 +1,60 @@
+"""A sampler draws from the LoRA policy that the learner has, and not from a rounded merge of it."""
+
+import pytest
+import torch
+from helpers import grpo_flags, make_learner, make_model, random_rows
+
+import train_grpo
+from skillforge import ranks
+from skillforge.model import loading, policy, vllm_sampler
+
+
+def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
+    """With -s it prints the manual's figures: the weights' change in the sampler, projected on the true one."""
+    learner = make_learner(make_model(tmp_path, "qwen2", dtype=torch.bfloat16), lora_rank=32, lr=policy.LORA_LR, kl=0)
+    base = dict(learner.weights().base())
+    for step in range(1, 51):
+        train_grpo.update(learner, random_rows(step), learner.flags)
+        if step not in (1, 50):
+            continue
+        merged, adapter = dict(learner.weights()), dict(learner.weights().adapter())
+        sums = torch.zeros(3)
+        for name in (name for name in adapter if "lora_A" in name):
+            plain = name.replace("lora_A.default.", "")
+            down, up = adapter[name], adapter[name.replace("lora_A", "lora_B")]
+            true = 2 * up @ down
+            by_merging = merged[plain].bfloat16().float() - base[plain]
+            by_adapter = 2 * up.bfloat16().float() @ down.bfloat16().float()
+            sums += torch.stack([(change * true).sum().cpu() for change in (true, by_merging, by_adapter)])
+        of_merge, of_adapter = (sums[1:] / sums[0]).tolist()
+        print(f"after step {step}: merged {of_merge:.1%}, as an adapter {of_adapter:.1%}")
+        assert of_adapter == pytest.approx(1, abs=0.01) and of_merge < (0.5 if step == 1 else 0.99)
+
+
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeypatch, in_4bit):
+    learner = make_learner(tiny, lora_rank=4, lr=1e-3, precision="bf16", load_in_4bit=in_4bit, sampler="transformers")
+    train_grpo.update(learner, random_rows(0), learner.flags)
+    shared = policy.load_sampler(learner.flags, learner.model)
+    monkeypatch.setattr(ranks, "count", lambda: 2)
+    separate = policy.load_sampler(learner.flags, learner.model)
+
+    def sample(sampler):
+        return sampler.sample([list(range(2, 40))], [0], 8, 1.0, [])
+
+    assert shared.shared and not separate.shared and sample(separate) != sample(shared)
+    separate.sync(learner.weights())
+    assert sample(separate) == sample(shared)
+
+
+def test_4_bits_for_vllm_are_made_on_the_card(tiny, monkeypatch):
+    places = []
+    monkeypatch.setattr(policy, "wants_vllm", lambda _: True)
+    monkeypatch.setattr(policy.machine, "compiler_fault", lambda: None)
+    monkeypatch.setattr(loading, "pick_device", torch.device)
+    monkeypatch.setattr(loading, "describe", lambda *_: "")
+    monkeypatch.setattr(loading, "load_model", lambda _, dtype, place, in_4bit: places.append(place))
+    monkeypatch.setattr(vllm_sampler, "start_engine", lambda *_: None)
+    monkeypatch.setattr(vllm_sampler.VllmSampler, "sync", lambda *_: None)
+    policy.load_sampler(grpo_flags(tiny, device="cuda", precision="bf16", load_in_4bit=True))
+    assert places == [torch.device("cuda")]
