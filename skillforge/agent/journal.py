@@ -34,7 +34,7 @@ class Journal:
         self.kept: dict[str, Any] = ranks.on_first(self._read)
 
     def _read(self) -> dict[str, Any]:
-        kept = {}
+        kept: dict[str, Any] = {}
         for path in self.folder.glob("*.jsonl"):
             with path.open("rb") as lines:
                 kept.update(json.loads(line) for line in lines if line.endswith(b"\n"))  # a kill can cut the last short

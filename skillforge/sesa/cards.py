@@ -175,7 +175,7 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
     return exchanges
 
 
-def net_score(card: Skill) -> int:
+def net_score(card: Skill) -> float:
     """Helpful less hurt."""
     return 2 * card.successes - card.uses
 
