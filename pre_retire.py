@@ -86,7 +86,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     run = Run(flags)
     benchmark = run.watch(envs.from_flags(flags))
     library = inputs.load_library(flags, benchmark)
-    train = benchmark.tasks(benchmark.train_split)
+    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
     tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))
     inputs.warn_of_stray_types(library, train)
     if flags.dry_run or run.finished("summary.json"):

@@ -11,11 +11,21 @@ from skillforge.flags import Common
 from skillforge.library.store import Library
 
 
+def _check_task(task: Task, split: str) -> None:
+    """A value that JSON cannot hold would otherwise show only when the results are written."""
+    values = [getattr(task, "id", None), getattr(task, "goal", None)]
+    values += [value for value in (getattr(task, "type", None), getattr(task, "family", None)) if value is not None]
+    if not all(isinstance(value, str | int | float | tuple) for value in values):
+        raise UserError(f"the split {split!r} holds {task!r:.200}: give a skillforge.Task, with its fields as text")
+
+
 def choose_tasks(benchmark: Benchmark, split: str, limit: int | None) -> list[Task]:
     """All tasks, or `limit` of them spread evenly: splits are often sorted by type."""
     tasks = benchmark.tasks(split)
     if not tasks:
         raise UserError(f"the split {split!r} has no tasks: check --data, or name another")
+    for task in tasks:
+        _check_task(task, split)
     count = min(limit or len(tasks), len(tasks))
     return [tasks[place * len(tasks) // count] for place in range(count)]
 

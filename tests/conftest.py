@@ -30,12 +30,13 @@ def warm(tiny, tmp_path_factory):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def send(self, status, body):
+    def send(self, status, body, headers=None):
         data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("retry-after-ms", "1")
+        for name, value in ({"retry-after-ms": "1"} | (headers or {})).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
 
@@ -45,11 +46,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
+        self.server.keys.append(self.headers["Authorization"])
         answer = self.server.answer(request["messages"])
-        if isinstance(answer, int):
+        if isinstance(answer, tuple):
+            self.send(*answer)
+        elif isinstance(answer, int):
             self.send(answer, {"error": {"message": f"refused {self.headers['Authorization']}"}})
         else:
-            choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
+            message = answer if isinstance(answer, dict) else {"content": answer}
+            choice = {"message": {"role": "assistant"} | message, "finish_reason": "stop"}
             self.send(200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
 
     def log_message(self, *_):
@@ -58,9 +63,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def api():
-    """Set `answer` to a function from messages to a reply, or to an HTTP status."""
+    """Set `answer` to a function from messages to a text, a message, an HTTP status, or (status, body, headers)."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.models, server.url = [], ["only"], f"http://127.0.0.1:{server.server_port}/v1"
+    server.keys = []
     server.answer = lambda messages: f"Rule: Try the bath of number {sum(map(ord, messages[0]['content']))}."
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server

@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import tokenizers
@@ -8,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import evaluate
 import train_grpo
 from skillforge import files
 from skillforge.episodes import Episode, Row, Task, Turn
@@ -142,3 +144,37 @@ def logprobs_of(model, ids, positions, temperature=1.0):
     with torch.no_grad():
         logprobs = (model(torch.tensor([ids])).logits[0].float() / temperature).log_softmax(-1)
     return torch.tensor([logprobs[at - 1, ids[at]] for at in positions])
+
+
+def evaluated(out, **flags):
+    """Runs evaluate.py, and returns its results and episodes."""
+    evaluate.main(evaluate.Evaluate(out=out, **{"think": False, "resume": True} | flags))
+    return files.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
+
+
+def environment(folder, step, more="", tasks=8):
+    """A user's own file, of one-line tasks. `step` is the body of its step(action), which may use `self.number`."""
+    path = folder / "own_environment.py"
+    path.write_text(f"""
+import json, pathlib, threading, time
+from skillforge import Benchmark, Step, Task
+HERE = pathlib.Path(__file__).parent
+
+class Env:
+    def __init__(self, number):
+        self.number = number
+        self.thread = threading.get_ident()
+    def reset(self):
+        return Step("Your move.")
+    def step(self, action):
+{textwrap.indent(textwrap.dedent(step).strip(), " " * 8)}
+
+class Own(Benchmark):
+    max_turns = 3
+    def tasks(self, split):
+        return [Task(f"{{split}} {{n}}", f"Do {{split}} job {{n}}.") for n in range({tasks})]
+    def start(self, task):
+        return Env(int(task.id.split()[1]))
+{textwrap.indent(textwrap.dedent(more).strip(), " " * 4)}
+""")
+    return str(path)

@@ -70,6 +70,7 @@ class Reasoning(Benchmark):
     name = "reasoning"
     instructions = "Solve the problem."
     max_turns = 1
+    thread_safe = False
     seed_skills = Path(__file__).parents[1] / "seeds" / "reasoning.json"
 
     def __init__(self, data: Path | None = None) -> None:

@@ -31,6 +31,7 @@ class WebShop(Benchmark):
     instructions = "Buy the product that fits the task. Commands: search[words], click[text]. End with click[buy now]."
     max_turns = 15
     shows_reward = True
+    thread_safe = False
     seed_skills = Path(__file__).parents[2] / "seeds" / "webshop.json"
 
     def __init__(
