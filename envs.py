@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 
 import tyro
 
-from skillforge import files, tool_calls
+from skillforge import readers, tool_calls
 from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.errors import UserError
@@ -86,7 +86,7 @@ def from_flags(flags: "Common | Play") -> Benchmark:
     if isinstance(flags, Common):
         tool_calls.declarations(benchmark)  # so that a wrong one shows now
         if flags.system_prompt:
-            files.read_text(flags.system_prompt)
+            readers.read_text(flags.system_prompt)
         if flags.env not in BUILT_IN:
             workers = flags.env_workers or (flags.concurrency if flags.concurrency > Common.concurrency else 1)
             guard(benchmark, flags.env_timeout, workers)

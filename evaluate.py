@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import envs
-from skillforge import files, inputs, intervals, locating, ranks, scores
+from skillforge import files, inputs, intervals, locating, ranks, readers, scores
 from skillforge.agent import chat, troubles
 from skillforge.agent.journal import Journal
 from skillforge.agent.playing import play_each_once
@@ -93,9 +93,9 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
 def _is_up_to_date(run: Run, evaluated: dict[str, Any]) -> bool:
     """An evaluation is done again when its model has trained on or its judge changed, and completed after errors."""
     results = run.folder / "results.json"
-    if not results.exists() or files.read_json(results)["errors"]:
+    if not results.exists() or readers.read_json(results)["errors"]:
         return False
-    before = files.read_json(results)["evaluated"]
+    before = readers.read_json(results)["evaluated"]
     same_models = all(before.get(key) == evaluated[key] for key in ("model_step", "curator_step", "scored_by"))
     return same_models and run.finished(results.name)
 
@@ -128,7 +128,7 @@ def main(flags: Evaluate) -> None:
         "scored_by": "judge" if judges_answers else None,
     }
     if _is_up_to_date(run, evaluated):
-        ranks.on_first(lambda: print_results(files.read_json(run.folder / "results.json"), benchmark.score_name))
+        ranks.on_first(lambda: print_results(readers.read_json(run.folder / "results.json"), benchmark.score_name))
         return
     journal = Journal(run.folder, about=run.model_step)
     curator = None

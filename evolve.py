@@ -12,7 +12,7 @@ from typing import Any, Literal
 import envs
 import train_grpo
 from seed_library import Seed, connect, run_seed
-from skillforge import files, inputs, intervals, saved, scores
+from skillforge import files, inputs, intervals, readers, saved, scores
 from skillforge.agent import troubles
 from skillforge.agent.api import Refused
 from skillforge.agent.budget import Budget, Limits
@@ -99,7 +99,7 @@ def _forge_within_budget(
     """From the last checkpoint on. Returns the step that it reached."""
     player, chat, budget = connection
     _, step = run.last_checkpoint()
-    state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
+    state = readers.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
     costs = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
     evidence = Evidence(**state["evidence"])
     while step < flags.steps:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import envs
 import forge
-from skillforge import files, inputs, ranks, saved, scores
+from skillforge import inputs, ranks, readers, saved, scores
 from skillforge.agent import chat
 from skillforge.agent.local import ModelPlayer, sampler_chat
 from skillforge.agent.playing import play_each_once, play_on_all_ranks
@@ -291,7 +291,7 @@ def main(flags: TrainGrpo) -> None:
     checkpoint, done = run.last_checkpoint()
     library = inputs.load_library(flags, benchmark, checkpoint)
     inputs.warn_of_stray_types(library, train)
-    evidence = Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
+    evidence = Evidence(**readers.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
     forging = flags.library != "fixed" and flags.top_k > 0
     teacher = chat.connect_teacher(flags) if forging and flags.asks_teacher and flags.teacher != "policy" else None
     tokens = Tokens(flags.model, flags.think)

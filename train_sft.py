@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import tyro
 
 import envs
-from skillforge import files, inputs, ranks, saved
+from skillforge import files, inputs, ranks, readers, saved
 from skillforge.agent.players import ExpertPlayer
 from skillforge.agent.rollout import Job, play
 from skillforge.benchmark import Benchmark
@@ -103,7 +103,7 @@ def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> lis
         from skillforge.formats import furnace
 
         episodes = furnace.sft_episodes(folder, tokens)
-    elif files.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
+    elif readers.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
         episodes = inputs.pre_retirement_episodes(folder)
     else:
         raise UserError(

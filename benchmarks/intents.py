@@ -14,7 +14,7 @@ from typing import Any
 import envs
 import evolve
 import seed_library
-from skillforge import Episode, Library, Skill, Task, as_prompt, files, inputs, intervals, saved, scores
+from skillforge import Episode, Library, Skill, Task, as_prompt, files, inputs, intervals, readers, saved, scores
 from skillforge.agent.chat import ask_all, connect_teacher, frozen_agent
 from skillforge.agent.playing import play_each_once
 from skillforge.command_line import launch
@@ -90,7 +90,7 @@ def ours(arms: Arms) -> int:
     out = flags.out / "evolve"
     evolve.run_evolve(as_flags(evolve.Evolve, flags, out=out, skills=flags.out / "seed" / saved.LIBRARY, top_k=top_k))
 
-    comparison = files.read_json(out / "comparison.json")
+    comparison = readers.read_json(out / "comparison.json")
     last = f"after-{comparison['steps']:06d}" if comparison["accepted"] else "before"
     evolved = Library.load(out)
     arms.add("no skills", inputs.read_episodes(out / "no-skills.jsonl"), 0)
@@ -180,7 +180,7 @@ def with_gepa(arms: Arms, calls: int) -> None:
     if not path.exists():
         files.write_text(path, optimised_prompt(arms, calls))
     episodes = arms.play("gepa", "test", Library(), system_prompt=path)
-    arms.add("GEPA", episodes, len(files.read_text(path)), calls=calls)
+    arms.add("GEPA", episodes, len(readers.read_text(path)), calls=calls)
 
 
 def main(flags: Intents) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 import evaluate
-from skillforge import files, locating
+from skillforge import locating, readers
 from skillforge.library.store import Library
 from skillforge.tasks import smithy
 from skillforge.text import words
@@ -28,7 +28,7 @@ def main(model: str, out: Path) -> None:
         path = out / f"{name}.json"
         Library([changed.get(skill.id, skill) for skill in seeds]).save(path)
         evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **locating.form_of(model, "smithy")))
-        types = files.read_json(out / name / "results.json")["per_type"]
+        types = readers.read_json(out / name / "results.json")["per_type"]
         rows = [types[metal] for metal in true]
         wins = sum(row["success"] * row["n"] for row in rows)
         count = sum(row["n"] for row in rows)

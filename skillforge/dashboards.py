@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import files, readers
 from skillforge.errors import UserError
 
 Dashboard = Callable[[int, dict[str, Any]], None]  # takes a step and its metrics
@@ -53,7 +53,7 @@ def _wandb(folder: Path, settings: dict[str, Any]) -> Dashboard:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "skillforge"),
             name=os.environ.get("WANDB_NAME", str(folder)),
-            id=files.read_text(id_file),
+            id=readers.read_text(id_file),
             dir=folder,
             config=settings,
             allow_val_change=True,

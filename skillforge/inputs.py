@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, locating, ranks, saved
+from skillforge import locating, ranks, readers, saved
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
@@ -58,14 +58,14 @@ def warn_of_stray_types(library: Library, tasks: list[Task]) -> None:
 
 
 def pre_retirement_flags(folder: Path) -> dict[str, Any]:
-    config = files.read_json(folder / "config.json") if (folder / "summary.json").exists() else {}
+    config = readers.read_json(folder / "config.json") if (folder / "summary.json").exists() else {}
     if config.get("command") != "PreRetire":
         raise UserError(f"{folder} is not a finished pre-retirement: give the --out of `forge.py pre-retire`")
     return config["flags"]
 
 
 def read_episodes(path: Path) -> list[Episode]:
-    return [Episode.from_json(record) for record in files.read_jsonl(path)]
+    return [Episode.from_json(record) for record in readers.read_jsonl(path)]
 
 
 def pre_retirement_episodes(folder: Path) -> list[Episode]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import readers
 from skillforge.errors import UserError
 from skillforge.saved import LIBRARY, SYSTEM_PROMPT, WORDING, checkpoints, note_in
 
@@ -19,7 +19,7 @@ def locate(model: str) -> str:
         return model
     for place in (folder / "best", folder / "final", *checkpoints(folder)[-1:], folder):
         config = place / "config.json"
-        if (place / "adapter_config.json").exists() or (config.exists() and "model_type" in files.read_json(config)):
+        if (place / "adapter_config.json").exists() or (config.exists() and "model_type" in readers.read_json(config)):
             return str(place.resolve())
     raise UserError(f"there is no model in {model}: give a hub name, a model folder or a training run's folder")
 
@@ -37,7 +37,7 @@ def library_in(path: Path) -> Path:
 def adapter(model: str) -> dict[str, Any]:
     """The LoRA settings of a model, or nothing if it is a full one."""
     config = Path(locate(model), "adapter_config.json")
-    return files.read_json(config) if config.exists() else {}
+    return readers.read_json(config) if config.exists() else {}
 
 
 def note(model: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Literal
 
-from skillforge import files
+from skillforge import readers
 from skillforge.errors import UserError
 from skillforge.ranges import AtLeastOne, AtLeastZero
 
@@ -46,7 +46,7 @@ class PromptForm(TokenLimits):
     """An episode ends after this many turns. Default: the benchmark's limit."""
 
     def wording(self) -> Template:
-        template = Template(files.read_text(self.prompt) if self.prompt else WORDING)
+        template = Template(readers.read_text(self.prompt) if self.prompt else WORDING)
         unknown = set(template.get_identifiers()) - set(FIELDS)
         if unknown:
             raise UserError(f"{self.prompt} has ${min(unknown)}: use ${', $'.join(FIELDS)}, or $$ for a dollar sign")

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from skillforge import dashboards, files, locating, ranks, saved
+from skillforge import dashboards, files, locating, ranks, readers, saved
 from skillforge.benchmark import Benchmark
 from skillforge.errors import UserError
 from skillforge.flags import Common
@@ -90,7 +90,7 @@ class RunFolder:
                 raise UserError(
                     f"--out {self.folder} is not empty: name a new folder, or add --resume to go on with it"
                 )
-            config = files.read_json(self.folder / "config.json") if "config.json" in contents else {}
+            config = readers.read_json(self.folder / "config.json") if "config.json" in contents else {}
             if config.get("command") != self.command:
                 raise UserError(f"--out {self.folder} holds no run of this command to resume: name a new folder")
             self._take_lock()
@@ -106,7 +106,7 @@ class RunFolder:
 
     def _check_resume(self, config: dict[str, Any]) -> None:
         if (self.folder / fingerprints.FILE).exists():  # the first release wrote none
-            record = files.read_json(self.folder / fingerprints.FILE)
+            record = readers.read_json(self.folder / fingerprints.FILE)
             self._inputs = record["inputs"]
             self._earlier_changes = record["accepted_changes"]
         now = fingerprints.of_code(self.flags) | fingerprints.of_flags(self.flags)
@@ -221,7 +221,7 @@ class RunFolder:
         record = {"inputs": self._inputs, "accepted_changes": self._earlier_changes + self._changes}
         files.write_json(self.folder / fingerprints.FILE, record)
         if self.flags.prompt:
-            files.write_text(self.folder / saved.WORDING, files.read_text(self.flags.prompt))
+            files.write_text(self.folder / saved.WORDING, readers.read_text(self.flags.prompt))
 
         diff = code.uncommitted_diff(self.flags)
         earlier = [path.read_bytes() for path in self.folder.glob("uncommitted*.diff")]

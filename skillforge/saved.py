@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import files, readers
 from skillforge.errors import UserError
 from skillforge.prompt_form import PromptForm
 
@@ -28,7 +28,7 @@ def checkpoints(run: Path) -> list[Path]:
 
 def note_in(folder: Path) -> dict[str, Any]:
     path = folder / NOTE
-    content = files.read_json(path) if path.exists() else {}
+    content = readers.read_json(path) if path.exists() else {}
     if content.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} has format {content['format']} and this version reads {FORMAT}: update SkillForge")
     return content
@@ -39,6 +39,6 @@ def write_note(folder: Path, flags: Any, **facts: Any) -> None:
     form["load_in_4bit"] = flags.load_in_4bit
     for flag, name in (("prompt", WORDING), ("system_prompt", SYSTEM_PROMPT)):
         if form[flag]:
-            files.write_text(folder / name, files.read_text(form[flag]))
+            files.write_text(folder / name, readers.read_text(form[flag]))
             form[flag] = name
     files.write_json(folder / NOTE, {"format": FORMAT, "env": flags.env, "form": form, **facts})

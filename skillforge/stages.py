@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, locating, saved
+from skillforge import locating, readers, saved
 from skillforge.library.store import Library
 
 Record = dict[str, Any]
@@ -25,7 +25,7 @@ class Stage:
 
     @classmethod
     def at(cls, folder: Path) -> Stage | None:
-        config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+        config = readers.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
         is_ours = isinstance(config, dict) and {"command", "flags"} <= set(config)  # a model has a config.json too
         if not is_ours or config["command"] == "Ablate":
             return None
@@ -37,7 +37,7 @@ class Stage:
         if not path.exists():
             return []
         lines = path.read_bytes().decode(errors="replace").split("\n")[:-1]
-        return [files.parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+        return [readers.parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
 
     @cached_property
     def metrics(self) -> list[Record]:

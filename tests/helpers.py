@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import evaluate
 import train_grpo
-from skillforge import files
+from skillforge import readers
 from skillforge.episodes import Episode, Row, Task, Turn
 from skillforge.library.skill import describe
 from skillforge.model.learner import Learner
@@ -132,7 +132,7 @@ def run(script, *args, ranks=1, check=True, python=sys.executable, **options):
 
 
 def rows_of(path):
-    return list(files.read_jsonl(Path(path)))
+    return list(readers.read_jsonl(Path(path)))
 
 
 def weights_of(folder):
@@ -149,7 +149,7 @@ def logprobs_of(model, ids, positions, temperature=1.0):
 def evaluated(out, **flags):
     """Runs evaluate.py, and returns its results and episodes."""
     evaluate.main(evaluate.Evaluate(out=out, **{"think": False, "resume": True} | flags))
-    return files.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
+    return readers.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
 
 
 def environment(folder, step, more="", tasks=8):

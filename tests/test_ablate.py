@@ -11,7 +11,7 @@ import tyro
 from helpers import SMALL, as_args, command, rows_of, weights_of
 
 import ablate
-from skillforge import files, intervals
+from skillforge import intervals, readers
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 
@@ -93,8 +93,8 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys)
         assert process.wait(120) == 143 and not (tmp_path / "summary.json").exists()
     flags = ablate.Ablate(variants=("fixed", "lift"), seeds=(7,), **small)
     ablate.main(flags)
-    table, runs = files.read_json(tmp_path / "summary.json"), [tmp_path / name / "seed-7" for name in flags.variants]
-    fixed, lift = (files.read_json(run / "test/results.json")["success"] for run in runs)
+    table, runs = readers.read_json(tmp_path / "summary.json"), [tmp_path / name / "seed-7" for name in flags.variants]
+    fixed, lift = (readers.read_json(run / "test/results.json")["success"] for run in runs)
     assert table["lift"]["success"] == lift and table["lift"]["difference"]["mean"] == pytest.approx(lift - fixed)
     assert [row["step"] for row in rows_of(runs[1] / "grpo/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
     assert weights_of(runs[1] / "grpo/final") and not list(tmp_path.glob("*/*/grpo/checkpoints"))

@@ -10,7 +10,7 @@ from skillforge.model import loading, policy, vllm_sampler
 
 
 def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
-    """With -s it prints the manual's figures: the weights' change in the sampler, projected on the true one."""
+    """With -s it prints the manual's figures: the weights' change in the sampler, against the true one."""
     learner = make_learner(make_model(tmp_path, "qwen2", dtype=torch.bfloat16), lora_rank=32, lr=policy.LORA_LR, kl=0)
     base = dict(learner.weights().base())
     for step in range(1, 51):
@@ -19,6 +19,7 @@ def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
             continue
         merged, adapter = dict(learner.weights()), dict(learner.weights().adapter())
         sums = torch.zeros(3)
+        errors = torch.zeros(2)
         for name in (name for name in adapter if "lora_A" in name):
             plain = name.replace("lora_A.default.", "")
             down, up = adapter[name], adapter[name.replace("lora_A", "lora_B")]
@@ -26,9 +27,12 @@ def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
             by_merging = merged[plain].bfloat16().float() - base[plain]
             by_adapter = 2 * up.bfloat16().float() @ down.bfloat16().float()
             sums += torch.stack([(change * true).sum().cpu() for change in (true, by_merging, by_adapter)])
+            errors += torch.stack([(change - true).square().sum().cpu() for change in (by_merging, by_adapter)])
+        merge_error, adapter_error = (errors / sums[0]).sqrt().tolist()
         of_merge, of_adapter = (sums[1:] / sums[0]).tolist()
         print(f"after step {step}: merged {of_merge:.1%}, as an adapter {of_adapter:.1%}")
-        assert of_adapter == pytest.approx(1, abs=0.01) and of_merge < (0.5 if step == 1 else 0.99)
+        print(f"after step {step}, errors: merged {merge_error:.1%}, as an adapter {adapter_error:.1%}")
+        assert of_adapter == pytest.approx(1, abs=0.01) and adapter_error < 0.01 and merge_error > 10 * adapter_error
 
 
 @pytest.mark.parametrize("in_4bit", [False, True])

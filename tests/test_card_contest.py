@@ -10,7 +10,7 @@ from test_selfplay import RIGHT, WRONG, bank_of, cache, data, failures, flags_of
 
 import evaluate
 import train_selfplay
-from skillforge import files
+from skillforge import files, readers
 from skillforge.agent.local import ModelPlayer
 from skillforge.library import contests
 from skillforge.library.store import Library
@@ -108,7 +108,7 @@ def test_evaluation_scores_search_answers_by_a_judge_as_training_does(tmp_path, 
     def results(**judge):
         flags = SMALL | {"env": "search", "data": tmp_path / "data", "resume": True} | judge
         evaluate.main(evaluate.Evaluate(model=api.url, out=tmp_path / "out", **flags))
-        return files.read_json(tmp_path / "out/results.json")
+        return readers.read_json(tmp_path / "out/results.json")
 
     api.answer = answer
     assert results()["success"] == 0.25

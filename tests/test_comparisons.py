@@ -23,7 +23,7 @@ import forge
 import pre_retire
 import train_grpo
 import train_sft
-from skillforge import Library, Skill, files, intervals
+from skillforge import Library, Skill, files, intervals, readers
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
 
@@ -167,17 +167,17 @@ QUICK = {"steps": 1, "tasks_per_step": 1, "valid_every": 0, "limit": 8, "resume"
 def test_a_sweep_writes_a_csv_and_a_narrower_resume_drops_nothing(warm, tmp_path, commands_run_here):
     flags = ablate.Ablate(model=warm, out=tmp_path, sweep=("temperature", "0.5", "2"), seeds=(0, 1), **SMALL | QUICK)
     ablate.main(flags)
-    table, text = files.read_json(tmp_path / "summary.json"), (tmp_path / "summary.csv").read_text()
+    table, text = readers.read_json(tmp_path / "summary.json"), (tmp_path / "summary.csv").read_text()
     cool, hot = csv.DictReader(text.splitlines())
     assert (hot["flag"], hot["value"], hot["seeds"], hot["baseline"]) == ("temperature", "2", "2", "temperature-0.5")
-    rates = [files.read_json(path)["success"] for path in tmp_path.glob("temperature-0.5/*/test/results.json")]
+    rates = [readers.read_json(path)["success"] for path in tmp_path.glob("temperature-0.5/*/test/results.json")]
     assert float(cool["success"]) == fmean(rates) and cool["difference"] == ""
     assert float(hot["low"]) < float(hot["success"]) - fmean(rates) < float(hot["high"])
 
     ablate.main(replace(flags, sweep=("temperature", "2"), seeds=(1,)))
-    assert files.read_json(tmp_path / "summary.json") == table and (tmp_path / "summary.csv").read_text() == text
+    assert readers.read_json(tmp_path / "summary.json") == table and (tmp_path / "summary.csv").read_text() == text
     ablate.main(replace(flags, sweep=(), variants=("fixed",), seeds=(1,)))
-    assert list(files.read_json(tmp_path / "summary.json")) == [*table, "fixed"]
+    assert list(readers.read_json(tmp_path / "summary.json")) == [*table, "fixed"]
 
 
 def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, tmp_path, commands_run_here):
@@ -195,7 +195,7 @@ def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, t
     played = rows_of(sft.with_name("pre") / "episodes.jsonl")
     assert rows_of(starts / "max-pre-retired-0/pre-retire/episodes.jsonl") == played
     assert len(rows_of(starts / "max-pre-retired-0/sft/episodes.jsonl")) == sum(row["success"] for row in played)
-    again = files.read_json(starts / "epochs-2/sft/config.json")["flags"]
+    again = readers.read_json(starts / "epochs-2/sft/config.json")["flags"]
     assert (again["epochs"], again["lr"], again["source"]) == (2, 1e-5, str(sft.with_name("pre")))
     libraries = [
         Library.load(path) for name in variants[:3] for path in flags.out.glob(f"{name}/*/grpo/final/sk*s.json")

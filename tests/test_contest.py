@@ -15,7 +15,7 @@ import evolve
 import forge
 import report
 import train_grpo
-from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, show
+from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, readers, show
 from skillforge.formats import exports
 from skillforge.library import contests, withholding
 from skillforge.library.evidence import Evidence
@@ -235,7 +235,7 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     where = {"env": str(tmp_path / "bronze.py"), "skills": tmp_path / "seeds.json", "out": tmp_path / "out"}
     sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 3, "concurrency": 1, "withhold": 4}
     evolve.run_evolve(evolve.Evolve(model=api.url, **SMALL | where | sizes))
-    compared = files.read_json(tmp_path / "out/comparison.json")
+    compared = readers.read_json(tmp_path / "out/comparison.json")
     assert (compared["before"]["success"], compared["after"]["success"]) == (0, 1)
     capsys.readouterr()
     show.run_show(show.Show(tmp_path / "out"))

@@ -13,7 +13,7 @@ import report
 import train_curator
 import train_grpo
 import train_sft
-from skillforge import files
+from skillforge import files, readers
 from skillforge.agent import chat
 from skillforge.errors import UserError
 from skillforge.model.tokens import Tokens
@@ -199,7 +199,7 @@ def test_the_warm_up_shows_valid_calls_of_each_kind(tiny):
 
 def stream(model, out, **changes):
     evaluate.main(evaluate.Evaluate(model=model, out=out, **SMALL | WORLDS | {"judge_tokens": 2} | changes))
-    return files.read_json(out / "results.json")
+    return readers.read_json(out / "results.json")
 
 
 def test_every_memory_meets_the_same_streams(warm, tmp_path, api):

@@ -8,7 +8,7 @@ from helpers import SMALL, rows_of, run
 
 import envs
 import evolve
-from skillforge import files
+from skillforge import files, readers
 from skillforge.agent.api import api_chat
 from skillforge.errors import UserError
 from skillforge.library.store import Library
@@ -61,7 +61,7 @@ def settings(api, tmp_path):
 def evolved(settings, **changes):
     small = {"skills": settings["out"].with_name("skills.json"), "steps": 4, "tasks_per_step": 4, "forge_every": 2}
     evolve.run_evolve(evolve.Evolve(**settings | small | changes))
-    return files.read_json((settings | changes)["out"] / "comparison.json")
+    return readers.read_json((settings | changes)["out"] / "comparison.json")
 
 
 def test_evolve_retires_the_harmful_skill_and_shows_the_gain(settings, api, capsys):
@@ -141,7 +141,7 @@ def test_evolve_needs_skills(settings):
 def test_a_local_model_evolves_its_own_library(warm, tmp_path):
     small = {"steps": 2, "tasks_per_step": 2, "limit": 5, "teacher_tokens": 4, "forge_every": 1, "stable_uses": 1}
     evolve.run_evolve(evolve.Evolve(model=warm, out=tmp_path, **SMALL | small))
-    usage = files.read_json(tmp_path / "usage.json")
+    usage = readers.read_json(tmp_path / "usage.json")
     assert usage["prompt_tokens"] > usage["reply_tokens"] >= usage["calls"] >= 42 and not usage["uncounted_calls"]
     assert any(skill.lift.b for skill in Library.load(tmp_path / "skills.json").skills)
 

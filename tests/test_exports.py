@@ -14,7 +14,7 @@ from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
 import pre_retire
 import train_grpo
 import train_sft
-from skillforge import files, saved, stages
+from skillforge import files, readers, saved, stages
 from skillforge.agent.players import ExpertPlayer
 from skillforge.agent.rollout import Job, play
 from skillforge.errors import UserError
@@ -80,7 +80,7 @@ def recipe(tiny, tmp_path_factory):
 
 def export(source, out, to="furnace", **flags):
     exports.run_export(exports.Export(source=source, to=to, out=out, **flags))
-    return {path.name: files.read_json(path) for path in out.glob("*.json")}
+    return {path.name: readers.read_json(path) for path in out.glob("*.json")}
 
 
 def export_skills(folder, *skills):
@@ -206,7 +206,7 @@ def test_a_furnace_says_what_a_run_lacks(recipe, tmp_path, capsys):
     assert export(recipe / "pre", tmp_path / "pre")[saved.TRAJECTORIES]
     assert "only snapshot 0" in capsys.readouterr().out
     alone = Path(shutil.copytree(recipe / "grpo", tmp_path / "alone"))
-    config = files.read_json(alone / "config.json")
+    config = readers.read_json(alone / "config.json")
     files.write_json(alone / "config.json", config | {"flags": config["flags"] | {"model": "some/hub-model"}})
     assert export(alone, tmp_path / "out")[saved.TRAJECTORIES] == []
     assert "no SFT episodes" in capsys.readouterr().out

@@ -20,7 +20,7 @@ import train_curator
 import train_grpo
 import train_selfplay
 import train_sft
-from skillforge import files
+from skillforge import readers
 from skillforge.command_line import launch
 from skillforge.errors import UserError
 from skillforge.flags import LearnerFlags, SamplerFlags, settle
@@ -97,7 +97,7 @@ def test_python_is_refused_what_the_parser_would_refuse(tmp_path, changes, words
 
 def test_a_path_may_be_text_and_a_model_a_path(warm, tmp_path):
     evaluate.main(evaluate.Evaluate(model=Path(warm), out=str(tmp_path), limit=1))
-    assert files.read_json(tmp_path / "config.json")["flags"]["history"] == "all"
+    assert readers.read_json(tmp_path / "config.json")["flags"]["history"] == "all"
 
 
 def test_a_flag_of_your_own_without_a_range_may_be_negative():
@@ -123,7 +123,7 @@ def test_flags_may_be_made_before_their_model_and_changed_after(warm, tmp_path):
     flags.top_k = 1
     (tmp_path / "later").symlink_to(warm)
     evaluate.main(flags)
-    recorded = files.read_json(tmp_path / "out/config.json")["flags"]
+    recorded = readers.read_json(tmp_path / "out/config.json")["flags"]
     assert (recorded["history"], recorded["max_reply_tokens"], recorded["top_k"]) == ("all", 6, 1)
 
 

@@ -11,7 +11,7 @@ from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
-from skillforge import files, locating, saved
+from skillforge import locating, readers, saved
 from skillforge.errors import UserError
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
@@ -175,7 +175,7 @@ def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, mon
     monkeypatch.setattr(train_grpo, "validate", lambda *_: next(scores))
     train(warm, tmp_path, steps=3, valid_every=1, forge_every=1)
     assert Path(locating.locate(str(tmp_path))).name == "best" and locating.note(str(tmp_path))["step"] == 2
-    assert files.read_json(tmp_path / "best" / "skills.json") == files.read_json(
+    assert readers.read_json(tmp_path / "best" / "skills.json") == readers.read_json(
         tmp_path / "libraries" / "step-000002.json"
     )
 

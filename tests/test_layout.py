@@ -46,7 +46,7 @@ def test_a_step_with_forging_calls_into_at_most_3000_lines(warm, tmp_path, monke
         sys.setprofile(None)
     opened = {path.name: length(path) for path in SOURCES if str(path) in called and path.name != "smithy.py"}
     assert {"train_grpo.py", "forge.py", "teacher.py", "learner.py", "saved.py"} <= set(opened)
-    assert sum(opened.values()) <= 3000, opened
+    assert sum(opened.values()) <= 3000, str(opened)
     print(len(opened), sum(opened.values()), opened)
 
 

@@ -9,7 +9,7 @@ from lift_simulation import World
 
 import forge
 import train_grpo
-from skillforge import files, show
+from skillforge import files, readers, show
 from skillforge.errors import UserError
 from skillforge.library import withholding
 from skillforge.library.lift import Lift
@@ -142,7 +142,7 @@ def test_lift_finds_the_planted_skills_where_fitness_does_not():
 def test_lift_is_saved_shown_and_checked(tmp_path, capsys):
     library, path = Library([skill(a=10), Skill("s2", "Other", "Rule")]), tmp_path / "skills.json"
     library.save(path)
-    assert Library.load(path) == library and "lift" not in files.read_json(path)["skills"][1]
+    assert Library.load(path) == library and "lift" not in readers.read_json(path)["skills"][1]
     show.run_show(show.Show(path))
     assert "50/100  +0.20 [+0.12, +0.28] helps" in capsys.readouterr().out
     for bad in ("high", {"v": -1}, {"c": 1}, {"a": "1"}, {"a": float("nan")}):

@@ -7,7 +7,7 @@ import envs
 import evolve
 import pre_retire
 import seed_library
-from skillforge import Library, PromptForm, Skill, UserError, files
+from skillforge import Library, PromptForm, Skill, UserError, readers
 from skillforge.agent import troubles
 from skillforge.agent.rollout import Job, play
 
@@ -33,7 +33,7 @@ def run_evolve(out, **flags):
     Library([Skill("s1", "Calm", "Be calm.")]).save(out.with_name("skills.json"))
     small = {"steps": 2, "tasks_per_step": 2, "group_size": 2, "skills": out.with_name("skills.json")}
     evolve.run_evolve(evolve.Evolve(out=out, **small | flags))
-    return Library.load(out), files.read_json(out / "comparison.json")["after"]
+    return Library.load(out), readers.read_json(out / "comparison.json")["after"]
 
 
 @pytest.mark.parametrize("status", [400, 503])
@@ -60,7 +60,7 @@ def test_errors_mark_the_result_keep_a_traceback_and_are_played_again(api, tmp_p
     args = as_args(env=environment(tmp_path, step), model=api.url, out=tmp_path / "out", think=False, resume=True)
     broken = run("evaluate.py", *args, check=False)
     assert broken.returncode and "INCOMPLETE" in broken.stdout and "6 of 8" in broken.stderr
-    assert files.read_json(tmp_path / "out/results.json")["incomplete"]
+    assert readers.read_json(tmp_path / "out/results.json")["incomplete"]
     assert 'own_environment.py", line' in (tmp_path / "out/traceback.txt").read_text()
 
     (tmp_path / ".mended").touch()

@@ -5,7 +5,7 @@ from helpers import environment, evaluated, grpo_flags, rows_of
 
 import evolve
 import train_grpo
-from skillforge import Library, Skill, UserError, files
+from skillforge import Library, Skill, UserError, readers
 
 GRADED = "return Step('Marked.', done=True, score=0.8 if action == 'long' else 0.2, feedback='Too CURT.')"
 
@@ -23,12 +23,12 @@ def evolved(api, tmp_path, **flags):
     given = {"env": environment(tmp_path, GRADED), "skills": tmp_path / "skills.json", "out": tmp_path / "out"}
     small = {"steps": 8, "tasks_per_step": 4, "forge_every": 2, "stable_uses": 8, "think": False}
     evolve.run_evolve(evolve.Evolve(model=api.url, reward="score", **given | small | flags))
-    return Library.load(tmp_path / "out"), files.read_json(tmp_path / "out/comparison.json")
+    return Library.load(tmp_path / "out"), readers.read_json(tmp_path / "out/comparison.json")
 
 
 def test_a_score_decides_fitness_contests_and_the_comparison_where_nothing_is_ever_won(api, tmp_path):
-    library, comparison = evolved(api, tmp_path, fitness="ratio", retire_below=0.0, mutate_above=0.0)
-    (winner,) = library.live()
+    library, comparison = evolved(api, tmp_path, fitness="ratio", retire_below=0.0)
+    (winner,) = library.live()  # the same rule as a new skill, played beside it, does not get in too
     assert winner.parent == "s1" and winner.fitness(1) == pytest.approx(0.8)
     assert comparison["after"]["success"] == 0 and comparison["difference"]["mean"] == pytest.approx(0.6)
 
@@ -47,7 +47,7 @@ def test_lift_measures_a_difference_of_scores(api, tmp_path):
 @pytest.mark.parametrize(("reward", "learns"), [("score", True), ("success", False)])
 def test_a_score_gives_advantages(warm, tmp_path, reward, learns):
     env = environment(tmp_path, "return Step('Marked.', done=True, score=len(action) % 5 / 5)")
-    flags = {"steps": 1, "temperature": 2.0, "top_k": 0, "library": "fixed", "invalid_penalty": 0.0}
+    flags = {"steps": 1, "temperature": 2.0, "top_k": 0, "library": "fixed"}
     train_grpo.main(grpo_flags(warm, tmp_path / "out", env=env, reward=reward, **flags))
     (metrics,) = rows_of(tmp_path / "out/metrics.jsonl")
     assert (metrics["flat_groups"] < 1) == learns

@@ -15,7 +15,7 @@ from helpers import ROOT, SMALL, as_args, rows_of
 
 import run
 import train_grpo
-from skillforge import Library, Skill, files
+from skillforge import Library, Skill, readers
 from skillforge.command_line import launch
 from skillforge.library.lift import Lift
 from skillforge.model import sampler
@@ -82,7 +82,7 @@ def test_lift_keeps_its_old_field_names_in_code_and_in_files(tmp_path):
     assert (lift.a, lift.b, lift.v) == (lift.extra_wins, lift.weight, lift.variance) == (2, 4, 3)
     assert vars(replace(lift, a=7)) == {"a": 7, "b": 4, "v": 3, "harm": 0}
     Library([Skill("s1", "Look", "Look first.", lift=lift)]).save(tmp_path / "skills.json")
-    assert files.read_json(tmp_path / "skills.json")["skills"][0]["lift"] == {"a": 2, "b": 4, "v": 3, "harm": 0}
+    assert readers.read_json(tmp_path / "skills.json")["skills"][0]["lift"] == {"a": 2, "b": 4, "v": 3, "harm": 0}
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ import train_curator
 import train_grpo
 import train_selfplay
 import train_sft
-from skillforge import files
+from skillforge import files, readers
 from skillforge.errors import UserError
 from skillforge.resuming import fingerprints
 from skillforge.runs import Run
@@ -117,7 +117,7 @@ def test_told_to_go_on_a_finished_evaluation_is_played_again_and_the_old_one_kep
     edit(own, "skills.json", "left", "west")
     api.answer = lambda messages: "west"
     evaluate.main(replace(own, accept_changes=True))
-    assert [files.read_json(own.out / name / "results.json")["success"] for name in ("earlier-1", "")] == [1, 0]
+    assert [readers.read_json(own.out / name / "results.json")["success"] for name in ("earlier-1", "")] == [1, 0]
     api.requests.clear()
     evaluate.main(own)
     assert not api.requests
@@ -126,7 +126,7 @@ def test_told_to_go_on_a_finished_evaluation_is_played_again_and_the_old_one_kep
 def test_an_incomplete_result_is_not_finished(own):
     evaluate.main(own)
     assert Run(own).finished("results.json")
-    files.write_json(own.out / "results.json", files.read_json(own.out / "results.json") | {"incomplete": True})
+    files.write_json(own.out / "results.json", readers.read_json(own.out / "results.json") | {"incomplete": True})
     assert not Run(own).finished("results.json")
 
 
@@ -281,7 +281,7 @@ def test_a_second_process_is_refused_and_a_dead_one_blocks_nothing(own, tmp_path
         with pytest.raises(UserError, match="another process has used"):
             begun_together.start()
         evaluate.main(own)
-    assert files.read_json(own.out / "results.json")["n"] == 2
+    assert readers.read_json(own.out / "results.json")["n"] == 2
 
 
 FROM_PYTHON = """

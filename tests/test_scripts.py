@@ -17,7 +17,7 @@ import evaluate
 import pre_retire
 import train_grpo
 import train_sft
-from skillforge import episodes, files, inputs, intervals, locating, saved
+from skillforge import episodes, files, inputs, intervals, locating, readers, saved
 from skillforge.command_line import launch
 from skillforge.episodes import Episode, Task
 from skillforge.errors import UserError
@@ -52,7 +52,7 @@ class Coins(Benchmark):
 
 def evaluated(out, *args):
     launch({evaluate.Evaluate: evaluate.main}, "", [*map(str, args), "--out", str(out)])
-    return files.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
+    return readers.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
     results, rows = evaluated(test, "--env", own_env, "--model", grpo, "--max-reply-tokens", 7)
     assert "MARKER" in str(rows) and before == {path: path.read_bytes() for path in before}
     assert results["evaluated"]["skills"] == str(Path(locating.locate(str(grpo)), "skills.json"))
-    flags = files.read_json(test / "config.json")["flags"]
+    flags = readers.read_json(test / "config.json")["flags"]
     assert (flags["history"], flags["think"], flags["max_reply_tokens"]) == ("all", False, 7)
     with pytest.raises(UserError, match="not a finished pre-retirement"):
         train_sft.main(train_sft.TrainSft(source=test, skills=seeds, out=tmp_path / "leak", **shared))
@@ -154,7 +154,7 @@ def test_each_sft_episode_replays_to_a_win(tiny, tmp_path, wording):
         write_games(where["data"], wording)
     train_sft.main(train_sft.TrainSft(model=tiny, out=tmp_path / "out", expert_episodes=12, epochs=1, **SMALL | where))
     benchmark, rows = envs.load(where["env"], where["data"]), rows_of(tmp_path / "out" / "episodes.jsonl")
-    assert len(rows) == sum(files.read_json(tmp_path / "out" / "summary.json")["kept"].values()) > 0
+    assert len(rows) == sum(readers.read_json(tmp_path / "out" / "summary.json")["kept"].values()) > 0
     for row in rows:
         env = benchmark.start(episodes.Task(**row["task"]))
         step = env.reset()

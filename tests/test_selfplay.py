@@ -11,7 +11,7 @@ from selfplay_on_ranks import FACTS, fluent_reply, reader, recording_roles
 import report
 import train_selfplay
 import train_sft
-from skillforge import files
+from skillforge import files, readers
 from skillforge.agent.local import ModelPlayer
 from skillforge.episodes import Episode, Task, Turn
 from skillforge.errors import UserError
@@ -354,8 +354,8 @@ def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path,
         a, b = weights_of(whole / role), weights_of(broken / role)
         assert all(torch.equal(a[name], b[name]) for name in a)
     for name in "skills.json", "state.json":
-        assert files.read_json(whole / name) == files.read_json(broken / name)
-    assert all(files.read_json(broken / "state.json").values())
+        assert readers.read_json(whole / name) == readers.read_json(broken / name)
+    assert all(readers.read_json(broken / "state.json").values())
 
 
 def test_recent_questions_are_forgotten(tiny, data, tmp_path, fluent):
@@ -396,4 +396,4 @@ def test_two_ranks_give_both_roles_the_gradients_of_one(tiny, data, tmp_path, ap
         assert len(errors) == 2 and max(errors) < 1e-3, (role, errors)
     assert max(row[key] for row in rows_of(tmp_path / "two/metrics.jsonl") for key in ("gap", "challenger_gap")) < 1e-3
     for name in "final/skills.json", "checkpoints/step-000002/state.json":
-        assert files.read_json(tmp_path / "two" / name) == files.read_json(tmp_path / "one" / name)
+        assert readers.read_json(tmp_path / "two" / name) == readers.read_json(tmp_path / "one" / name)

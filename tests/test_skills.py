@@ -10,7 +10,7 @@ from alfworld_games import write_games
 from helpers import Scripted, episode
 
 import envs
-from skillforge import files
+from skillforge import readers
 from skillforge.agent.rollout import Job, play
 from skillforge.episodes import Task
 from skillforge.errors import UserError
@@ -78,14 +78,14 @@ def test_a_broken_file_is_named_with_its_cause(tmp_path, content, cause):
 
 
 def test_a_huge_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 10)
+    monkeypatch.setattr(readers, "MAX_BYTES", 10)
     with pytest.raises(UserError, match="over the limit"):
         load(tmp_path, TYPED)
 
 
 def test_keys_of_the_users_own_survive(tmp_path):
     load(tmp_path, {"Author": "me", "skills": [TYPED[0] | {"Tags": ["x"], "extra": 1}]}).save(tmp_path / "again.json")
-    again = files.read_json(tmp_path / "again.json")
+    again = readers.read_json(tmp_path / "again.json")
     assert (again["Author"], again["skills"][0]["Tags"], again["skills"][0]["extra"]) == ("me", ["x"], 1)
 
 

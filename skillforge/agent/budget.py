@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import files, readers
 from skillforge.agent.rollout import Player, RunningEpisode
 from skillforge.errors import UserError
 from skillforge.flags import Frozen
@@ -32,7 +32,7 @@ class Budget:
         self.limits = limits
         self.path = path
         nothing = dict.fromkeys(("calls", "prompt_tokens", "reply_tokens", "uncounted_calls"), 0)
-        self.used = files.read_json(path) if path.exists() else nothing
+        self.used = readers.read_json(path) if path.exists() else nothing
 
     def spent(self) -> list[float]:
         """Calls, and tokens."""

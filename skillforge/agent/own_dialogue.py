@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from skillforge import files, tool_calls
+from skillforge import readers, tool_calls
 from skillforge.agent.prompts import Dialogue
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Turn
@@ -80,7 +80,7 @@ class OwnDialogue(Dialogue):
     @classmethod
     def maker(cls, benchmark: Benchmark, form: PromptForm) -> Callable[..., Dialogue]:
         """Takes what Dialogue takes. The file and the template are read once for all episodes."""
-        system = files.read_text(form.system_prompt).strip() if form.system_prompt else ""
+        system = readers.read_text(form.system_prompt).strip() if form.system_prompt else ""
         tools = tool_calls.declarations(benchmark)
         adapted = functools.cache(lambda tokens: _adapted(tokens, system, tools, form.think))
 

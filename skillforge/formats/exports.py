@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tyro
 
-from skillforge import files, saved
+from skillforge import files, readers, saved
 from skillforge.agent.chat import connect_teacher
 from skillforge.episodes import Episode
 from skillforge.errors import UserError
@@ -40,13 +40,13 @@ def write_cold_start(source: Path, out: Path) -> tuple[list[Record], Record]:
     library = Library.load(source / saved.LIBRARY)
     library.save(out / saved.LIBRARY)
     if (source / saved.WORDING).exists():
-        files.write_text(out / saved.WORDING, files.read_text(source / saved.WORDING))
+        files.write_text(out / saved.WORDING, readers.read_text(source / saved.WORDING))
     stage = Stage.at(source)
     if not stage:  # it is itself an export
         return furnace.read_trajectories(source), furnace.played_with(source)
     episodes = pre_retirement_episodes(source)
     tokens = Tokens(str(stage.place_of("model") or stage.flags["model"]), stage.flags["think"])
-    if files.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
+    if readers.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
         raise UserError(f"{stage.flags['model']} no longer has the tokenizer that {source} was played with: restore it")
     form = {field.name: stage.flags.get(field.name, field.default) for field in fields(PromptForm)}
     if form["prompt"]:

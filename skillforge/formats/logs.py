@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import readers
 from skillforge.episodes import Episode, Task, Turn
 from skillforge.errors import UserError
 
@@ -99,7 +99,7 @@ def read_logs(path: Path) -> list[Episode]:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise UserError(f"--from {path} is no file of at most {MAX_BYTES >> 30} GB: give one with an episode a line")
     config = path.with_name("config.json")
-    command = files.read_json(config).get("command") if config.exists() else None
+    command = readers.read_json(config).get("command") if config.exists() else None
     if command == "Evaluate" or (command == "Evolve" and path.name != "samples.jsonl"):
         raise UserError(f"{path} holds held-out episodes, which must not teach: give episodes of training tasks")
     episodes = []
@@ -108,7 +108,7 @@ def read_logs(path: Path) -> list[Episode]:
             try:
                 text = line.decode("utf-8-sig").strip()
                 if text:
-                    episodes.append(_episode(files.parse_json(text, path, number), number))
+                    episodes.append(_episode(readers.parse_json(text, path, number), number))
             except UserError:
                 raise
             except UnicodeDecodeError:

@@ -15,6 +15,7 @@ from skillforge.library import withholding
 from skillforge.library.contest_record import Contest
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
+from skillforge.library.teacher import is_near_copy
 from skillforge.ranges import AtLeastOne
 from skillforge.text import terms
 
@@ -165,6 +166,8 @@ def settle(library: Library, rules: ContestRules, step: int) -> None:
             for sibling, other in _open_contests(library):
                 if sibling.parent == skill.parent or (other.rival and other.rival == contest.rival):
                     _start_again(sibling, other, skill.id if sibling.parent else None, rules)
+                elif is_near_copy(sibling.principle, skill.principle):  # its gain may be the winner's, counted twice
+                    _start_again(sibling, other, other.rival, rules)
         elif contest.result != "open":
             library.move(
                 skill, "retired", step, "lost its contest" if contest.result == "lost" else "contest undecided"

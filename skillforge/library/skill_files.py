@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import readers
 from skillforge.errors import UserError
 from skillforge.library.skill_fields import Record, checked_fields, tidy_keys
 
@@ -20,7 +20,7 @@ def read_library(path: Path) -> tuple[list[Record], list[Record], Record]:
         from skillforge.library import skill_folders  # only such a library needs YAML
 
         return [vars(skill) for skill in skill_folders.read_folder(path)], [], {}
-    content = files.read_json(path)
+    content = readers.read_json(path)
     try:
         content = {"skills": content} if isinstance(content, list) else tidy_keys(content, ("skills", *SKILLRL_KEYS))
         version = content.pop("format", FORMAT)

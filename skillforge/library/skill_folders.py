@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from skillforge import files
+from skillforge import readers
 from skillforge.errors import UserError
 from skillforge.library.skill import Skill
 from skillforge.library.skill_fields import TEXTS, Record, checked_fields
@@ -121,7 +121,7 @@ def read_folder(path: Path) -> list[Skill]:
     found = []
     for file in skill_files_in(path):
         try:
-            skill, place = parse(files.read_text(file))
+            skill, place = parse(readers.read_text(file))
         except ValueError as error:
             raise UserError(f"{file}: {error}") from None
         if skill.id in file_of:

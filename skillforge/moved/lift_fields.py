@@ -1,6 +1,7 @@
 """Lift's fields were once called a, b and v. They still are in its vars() and its keywords, as in a skills file."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from skillforge.library.lift import Lift
@@ -17,7 +18,7 @@ def _taking_old_keywords(method: Callable[..., None]) -> Callable[..., None]:
 
 
 def _alias(name: str) -> property:
-    return property(lambda record: getattr(record, name), lambda record, value: setattr(record, name, value))
+    return property(attrgetter(name), lambda record, value: setattr(record, name, value))
 
 
 def keep_working() -> None:

@@ -83,6 +83,9 @@ MOVED: dict[str, dict[str, str]] = {
             curves stacked estimates
         """,
     },
+    "skillforge.files": {
+        "skillforge.readers": "MAX_BYTES read_text parse_json read_json read_jsonl",
+    },
     "skillforge.flags": {
         "skillforge.ranges": "check_ranges",
         "skillforge.moved.unused": "inherit_form",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, hints
+from skillforge import hints, readers
 from skillforge.errors import UserError
 from skillforge.recipes.catalogue import BEFORE_CONTESTS, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import Request, has_flag, value_of, words_of
@@ -50,7 +50,7 @@ def _began_with(request: Request, folder: str, flag: str, default: str) -> bool:
     config = Path(request.out, folder, "config.json")
     if not request.resume or not config.exists():
         return False
-    stored = files.read_json(config)["flags"]
+    stored = readers.read_json(config)["flags"]
     return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag))
 
 

@@ -3,20 +3,20 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from skillforge import files, inputs, intervals
+from skillforge import files, inputs, intervals, readers
 from skillforge.episodes import Episode
 
 
 def by_order(folder: Path) -> list[list[Episode]]:
     """An evaluation's episodes. A stream's come order after order, and others seed after seed."""
-    results = files.read_json(folder / "results.json")
+    results = readers.read_json(folder / "results.json")
     parts = results["stream"]["orders"] if "stream" in results else results.get("repeats", 1)
     return intervals.in_parts(inputs.read_episodes(folder / "episodes.jsonl"), parts)
 
 
 def summarise(out: Path, names: list[str]) -> None:
     """A name is a row, read from OUT/test-NAME, or ROW:BASELINE for a paired difference."""
-    results = {name: files.read_json(out / f"test-{name}" / "results.json") for name in names if ":" not in name}
+    results = {name: readers.read_json(out / f"test-{name}" / "results.json") for name in names if ":" not in name}
     table = {}
     print(f"\n{'model':<16} {'n':>5} {'success':>8}  95% interval")
     for name, result in results.items():
@@ -33,7 +33,7 @@ def summarise(out: Path, names: list[str]) -> None:
     comparisons = [name.split(":") for name in names if ":" in name]
     for name, baseline in comparisons:
         reward = intervals.shared_reward(
-            [files.read_json(out / f"test-{row}/results.json") for row in (name, baseline)]
+            [readers.read_json(out / f"test-{row}/results.json") for row in (name, baseline)]
         )
         difference = intervals.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"), reward)
         table[name].setdefault("against", {})[baseline] = asdict(difference)

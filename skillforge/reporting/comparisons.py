@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from skillforge import files, inputs, intervals, scores
+from skillforge import inputs, intervals, readers, scores
 from skillforge.episodes import Episode
 from skillforge.intervals import Difference
 from skillforge.resuming import endings, fingerprints
@@ -25,7 +25,7 @@ class Evaluation:
 
     @cached_property
     def results(self) -> dict[str, Any]:
-        return files.read_json(self.folder / "results.json")
+        return readers.read_json(self.folder / "results.json")
 
     @cached_property
     def episodes(self) -> list[Episode]:
@@ -72,7 +72,7 @@ class Pool:
 def _origin(stage: Stage) -> tuple[str, tuple[int, ...]]:
     """All that made this stage what it is but for the seeds, and then those: its own and its earlier stages'."""
     record = stage.folder / fingerprints.FILE
-    contents = files.read_json(record)["inputs"] if record.exists() else {}
+    contents = readers.read_json(record)["inputs"] if record.exists() else {}
     made = {name: value for name, value in stage.flags.items() if name not in _NO_PART_OF_A_VARIANT}
     made |= {name: parts for name, parts in contents.items() if name != "tasks"}
     seeds = (stage.flags.get("seed", 0),)

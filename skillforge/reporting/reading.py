@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from skillforge import files, saved
+from skillforge import readers, saved
 from skillforge.errors import UserError
 from skillforge.intervals import Difference
 from skillforge.library.store import Library
@@ -83,7 +83,7 @@ def coloured(runs: list[Run], pooled_as: dict[Path, str]) -> list[Run]:
 
 
 def read_if_there(path: Path) -> Record:
-    return files.read_json(path) if path.exists() else {}
+    return readers.read_json(path) if path.exists() else {}
 
 
 def evaluations(stage: Stage, name: str) -> dict[str, Record]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, locating, saved
+from skillforge import locating, readers, saved
 from skillforge.intervals import Difference
 from skillforge.library.store import Library
 from skillforge.library.table import describe_library
@@ -12,7 +12,7 @@ _METRICS = ("success", "reward", "loss", "valid_success", "skills")
 
 
 def _content(last: Path) -> dict[str, Any]:
-    return files.read_json(last) if last.suffix == ".json" and last.name != saved.LIBRARY else {}
+    return readers.read_json(last) if last.suffix == ".json" and last.name != saved.LIBRARY else {}
 
 
 def is_complete(last: Path, steps: int = 0) -> bool:
@@ -27,7 +27,7 @@ def describe_result(last: Path) -> list[str]:
     folder = last.parent
     lines = []
     if last.is_dir():  # a trained model
-        rows = list(files.read_jsonl(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
+        rows = list(readers.read_jsonl(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
         for row in rows[-1:]:
             metrics = [f"{name} {row[name]:.3g}" for name in _METRICS if name in row]
             lines.append("  ".join([f"step {row['step']}", *metrics]))
@@ -37,7 +37,8 @@ def describe_result(last: Path) -> list[str]:
     content = _content(last)
     for name, figures in ({"": content} | content).items():
         if isinstance(figures, dict) and {"n", "success"} <= set(figures):
-            lines.append(f"{name} won {figures['success']:.1%} of {figures['n']} episodes".lstrip())
+            score = f", score {figures['score']:.3f}" if content.get("reward") == "score" else ""
+            lines.append(f"{name} won {figures['success']:.1%} of {figures['n']} episodes{score}".lstrip())
     if "difference" in content:
         lines.append(f"Paired difference: {Difference(**content['difference'])}")
     return lines

@@ -175,7 +175,7 @@ def of_benchmark(benchmark: Benchmark, flags: Common) -> Inputs:
     if benchmark.seed_skills and not flags.skills and not Path(locating.locate(flags.model), saved.LIBRARY).exists():
         inputs["seed_skills"] = _of_path(Path(benchmark.seed_skills))
     split = (flags.split or benchmark.test_split) if hasattr(flags, "split") else benchmark.train_split
-    with suppress(NotImplementedError, UserError):  # self-play needs no tasks, and the others will say what is wrong
+    with suppress(NotImplementedError, AttributeError, UserError):  # self-play needs no tasks; others say what is wrong
         tasks = [(task.id, task.goal, task.type) for task in benchmark.tasks(split)]
         inputs["tasks"] = {split: _digest(repr(tasks).encode())}
     return inputs

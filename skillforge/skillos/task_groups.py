@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, ranks
+from skillforge import files, ranks, readers
 from skillforge.agent import chat
 from skillforge.episodes import Task
 from skillforge.errors import UserError
@@ -68,7 +68,7 @@ def read_tags(reply: str) -> Tags | None:
 
 def tag(tasks: Sequence[Task], tagger: Chat, cache: Path) -> dict[str, Tags]:
     """By task id. Each task is asked about once: the cache also notes those whose reply could not be read."""
-    known = {row["id"]: row["tags"] for row in files.read_jsonl(cache)} if cache.exists() else {}
+    known = {row["id"]: row["tags"] for row in readers.read_jsonl(cache)} if cache.exists() else {}
     missing = [task for task in tasks if task.id not in known]
     for start in range(0, len(missing), TAG_BATCH):
         batch = missing[start : start + TAG_BATCH]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import readers
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Episode, Step, Task
 from skillforge.errors import UserError
@@ -64,7 +64,7 @@ def _advised(subject: str, skills: Sequence[Skill], rng: random.Random) -> str:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = files.read_json(path)
+    settings = readers.read_json(path)
     kinds = {"world": int, "change": str, "change_at": int}
     if isinstance(settings, dict) and all(type(value) is kinds.get(key) for key, value in settings.items()):
         return settings

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import readers
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Task
 from skillforge.errors import UserError
@@ -124,7 +124,7 @@ class ALFWorld(Benchmark):
 
     @cached_property
     def _seeds(self) -> list[Skill]:
-        return [Skill(**record) for record in files.read_json(self.seed_skills)["skills"]]
+        return [Skill(**record) for record in readers.read_json(self.seed_skills)["skills"]]
 
     @cached_property
     def _all_kinds_of_place(self) -> list[str]:

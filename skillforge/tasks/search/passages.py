@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import regex
 
-from skillforge import files, unspaced
+from skillforge import readers, unspaced
 from skillforge.errors import UserError
 from skillforge.tasks.question_files import field, find_files, json_rows
 
@@ -70,7 +70,7 @@ def read_passages(path: Path) -> Iterator[Passage]:
 
 def chunk(path: Path) -> Iterator[Passage]:
     """Passages of whole sentences where they fit, each titled with the document's opening heading or file name."""
-    text = files.read_text(path).strip()
+    text = readers.read_text(path).strip()
     heading = re.match(r"#+ +(.+)", text)
     title = heading[1] if heading else path.stem
     passages: list[list[str]] = [[]]  # the words of each

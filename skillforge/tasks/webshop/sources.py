@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 
 import ijson
 
-from skillforge import files
+from skillforge import readers
 from skillforge.errors import UserError
 from skillforge.tasks.index_cache import cache_home
 
@@ -73,7 +73,7 @@ def read_table(path: Path) -> dict[str, Any]:
     with reading(path):
         if not path.exists():
             return {}
-        table = files.parse_json(path.read_text(encoding="utf-8-sig"), path)
+        table = readers.parse_json(path.read_text(encoding="utf-8-sig"), path)
         if not isinstance(table, dict):
             raise ValueError("it is not a map from asin to entry")
         return table
