@@ -177,7 +177,12 @@ def main(flags: TrainSft) -> None:
     if flags.dry_run:
         return
 
+    from skillforge.model import disk, families
+    from skillforge.model.trainable import uses_lora
+
     tokens = Tokens(flags.model, flags.think)
+    families.check_loads(flags.model, to_train=True)
+    ranks.on_first(lambda: disk.check_room(flags, steps=1))  # the least that it takes, before the episodes are made
     if flags.source:
         played = recorded_episodes(flags.source, benchmark, tokens)
     else:
@@ -190,8 +195,6 @@ def main(flags: TrainSft) -> None:
     per_type = dict(Counter(str(episode.task.type) for episode in kept).most_common())
     counts = shorten(", ".join(f"{count} {name}" for name, count in per_type.items() if name != "None"), 200)
     ranks.say(f"kept {len(kept)} of {len(played)} episodes" + (f": {counts}" if counts else ""))
-
-    from skillforge.model.trainable import uses_lora
 
     default_lr = LORA_LR if uses_lora(flags) else FULL_LR
     run.start()

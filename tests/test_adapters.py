@@ -44,6 +44,7 @@ def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeyp
     separate = policy.load_sampler(learner.flags, learner.model)
 
     def sample(sampler):
+        sampler.forget()  # a cached prompt is computed in other pieces, which round differently
         return sampler.sample([list(range(2, 40))], [0], 8, 1.0, [])
 
     assert shared.shared and not separate.shared and sample(separate) != sample(shared)

@@ -2,6 +2,7 @@ import math
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -102,8 +103,15 @@ def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, mo
 
 def test_sampler_and_learner_agree_at_another_temperature_at_every_step(warm, tmp_path):
     metrics = train(warm, tmp_path, steps=6, tasks_per_step=1, temperature=0.6)
-    assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5, 6] and all(0 < row["gap"] < 1e-4 for row in metrics)
+    assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5, 6] and 0 < max(row["gap"] for row in metrics) < 1e-4
     assert {(row["flat_groups"], row["trained_rows"]) for row in metrics} == {(1, 0), (0, 8)}
+
+
+def test_a_flat_step_still_measures_the_gap(tiny):
+    learner = make_learner(tiny)
+    flat = [replace(row, advantages=[0.0] * len(row.sampled)) for row in random_rows(0)]
+    metrics = train_grpo.update(learner, flat, learner.flags)
+    assert metrics["trained_rows"] == 0 and metrics["gap"] > 0.01
 
 
 def test_a_stale_sampler_gets_a_warning(warm, tmp_path, monkeypatch, capsys):

@@ -83,7 +83,7 @@ def test_vllm_is_refused_without_a_compiler_or_headers(tiny, tmp_path, monkeypat
 
 def test_each_run_says_what_it_runs_on(tiny, tmp_path, capsys):
     settings = SMALL | {"model": tiny, "device": "cpu"}
-    train_sft.main(train_sft.TrainSft(out=tmp_path / "sft", expert_episodes=2, epochs=1, **settings))
+    train_sft.main(train_sft.TrainSft(out=tmp_path / "sft", expert_episodes=20, epochs=1, **settings))
     train_grpo.main(grpo_flags(tiny, tmp_path / "grpo", steps=1, tasks_per_step=1, device="cpu"))
     evaluate.main(evaluate.Evaluate(out=tmp_path / "test", limit=1, **settings))
     said = re.findall(r"device cpu, precision fp32, (.*)", capsys.readouterr().out)

@@ -43,10 +43,12 @@ def attention_for(config: Any, pack: bool) -> str | None:
 
 def cache_bytes(model: Any) -> int:
     """Of one token's keys and values, in all layers."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return config.num_hidden_layers * 2 * heads * size * model.dtype.itemsize
+    values = 0
+    for layer in model.config.get_text_config().per_layer_config:  # Gemma 4's layers differ in size
+        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        values += 2 * heads * size
+    return values * model.dtype.itemsize
 
 
 def _refuse(source: str, reason: str, remedy: str = "choose a family from the table in docs/gpus.md") -> UserError:
