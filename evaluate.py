@@ -130,7 +130,7 @@ def main(flags: Evaluate) -> None:
     if _is_up_to_date(run, evaluated):
         ranks.on_first(lambda: print_results(readers.read_json(run.folder / "results.json"), benchmark.score_name))
         return
-    journal = Journal(run.folder, about=run.model_step)
+    journal = Journal(run.folder, about=[run.model_step, run.numbers()])
     curator = None
     if flags.curator:
         curator = chat.connect("curator", flags.curator, flags.curator_model, flags, flags.think, journal)

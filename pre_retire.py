@@ -98,7 +98,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     jobs = []
     for number, skills in enumerate(library.retrieve_for_training(tasks, flags.top_k)):
         jobs.append(Job(tasks[number], skills, derive_seed(flags.seed, "pre-retire", number)))
-    journal = Journal(run.folder, with_rows=True)
+    journal = Journal(run.folder, about=run.numbers(), with_rows=True)
     episodes = journal.play(benchmark, jobs, player, flags, "pre-retirement")
     troubles.require_complete(episodes, flags.max_error_share)
     if ranks.rank() != 0:

@@ -136,7 +136,7 @@ class Common(Playing, SamplerFlags, _KnowsItsDefaults):
     env_workers: AtLeastOne | None = None
     """Episodes of your own environment that step side by side, in threads. Default: 1, or --concurrency above 8."""
     max_error_share: ZeroToOne = 0.05
-    """An evaluation or pre-retirement fails if more than this share of its episodes ended in an error."""
+    """An evaluation or pre-retirement fails if more than this share of its episodes, and over one, end in an error."""
     skills: Path | None = None
     """A skill library. Default: the one saved with the model, else the benchmark's seed skills."""
     dry_run: bool = False

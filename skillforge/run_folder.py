@@ -96,7 +96,7 @@ class RunFolder:
             self._take_lock()
         work = {name for name in contents - _NO_WORK if not name.endswith(".diff")}
         if work:  # else it stopped before it had done anything, perhaps because of a flag
-            self._check_resume(config)
+            self._check_resume(config, has_only_episodes=work <= {"unfinished", "traceback.txt"})
         elif not self.flags.dry_run:
             self._inputs = fingerprints.of_code(self.flags)  # now: it may be edited while the model loads
 
@@ -104,13 +104,24 @@ class RunFolder:
         if self._lock is None and not self.flags.dry_run:
             self._lock = take_lock(self.folder)
 
-    def _check_resume(self, config: dict[str, Any]) -> None:
+    def numbers(self) -> dict[str, Any]:
+        """The flags that are no text and shape an episode. A journal keeps its episodes under them."""
+        shaping = {name: value for name, value in self.settings.items() if name not in MAY_CHANGE}
+        return {name: value for name, value in shaping.items() if not isinstance(value, str | list)}
+
+    def _check_resume(self, config: dict[str, Any], has_only_episodes: bool) -> None:
         if (self.folder / fingerprints.FILE).exists():  # the first release wrote none
             record = readers.read_json(self.folder / fingerprints.FILE)
             self._inputs = record["inputs"]
             self._earlier_changes = record["accepted_changes"]
         now = fingerprints.of_code(self.flags) | fingerprints.of_flags(self.flags)
-        self._check_flags(config["flags"], moved={name for name in now if self._inputs.get(name) == now[name]})
+        free = {name for name in now if self._inputs.get(name) == now[name]}  # the same content, under whatever path
+        if has_only_episodes:  # it may have stopped because of a limit, which the user has now raised
+            changed = [name for name, value in self.numbers().items() if config["flags"].get(name, value) != value]
+            for name in changed:
+                print(f"warning: --{name.replace('_', '-')} has changed, so the episodes that were kept do not count")
+            free.update(changed)
+        self._check_flags(config["flags"], free)
 
         trained_on = config["model_step"] != self.model_step
         if trained_on and self.command != "Evaluate":
@@ -122,10 +133,9 @@ class RunFolder:
         if self._earlier_changes and not self._plays_again:
             print(f"note: {self.folder} was resumed after a change to {', '.join(self._earlier_changes)}")
 
-    def _check_flags(self, earlier: dict[str, Any], moved: set[str]) -> None:
-        """The flags in `moved` name the same content as before, under whatever path."""
+    def _check_flags(self, earlier: dict[str, Any], free: set[str]) -> None:
         for field in fields(self.flags):
-            if field.name in MAY_CHANGE or field.name in moved:
+            if field.name in MAY_CHANGE or field.name in free:
                 continue
             flag = f"--{field.name.strip('_').replace('_', '-')}"
             if field.name not in earlier:

@@ -68,6 +68,23 @@ def test_errors_mark_the_result_keep_a_traceback_and_are_played_again(api, tmp_p
     assert (results["n"], results["incomplete"]) == (8, False)
 
 
+def test_episodes_that_were_kept_under_another_limit_do_not_count(api, tmp_path, capsys):
+    flags = {"env": environment(tmp_path, TWO_TURNS), "model": api.url, "batch_size": 1}
+    api.answer = lambda messages: 503 if len(api.requests) > 4 else "go"
+    with pytest.raises(UserError, match="--resume"):
+        evaluated(tmp_path / "out", max_turns=1, **flags)
+    api.answer = lambda messages: "go"
+    assert evaluated(tmp_path / "out", max_turns=2, **flags)[0]["turns"] == 2
+    assert "--max-turns has changed" in capsys.readouterr().out
+
+
+def test_at_a_share_of_0_one_error_fails_the_run(api, tmp_path):
+    env = environment(tmp_path, "return Step('', done=True, score=1 / self.number)")
+    assert evaluated(tmp_path / "borne", env=env, model=api.url)[0]["incomplete"]
+    with pytest.raises(UserError, match="1 of 8"):
+        evaluated(tmp_path / "strict", env=env, model=api.url, max_error_share=0.0)
+
+
 def test_pre_retirement_plays_only_what_is_missing(warm, tmp_path):
     step = """
     if self.number == 5 and (HERE / ".stop").exists():

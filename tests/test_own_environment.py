@@ -35,7 +35,7 @@ def test_a_hang_costs_its_own_episode(api, tmp_path, workers):
             pass
     return Step("Over.", done=True, success=True)
     """
-    flags = {"env_timeout": 1, "env_workers": workers, "max_error_share": 0.5}
+    flags = {"env_timeout": 1, "env_workers": workers}
     results, rows = evaluated(tmp_path / "out", env=environment(tmp_path, step), model=api.url, **flags)
     (tmp_path / "over").touch()
     assert (results["n"], results["errors"], results["success"]) == (7, 1, 1) and "--env-timeout" in rows[2]["error"]
@@ -44,7 +44,7 @@ def test_a_hang_costs_its_own_episode(api, tmp_path, workers):
 @pytest.mark.parametrize("answer", ["Step('', done=True, score=float('nan'))", "('text', 1, True)", "None"])
 def test_a_wrong_step_costs_its_episode_and_the_results_stay_json(api, tmp_path, answer):
     env = environment(tmp_path, f"return {answer} if self.number == 0 else Step('Over.', done=True)")
-    results, _ = evaluated(tmp_path / "out", env=env, model=api.url, max_error_share=0.5)
+    results, _ = evaluated(tmp_path / "out", env=env, model=api.url)
     assert results["errors"] == 1
     json.loads((tmp_path / "out/results.json").read_text(), parse_constant=pytest.fail)
 

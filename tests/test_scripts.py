@@ -72,7 +72,7 @@ def test_each_task_once_with_any_batch_size_and_number_of_ranks(warm, tmp_path):
 
 def test_an_api_model_on_your_own_environment(own_env, api, tmp_path, capsys):
     api.answer = lambda messages: "<think>Easy.</think><action>heads</action>"
-    results, rows = evaluated(tmp_path / "out", "--env", own_env, "--model", api.url, "--max-error-share", 0.5)
+    results, rows = evaluated(tmp_path / "out", "--env", own_env, "--model", api.url)
     assert (results["n"], results["success"], results["errors"], len(rows)) == (2, 0.5, 1, 3)
     assert results["interval"] == pytest.approx([0.0945, 0.9055], abs=1e-4)
     assert {name: row["success"] for name, row in results["per_type"].items()} == {"heads": 1, "tails": 0}

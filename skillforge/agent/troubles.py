@@ -43,9 +43,13 @@ def warn_of_cut_replies(share: float, flag: str = "--max-reply-tokens") -> None:
 
 
 def require_complete(episodes: Sequence[Episode], max_error_share: float, kind: str = "") -> None:
-    """The episodes that get through are seldom a fair sample. Only errors that start with `kind` count."""
+    """The episodes that get through are seldom a fair sample. Only errors that start with `kind` count.
+
+    One accident is borne however few the episodes are, unless the share is 0.
+    """
     errors = [episode.error for episode in episodes if episode.error and episode.error.startswith(kind)]
-    if len(errors) > max_error_share * len(episodes):
+    borne = max(max_error_share * len(episodes), 1) if max_error_share else 0
+    if len(errors) > borne:
         raise UserError(
             f"incomplete: {len(errors)} of {len(episodes)} episodes ended in an error. Mend it and use --resume, which"
             f" plays only those, or raise --max-error-share. The first: {errors[0]}"

@@ -37,9 +37,6 @@ def start_engine(model: str, dtype: torch.dtype, device: torch.device, flags: Sa
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     import vllm
 
-    reloading = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
-    reloading.setLevel(logging.WARNING)
-    reloading.addFilter(_refuse_missing_weights)
     longest = flags.max_prompt_tokens + flags.max_reply_tokens + TEACHER_TOKENS
     context = getattr(families.config_of(model).get_text_config(), "max_position_embeddings", longest)
     options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": flags.gpu_memory}
@@ -53,7 +50,7 @@ def start_engine(model: str, dtype: torch.dtype, device: torch.device, flags: Sa
     if ranks.count() > 1:
         ranks.join()
         options["distributed_executor_backend"] = "external_launcher"
-    return vllm.LLM(
+    engine = vllm.LLM(
         model,
         dtype=dtype,
         seed=flags.seed + ranks.rank(),
@@ -63,6 +60,10 @@ def start_engine(model: str, dtype: torch.dtype, device: torch.device, flags: Sa
         enable_prefix_caching=True,
         **options,
     )
+    reloading = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
+    reloading.setLevel(logging.WARNING)  # only now: vLLM resets its loggers as it starts
+    reloading.addFilter(_refuse_missing_weights)
+    return engine
 
 
 class VllmSampler:
