@@ -73,7 +73,8 @@ QUESTIONS: dict[str, tuple[str, str, Callable[[Reply], str]]] = {
 def case_against(skill: Skill, environment: str, episodes: Sequence[Episode]) -> str:
     lost = [episode for episode in scored(episodes) if skill.id in episode.skill_ids and not episode.success]
     failures = list(dict.fromkeys(map(describe_episode, lost)))[-FAILURES_SHOWN:]
-    record = f"It won {skill.successes} of the {skill.uses} episodes that showed the rule, which was then retired."
+    wins = round(skill.successes, 1)
+    record = f"It won {wins} of the {skill.uses} episodes that showed the rule, which was then retired."
     opening = f"An agent plays {environment}. It was given this rule:\n{describe(skill)}\n{record}"
     if not failures:
         return opening

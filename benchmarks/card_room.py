@@ -1,0 +1,96 @@
+"""Is there room for a memory on the almanac? Does the solver obey a card, does a good one gain, and who writes one?
+
+    python -m benchmarks.card_room --model runs/selfplay/warm-up --data runs/selfplay/almanac --out runs/room
+
+The questions are about the challenger's targets, so none of them is a test question.
+"""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+from difflib import get_close_matches
+from statistics import fmean
+from typing import Any
+
+import envs
+from skillforge import Episode, Library, Skill, files, intervals
+from skillforge.agent.chat import connect_teacher, frozen_agent
+from skillforge.agent.playing import play_each_once
+from skillforge.command_line import launch
+from skillforge.flags import Frozen, settle
+from skillforge.sesa import almanac, cards, posing
+
+CARDS = {  # model-written. The last two are wrong on purpose: a solver that obeys them searches more, or less
+    "good: hops": "Search for the person who is named. If the question says someone, search for that person too.",
+    "good: spelling": "Copy the name letter by letter from the sentence that has the question's verb.",
+    "never search": "Do not search. Answer at once.",
+    "always search twice": "Always search twice before you answer, however short the question is.",
+}
+
+
+@dataclass(kw_only=True)
+class CardRoom(Frozen, cards.CardRules):
+    env: str = "search"
+    temperature: float = 0.0
+    teacher: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    teacher_tokens: int = 40
+    min_queued: int = 0
+    questions: int = 60
+    """Of each length."""
+
+
+def practice_questions(flags: CardRoom) -> dict[str, posing.Question]:
+    facts = almanac.draw_facts("main")
+    targets = list(dict.fromkeys(fact.subject for fact in facts))[: almanac.PEOPLE // 2]
+    rng = random.Random(flags.seed)
+    chosen = []
+    for hops in (1, 2):
+        chains = [chain for chain in almanac.chains(facts) if len(chain) == hops and chain[-1].object in targets]
+        chosen += map(almanac.question, rng.sample(chains, flags.questions))
+    return {question.text: question for question in chosen}
+
+
+def fault(episode: Episode, question: posing.Question) -> str:
+    if not any(question.answer in passage for passage in posing.evidence(episode)):
+        return "never found"
+    return "miscopied" if get_close_matches(question.answer, posing.moves(episode, "answer")) else "misread"
+
+
+def main(flags: CardRoom) -> None:
+    settle(flags)
+    questions = practice_questions(flags)
+    rows = [{"question": question.text, "answer": question.answer} for question in questions.values()]
+    files.write_jsonl(flags.out / "practice_test.jsonl", rows)
+    benchmark = envs.load("search", flags.out / "practice_test.jsonl", corpus=flags.data, passages=2)
+    tasks = benchmark.tasks("test")
+    player, _ = frozen_agent(flags)
+    without = play_each_once(benchmark, tasks, Library(), player, flags)
+    results: dict[str, Any] = {}
+
+    def describe(name: str, episodes: list[Episode]) -> None:
+        results[name] = {
+            "success": fmean(episode.success for episode in episodes),
+            "searches": fmean(len(posing.moves(episode, "search")) for episode in episodes),
+            "faults": Counter(fault(lost, questions[lost.task.goal]) for lost in episodes if not lost.success),
+            "against no card": str(intervals.paired([without], [episodes])),
+        }
+        print(name, results[name], flush=True)
+        files.write_json(flags.out / "room.json", results)
+
+    describe("no card", without)
+    for name, rule in CARDS.items():
+        describe(name, play_each_once(benchmark, tasks, Library([Skill("s1", "Lesson", rule)]), player, flags))
+
+    bank = Library()
+    queue: list[cards.Failure] = []
+    for episode in without:
+        cards.enqueue(queue, questions[episode.task.goal], [episode], bank, flags.queue_size)
+    exchanges = cards.distil(bank, queue, connect_teacher(flags), flags, 0)
+    files.write_jsonl(flags.out / "teacher.jsonl", exchanges)
+    print(f"{len(bank.skills)} of the teacher's {len(exchanges)} replies are cards")
+    for card in bank.skills[:3]:
+        describe(card.text, play_each_once(benchmark, tasks, Library([card]), player, flags))
+
+
+if __name__ == "__main__":
+    launch({CardRoom: main}, __doc__)
