@@ -43,7 +43,7 @@ def practice_questions(flags: CardRoom) -> dict[str, posing.Question]:
     facts = almanac.draw_facts("main")
     targets = list(dict.fromkeys(fact.subject for fact in facts))[: almanac.PEOPLE // 2]
     rng = random.Random(flags.seed)
-    chosen = []
+    chosen: list[posing.Question] = []
     for hops in (1, 2):
         chains = [chain for chain in almanac.chains(facts) if len(chain) == hops and chain[-1].object in targets]
         chosen += map(almanac.question, rng.sample(chains, flags.questions))

@@ -16,6 +16,9 @@ MOVED: dict[str, dict[str, str]] = {
     "evaluate": {
         "skillforge.skillos.evaluation": "draw_streams play_streams stream_results",
     },
+    "evolve": {
+        "seed_library": "seed_requests",
+    },
     "forge": {
         "skillforge.library.evidence": "Evidence",
         "skillforge.library.news": "describe_replies describe_events",
