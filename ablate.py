@@ -16,6 +16,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, fields, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from skillforge.errors import UserError
 from skillforge.flags import Common, settle
 from skillforge.prompt_form import PromptForm
 from skillforge.ranges import AtLeastOne, check_ranges
+from skillforge.recipes.processes import count_gpus
 from skillforge.recipes.request import split_flags, words_of
 from skillforge.recipes.routing import flag_names
 from skillforge.reporting.ablation_table import Table, print_table, summarise, table_of
@@ -89,7 +91,7 @@ class Ablate(TrainGrpo):
     gpus: AtLeastOne = 1
     """The ranks that each run is trained on."""
     jobs: AtLeastOne = 1
-    """Runs at once, each with its own cards or its share of the cores. Their output then goes to log files."""
+    """Runs at once, which share out the cards and the cores. Their output then goes to log files."""
 
 
 def as_args(flags: Common) -> list[str]:
@@ -257,9 +259,10 @@ def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ab
     if flags.jobs == 1:
         return subprocess.Popen(command)
     all_ranks = flags.jobs * flags.gpus
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(all_ranks)))).split(",")
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count_gpus())))).split(",")
+    own_cards = islice(cycle(cards), place * flags.gpus, (place + 1) * flags.gpus)  # too few cards are shared
     share = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cards[place * flags.gpus : (place + 1) * flags.gpus]),
+        "CUDA_VISIBLE_DEVICES": ",".join(own_cards),
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // all_ranks)),
     }
     run.out.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,6 @@ Each side runs in a fresh process, so that its peak memory is its own. Loading i
 import multiprocessing
 import random
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -36,12 +35,12 @@ from skillforge.model.tokens import Tokens
 from skillforge.randomness import draw_tasks
 from skillforge.replies import Reply
 
-CPU = torch.device("cpu")
 PROMPTS = 8
 GROUP = 8
 PROMPT_TOKENS = 400
 REPLY_TOKENS = 16
-TRL_SETTINGS = ((4, False), (4, True))  # rows a micro-batch, continuous batching; the fastest counts
+# Rows a micro-batch, and continuous batching. The fastest counts.
+TRL_SETTINGS = {"cpu": ((4, False), (4, True)), "cuda": ((64, False), (16, False))}
 Part = Literal["trl", "update", "sampler", "scale"]
 
 
@@ -52,15 +51,17 @@ class Speed:
     data: Path | None = None
     """The ALFWorld games."""
     parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
+    device: Literal["cpu", "cuda"] = "cpu"
     groups: int = 1
     """Of 8 episodes, for the update."""
     turns: int = 8
     """Their turn limit. The expert needs about this many."""
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
-        settings: Any = (
-            locating.form_of(self.model, "alfworld") | {"device": "cpu", "micro_batch_tokens": 1100} | changes
-        )
+        settings: Any = locating.form_of(self.model, "alfworld") | {"device": self.device, "micro_batch_tokens": 1100}
+        settings |= changes
+        if self.device == "cuda":  # as TRL is set there
+            settings |= {"micro_batch_tokens": 16384, "recompute": "off"}
         return train_grpo.TrainGrpo(model=self.model, env="alfworld", data=self.data, out=Path("unused"), **settings)
 
 
@@ -69,11 +70,13 @@ def apart(work: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(work, *args).result()
 
 
-def timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Seconds, and the process's peak memory in GB."""
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began, Meter(CPU).peak_gb()
+def timed(work: Callable[[], object], device: str = "cpu") -> tuple[float, float]:
+    """Seconds, and the peak memory in GB. A GPU first does the work once untimed, which loads its kernels."""
+    meter = Meter(torch.device(device))
+    for _ in range(2 if device == "cuda" else 1):
+        with meter.phase("work"):
+            work()
+    return meter.seconds["work"], meter.peak_gb()
 
 
 def prompts(tokens: Tokens) -> list[str]:
@@ -102,7 +105,7 @@ def our_step(speed: Speed) -> tuple[float, float]:
         train_grpo.update(learner, train_grpo.training_rows(groups, flags), flags)
         sampler.sync(learner.weights())
 
-    return timed(step)
+    return timed(step, speed.device)
 
 
 def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
@@ -111,8 +114,8 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
 
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
-        use_cpu=True,
-        bf16=loading.cpu_gains_from_bf16(),
+        use_cpu=speed.device == "cpu",
+        bf16=loading.pick_dtype("auto", torch.device(speed.device)) == torch.bfloat16,
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows,
@@ -134,18 +137,18 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
         return [number % 2 for number in range(len(completions))]
 
     data = datasets.Dataset.from_dict({"prompt": prompts(Tokens(speed.model))})
-    return timed(trl.GRPOTrainer(locating.locate(speed.model), alternating, config, data).train)
+    return timed(trl.GRPOTrainer(locating.locate(speed.model), alternating, config, data).train, speed.device)
 
 
 def against_trl(speed: Speed) -> None:
     seconds, memory = apart(our_step, speed)
     theirs = []
-    print(f"GRPO step: ours {seconds:.1f} s, {memory:.1f} GB")
-    for rows, continuous in TRL_SETTINGS:
+    print(f"GRPO step: ours {seconds:.2f} s, {memory:.1f} GB")
+    for rows, continuous in TRL_SETTINGS[speed.device]:
         name = f"  TRL, {rows} rows a micro-batch{', continuous batching' * continuous}"
         try:
             theirs.append(apart(trl_step, speed, rows, continuous))
-            print(f"{name}: {theirs[-1][0]:.1f} s, {theirs[-1][1]:.1f} GB")
+            print(f"{name}: {theirs[-1][0]:.2f} s, {theirs[-1][1]:.1f} GB")
         except Exception as error:
             print(f"{name}: does not run here ({error!r})")
     print(f"  {min(theirs)[0] / seconds:.1f} times as fast (target: 4 or more, in no more memory)")
@@ -203,7 +206,7 @@ def real_rows(speed: Speed, form: dict[str, Any]) -> list[Row]:
 def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
     flags = speed.flags(pack=pack, micro_batch_tokens=2048)
     learner = Learner(flags, Tokens(speed.model), 1e-6, reference=True)
-    return timed(lambda: train_grpo.update(learner, rows, flags))[0]
+    return timed(lambda: train_grpo.update(learner, rows, flags), speed.device)[0]
 
 
 def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
@@ -212,17 +215,19 @@ def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
     bare: Any = transformers.AutoModelForCausalLM.from_pretrained(locating.locate(speed.model), dtype=torch.float32)
     distinct = len({hash(tuple(row.ids[: place + 1])) for row in rows for place in range(len(row.ids))})
     count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
-    ids = torch.randint(100, 3000, (count, distinct // count))
+    ids = torch.randint(100, 3000, (count, distinct // count), device=speed.device)
+    bare.to(speed.device)
 
     def ours() -> None:
         for batch in learner.micro_batches(rows):
             learner.backward(learner.logprobs(batch).sum())
 
     def plain() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=learner.dtype == torch.bfloat16):
+        with torch.autocast(speed.device, torch.bfloat16, enabled=learner.dtype == torch.bfloat16):
             bare.model(ids, use_cache=False).last_hidden_state.sum().backward()  # not even the logits
 
-    return distinct, *(min(timed(work)[0] for _ in range(2)) for work in (ours, plain))  # type: ignore[return-value]
+    our_seconds, plain_seconds = (min(timed(work, speed.device)[0] for _ in range(2)) for work in (ours, plain))
+    return distinct, our_seconds, plain_seconds
 
 
 def update_speed(speed: Speed) -> None:
@@ -234,10 +239,10 @@ def update_speed(speed: Speed) -> None:
         plain = apart(update_time, speed, turns, False)
         print(f"Update with {name}: {len(turns)} turns, {sum(len(row.ids) for row in turns)} tokens as a row a turn")
         print(
-            f"  ours {packed:.1f} s, a row a turn {plain:.1f} s: {plain / packed:.1f} times as fast (target: {target})"
+            f"  ours {packed:.2f} s, a row a turn {plain:.2f} s: {plain / packed:.1f} times as fast (target: {target})"
         )
     distinct, ours, bare = apart(passes, speed, rows)
-    print(f"Forward and backward on {distinct} distinct tokens: ours {ours:.1f} s, the bare model {bare:.1f} s")
+    print(f"Forward and backward on {distinct} distinct tokens: ours {ours:.2f} s, the bare model {bare:.2f} s")
     print(f"  {ours / bare:.2f} times as long (target: 1.3 or less)")
 
 
@@ -246,7 +251,11 @@ def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, ba
     benchmark, jobs = alfworld_jobs(speed, tasks, group, flags.top_k)
     player = ModelPlayer(load_sampler(flags), Tokens(speed.model), 1.0)
     episodes: list[Episode] = []
-    seconds, memory = timed(lambda: episodes.extend(playing.play_on_all_ranks(benchmark, jobs, player, flags)))
+
+    def play_all() -> None:
+        episodes[:] = playing.play_on_all_ranks(benchmark, jobs, player, flags)
+
+    seconds, memory = timed(play_all, speed.device)
     return seconds, memory, sum(len(episode.turns) for episode in episodes)
 
 

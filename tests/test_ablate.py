@@ -114,3 +114,17 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys)
 def test_a_difference_counts_every_repeat_of_a_task():
     before, after = played([1, 1]) + played([0, 0]), played([1, 1]) + played([1, 0])
     assert intervals.paired([before], [after]).mean == 0.25
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards", "gpus", "expected"),
+    [(None, 1, 1, "0 0 0"), (None, 4, 2, "0,1 2,3 0,1"), ("5,7", 8, 1, "5 7 5"), (None, 0, 1, "  ")],
+)
+def test_more_jobs_than_cards_share_them(tmp_path, monkeypatch, visible, cards, gpus, expected):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(ablate, "count_gpus", lambda: cards)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: env["CUDA_VISIBLE_DEVICES"])
+    flags = ablate.Ablate(model="unused", out=tmp_path / "run", jobs=3, gpus=gpus)
+    assert " ".join(ablate.start([], flags, place, flags) for place in range(3)) == expected

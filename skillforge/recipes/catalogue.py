@@ -95,8 +95,8 @@ RECIPES: dict[str, Recipe] = {
             --max-turns 30""",
         pre_retire="--episodes 48",
         sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
-        grpo=f"""--steps 28 --tasks-per-step 4 --lr 3e-6 --kl 0 --valid-every 0 --fitness lift --promotion contest
-            --forge-every 4 --drop-odds 3 --new-skills 2 --max-mutations 0 --max-failures 1
+        grpo=f"""--steps 40 --tasks-per-step 8 --lr 3e-6 --kl 0 --valid-every 0 --fitness lift --promotion contest
+            --forge-every 5 --drop-odds 3 --new-skills 2 --max-mutations 0 --max-failures 1
             --teacher {LARGER_MODEL} --teacher-tokens 64""",
     ),
     "webshop-cpu": SkillForge(
