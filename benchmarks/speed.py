@@ -8,7 +8,7 @@ Each side runs in a fresh process, so that its peak memory is its own. Loading i
 import multiprocessing
 import random
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,8 @@ import train_grpo
 from skillforge import locating
 from skillforge.agent import playing
 from skillforge.agent.local import ModelPlayer
-from skillforge.agent.rollout import Job, RunningEpisode, play
+from skillforge.agent.players import ExpertPlayer
+from skillforge.agent.rollout import Job, play
 from skillforge.episodes import Episode, Row, Task
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
@@ -33,7 +34,6 @@ from skillforge.model.meter import Meter
 from skillforge.model.policy import load_sampler
 from skillforge.model.tokens import Tokens
 from skillforge.randomness import draw_tasks
-from skillforge.replies import Reply
 
 PROMPTS = 8
 GROUP = 8
@@ -41,16 +41,17 @@ PROMPT_TOKENS = 400
 REPLY_TOKENS = 16
 # Rows a micro-batch, and continuous batching. The fastest counts.
 TRL_SETTINGS = {"cpu": ((4, False), (4, True)), "cuda": ((64, False), (16, False))}
-Part = Literal["trl", "update", "sampler", "scale"]
+TRANSCRIPTS = {"history": "all", "show_actions": False, "top_k": 4}
+Part = Literal["trl", "update", "bare", "sampler", "scale"]
 
 
 @dataclass
 class Speed:
     model: str
-    """A model that plays ALFWorld, such as the `sft` folder of ./run.sh alfworld-cpu."""
+    """For `sampler` and `scale`, one that plays ALFWorld, such as the `sft` folder of ./run.sh alfworld-cpu."""
     data: Path | None = None
     """The ALFWorld games."""
-    parts: tuple[Part, ...] = ("trl", "update", "sampler", "scale")
+    parts: tuple[Part, ...] = ("trl", "update", "bare", "sampler", "scale")
     device: Literal["cpu", "cuda"] = "cpu"
     groups: int = 1
     """Of 8 episodes, for the update."""
@@ -151,11 +152,11 @@ def against_trl(speed: Speed) -> None:
             print(f"{name}: {theirs[-1][0]:.2f} s, {theirs[-1][1]:.1f} GB")
         except Exception as error:
             print(f"{name}: does not run here ({error!r})")
-    print(f"  {min(theirs)[0] / seconds:.1f} times as fast (target: 4 or more, in no more memory)")
+    print(f"  {min(theirs)[0] / seconds:.1f} times as fast (target: 7 or more, in no more memory)")
 
 
 def alfworld_jobs(speed: Speed, tasks: int, group: int, top_k: int) -> tuple[Any, list[Job]]:
-    benchmark = envs.load("alfworld", speed.data)
+    benchmark = envs.from_flags(speed.flags(env_options=("warm_up=advice",)))
     library = Library.load(benchmark.seed_skills or "")
     drawn = draw_tasks(benchmark.tasks(benchmark.train_split), 0, tasks, seed=0)
     jobs: list[Job] = []
@@ -163,19 +164,6 @@ def alfworld_jobs(speed: Speed, tasks: int, group: int, top_k: int) -> tuple[Any
         for _ in range(group):
             jobs.append(Job(task, library.retrieve(task, top_k), seed=len(jobs)))
     return benchmark, jobs
-
-
-@dataclass
-class Replay:
-    """Repeats the replies of played episodes, so that one group can be put in each prompt form."""
-
-    episodes: list[Episode]
-    tokens: Tokens
-
-    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply]:
-        texts = [self.episodes[live.job.seed].turns[len(live.episode.turns)].reply for live in batch]
-        replies = [[*self.tokens.encode(text), self.tokens.end] for text in texts]
-        return [Reply(text, ids, [0.0] * len(ids)) for text, ids in zip(texts, replies, strict=True)]
 
 
 def row_per_turn(row: Row) -> list[Row]:
@@ -191,13 +179,10 @@ def row_per_turn(row: Row) -> list[Row]:
 
 
 def real_rows(speed: Speed, form: dict[str, Any]) -> list[Row]:
-    """Groups that the model played at temperature 1, with every row given an advantage so that none is skipped."""
-    own = speed.flags(sampler="transformers", max_turns=speed.turns)
-    tokens = Tokens(speed.model)
-    benchmark, jobs = alfworld_jobs(speed, speed.groups, GROUP, own.top_k)
-    played = play(benchmark, jobs, ModelPlayer(load_sampler(own), tokens, 1.0), own)
-    flags = replace(own, **form)
-    episodes = play(benchmark, alfworld_jobs(speed, speed.groups, GROUP, flags.top_k)[1], Replay(played, tokens), flags)
+    """Groups that an expert played, searching at random, with every row given an advantage so that none is skipped."""
+    flags = speed.flags(max_turns=speed.turns, think=False, **form)
+    benchmark, jobs = alfworld_jobs(speed, speed.groups, GROUP, flags.top_k)
+    episodes = play(benchmark, jobs, ExpertPlayer(benchmark, Tokens(speed.model)), flags)
     for number, episode in enumerate(episodes):
         episode.success = number % 2 == 0
     return train_grpo.training_rows(train_grpo.into_groups(episodes, GROUP), flags)
@@ -232,7 +217,7 @@ def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
 
 def update_speed(speed: Speed) -> None:
     paper = {"history": 5, "show_actions": True, "top_k": 6}
-    for name, form, target in ("the paper's prompts", paper, 1.5), ("transcripts", {}, 5):
+    for name, form, target in ("the paper's prompts", paper, 1.5), ("transcripts", TRANSCRIPTS, 5):
         rows = apart(real_rows, speed, form)
         turns = [part for row in rows for part in row_per_turn(row)]
         packed = apart(update_time, speed, rows, True)
@@ -241,9 +226,12 @@ def update_speed(speed: Speed) -> None:
         print(
             f"  ours {packed:.2f} s, a row a turn {plain:.2f} s: {plain / packed:.1f} times as fast (target: {target})"
         )
-    distinct, ours, bare = apart(passes, speed, rows)
+
+
+def against_bare(speed: Speed) -> None:
+    distinct, ours, bare = apart(passes, speed, apart(real_rows, speed, TRANSCRIPTS))
     print(f"Forward and backward on {distinct} distinct tokens: ours {ours:.2f} s, the bare model {bare:.2f} s")
-    print(f"  {ours / bare:.2f} times as long (target: 1.3 or less)")
+    print(f"  {ours / bare:.2f} times as long (target: 1.15 or less)")
 
 
 def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, batch: int) -> tuple[float, float, int]:
@@ -284,5 +272,6 @@ def scale(speed: Speed) -> None:
 
 if __name__ == "__main__":
     settings = tyro.cli(Speed, description=__doc__)
+    parts = {"trl": against_trl, "update": update_speed, "bare": against_bare, "sampler": against_vllm, "scale": scale}
     for part in settings.parts:
-        {"trl": against_trl, "update": update_speed, "sampler": against_vllm, "scale": scale}[part](settings)
+        parts[part](settings)

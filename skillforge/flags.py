@@ -23,8 +23,8 @@ class Compute:
     """The seed of all that is random."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where models run. auto: the first of cuda, mps and cpu that is there."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """The precision to compute in. auto: bf16 where the hardware has it. Trained weights are always fp32."""
+    precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
+    """What to compute in. int8 is for frozen models on a CPU. auto: bf16 if it is fast, else fp32, or int8 over 1B."""
     concurrency: AtLeastOne = 8
     """Calls to an API that are under way at once. Above 8, as many episodes of your own environment step at once."""
     api_options: str | None = None
@@ -69,6 +69,8 @@ class LearnerFlags(ModelFlags):
 
     lora_rank: AtLeastZero = 0
     """Train a LoRA adapter of this rank. 0: all weights, or the model's own adapter if it has one."""
+    frozen_share: ZeroToOne = 0.0
+    """Leave the embedding and this share of the layers, from the bottom, untrained. It saves their backward pass."""
     adam_8bit: bool = False
     """Keep Adam's moments in 8 bits. It works in one process only."""
     grad_clip: NotNegative = 1.0

@@ -17,7 +17,7 @@ import report
 import train_grpo
 from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, readers, show
 from skillforge.formats import exports
-from skillforge.library import contests, withholding
+from skillforge.library import contests, growth, withholding
 from skillforge.library.evidence import Evidence
 
 TASKS = [Task(f"t{number}", "polish the silver") for number in range(8)]
@@ -251,3 +251,11 @@ class Bronze(smithy.Smithy):
     def tasks(self, split):
         return [self.order(0, "bronze", "sword", customer) for customer in smithy.CUSTOMERS]
 """
+
+
+def test_a_retired_skill_waits_for_its_own_tasks_until_the_cases_are_many():
+    library = Library([Skill("s1", "Bell", "Shape the bell with the file.")])
+    library.move(library.skills[0], "retired", 0, "pre-retirement")
+    other, own = ({"goal": f"Make one {item}.", "type": None, "win": "Actions: heat"} for item in ("axe", "bell"))
+    assert growth.to_correct(library, [other] * 8) == []
+    assert growth.to_correct(library, [other, own]) == growth.to_correct(library, [other] * 64) == library.skills

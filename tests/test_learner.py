@@ -34,6 +34,7 @@ def train(learner, steps=1):
 @pytest.mark.parametrize("recompute", ["on", "off"])
 def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind, recompute):
     monkeypatch.setattr("skillforge.model.scorer.LOGIT_CHUNK", 7)
+    monkeypatch.setattr("skillforge.model.packing.PIECE", 9)
     model = make_model(tmp_path, kind, initializer_range=0.1, attention_dropout=0.5)
     for seed in range(3):
         rows = random_rows(seed, 12)
@@ -158,3 +159,24 @@ def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monke
 def test_a_cpu_computes_in_bf16_only_where_that_is_faster(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     assert loading.pick_dtype("auto", torch.device("cpu")) == dtype
+
+
+def test_frozen_layers_stay_as_they_are_and_the_others_get_the_same_gradient(tiny, tmp_path):
+    whole, partly, rows = make_learner(tiny), make_learner(tiny, frozen_share=0.5), random_rows(0)
+    gradient(whole, rows), gradient(partly, rows)
+    assert all(name.startswith(("model.layers.1.", "model.norm")) for name in partly.trained)
+    assert all(difference(weight.grad, whole.trained[name].grad) < 1e-5 for name, weight in partly.trained.items())
+    partly.step()
+    partly.save_model(tmp_path)
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tiny, tmp_path))
+    assert {name for name in before if not torch.equal(before[name], after[name])} == set(partly.trained)
+
+
+def test_an_adapter_with_frozen_layers_is_saved_whole_and_its_top_layer_always_learns(tiny, tmp_path):
+    learner, rows = make_learner(tiny, lora_rank=2, frozen_share=1.0), random_rows(0)
+    assert learner.trained and all(name.startswith("model.layers.1.") for name in learner.trained)
+    train(learner)
+    learner.save_model(tmp_path)
+    again = make_learner(tmp_path)
+    assert all(torch.equal(weight, learner.model.get_parameter(name)) for name, weight in again.trained.items())
+    assert torch.equal(again.logprobs(rows), learner.logprobs(rows))

@@ -19,7 +19,7 @@ def local_chat(model: str, compute: Compute, think: bool = False) -> Chat:
     """Checks the name now, and loads the weights when they are first needed."""
     get_sampler = functools.cache(functools.partial(policy.load_frozen_sampler, model, compute))
     tokens = Tokens(model, think)
-    policy.check_frozen(model)
+    policy.check_frozen(model, compute)
     return sampler_chat(get_sampler, tokens)
 
 

@@ -11,7 +11,7 @@ from skillforge.episodes import Episode
 from skillforge.scores import scored
 from skillforge.text import shorten
 
-_CASES_KEPT = 64
+CASES_KEPT = 64
 
 # One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
 # its text as a `failure` and its last `action`; the `win` beside it, if there was one; and the group's `choices`.
@@ -41,7 +41,7 @@ class Evidence:
                     _remember(self.of_skill.setdefault(skill_id, []), failure, keep)
         for group in by_task.values():
             if any(episode.outcome < 1 for episode in group):
-                _remember(self.cases, _as_case(group), _CASES_KEPT)
+                _remember(self.cases, _as_case(group), CASES_KEPT)
 
 
 def _remember(latest: list[Any], entry: Any, keep: int) -> None:

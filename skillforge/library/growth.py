@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from skillforge.episodes import Episode
-from skillforge.library.evidence import Case, Evidence, describe_episode
+from skillforge.library.evidence import CASES_KEPT, Case, Evidence, describe_episode
 from skillforge.library.requests import better_choices, cases_about, evidence_request, opening
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
@@ -57,14 +57,19 @@ def new_skill_requests(
 
 
 def to_correct(library: Library, cases: Sequence[Case]) -> list[Skill]:
-    """Skills that were retired for doing badly, and have no heir yet, on whose tasks the agent both wins and loses."""
+    """Skills that were retired for doing badly, and have no heir yet, on whose tasks the agent both wins and loses.
+
+    While the cases are few, a skill waits for a goal that shares a word with it, or its tries would go to other tasks.
+    """
+    goal_words = set(terms(" ".join(case["goal"] for case in cases)))
     wanting = {event["skill"] for event in library.events if event["reason"] in _FOUND_WANTING}
     found = []
     for skill in library.in_state("retired"):
         children = [child for child in library.skills if child.parent == skill.id]
         all_lost = all(child.contest and child.contest.result in ("lost", "undecided") for child in children)
         is_due = skill.id in wanting and all_lost and len(children) < _CORRECTIONS
-        if is_due and any(case["win"] for case in cases_about(skill, cases)):
+        has_its_tasks = len(cases) >= CASES_KEPT or not goal_words.isdisjoint(terms(skill.search_text))
+        if is_due and has_its_tasks and any(case["win"] for case in cases_about(skill, cases)):
             found.append(skill)
     return found
 

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import torch
-import transformers
 
 from skillforge import locating
 from skillforge.errors import UserError
@@ -21,8 +20,7 @@ def stored_dtype(flags: LearnerFlags) -> torch.dtype:
 
 
 def trained_weights(flags: LearnerFlags) -> int:
-    with torch.device("meta"):  # shapes without memory
-        model = transformers.AutoModelForCausalLM.from_config(families.config_of(flags.model))
+    model = families.without_weights(flags.model)
     rank = flags.lora_rank or locating.adapter(flags.model).get("r")
     if not rank:
         return model.num_parameters()

@@ -6,6 +6,7 @@ tests/test_families.py tries each family that is named here, and holds the table
 import inspect
 from typing import Any
 
+import torch
 import transformers
 
 from skillforge import locating
@@ -27,6 +28,12 @@ def config_of(source: str) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"cannot load the model {base_of(source)} ({cause}): check its name, and the network") from None
+
+
+def without_weights(source: str) -> Any:
+    """The model's shapes, which take no memory."""
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config_of(source))
 
 
 def can_pack(config: Any) -> bool:

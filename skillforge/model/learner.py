@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.distributed import checkpoint
 
 from skillforge import ranks
 from skillforge.episodes import Row
@@ -80,7 +81,7 @@ class Learner(TrainableModel):
     def save_model(self, folder: Path, exact: bool = True) -> None:
         """Only a checkpoint has to be `exact`."""
         state = {}
-        for name, weight in (self.trained if self.lora else self.model.state_dict()).items():
+        for name, weight in merged_weights(self.model).adapter() if self.lora else self.model.state_dict().items():
             full = whole(weight)
             if ranks.rank() == 0:
                 state[name] = full.cpu() if exact or name not in self.trained else full.to("cpu", self.stored_dtype)
@@ -99,8 +100,6 @@ class Learner(TrainableModel):
 
     def save_optimizer(self, folder: Path) -> None:
         """In PyTorch's distributed format, which any number of ranks can read."""
-        from torch.distributed import checkpoint
-
         try:
             if self.optimizer.state and self.flags.adam_8bit:
                 torch.save(self.optimizer.state_dict(), folder / "optimizer")

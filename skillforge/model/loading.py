@@ -45,7 +45,7 @@ def cpu_gains_from_bf16() -> bool:
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
-    if name == "auto":
+    if name in ("auto", "int8"):  # which is for frozen models alone
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
         name = "bf16" if on_gpu or on_cpu else "fp32"
@@ -55,7 +55,15 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 def describe(device: torch.device, dtype: torch.dtype) -> str:
     name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
     several = f" on {ranks.count()} ranks" if ranks.count() > 1 else ""
-    return f"device {name}{several}, precision {'bf16' if dtype == torch.bfloat16 else 'fp32'}"
+    precision = {torch.bfloat16: "bf16", torch.int8: "int8"}.get(dtype, "fp32")
+    return f"device {name}{several}, precision {precision}"
+
+
+def scale_logits(model: Any) -> None:
+    """A `Pack` bypasses Granite's own code for this."""
+    if packing.is_packed(model) and model.config.model_type == "granite":
+        scaling = model.config.logits_scaling
+        model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits / scaling)
 
 
 def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
@@ -69,9 +77,7 @@ def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool
         )
         options |= {"quantization_config": nf4, "device_map": {"": device}}
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
-    if packing.is_packed(model) and model.config.model_type == "granite":  # a `Pack` bypasses the code that scales them
-        scaling = model.config.logits_scaling
-        model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits / scaling)
+    scale_logits(model)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
             module.support_avx512bf16_for_cpu = False

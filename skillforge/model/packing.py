@@ -18,6 +18,7 @@ from skillforge.model import flash
 from skillforge.model.attention import CALL_COST, Block, Span, into_blocks
 
 ROOT = -1
+PIECE = 160  # tokens of a span. Masked pairs are computed all the same, and in pieces there are fewer
 
 
 def is_packed(model: Any) -> bool:
@@ -74,6 +75,9 @@ class Pack:
                 self.places[node] = len(self.ids)
                 self.ids.append(token)
                 self.positions.append(len(path) - 1)
+            if len(self.ids) - start == PIECE and len(path) < 6 * PIECE:  # further on, the masks would grow too large
+                self.spans.append(Span(PIECE, path.copy()))
+                start = len(self.ids)
         if len(self.ids) > start:
             self.spans.append(Span(len(self.ids) - start, path.copy()))
         return self.places[path[-1]]

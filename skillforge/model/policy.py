@@ -63,11 +63,13 @@ def check_setup(flags: Training, learners: int = 1) -> None:
     ranks.on_first(lambda: disk.check_room(flags, getattr(flags, "steps", 1), learners))
 
 
-def check_frozen(model: str) -> None:
+def check_frozen(model: str, compute: Compute | None = None) -> None:
     """For a teacher or a judge, whose weights load only when it is first asked."""
-    from skillforge.model import families
+    from skillforge.model import families, int8, loading
 
     families.check_loads(model)
+    if compute and compute.precision == "int8":
+        int8.is_wanted(model, compute.precision, loading.pick_device(compute.device))
 
 
 def check_groups(temperature: float, *sizes: int) -> None:
@@ -88,11 +90,18 @@ def _announce(model: str, compute: Compute, sampler: str) -> tuple[torch.device,
 
 def load_frozen_sampler(model: str, compute: Compute, in_4bit: bool = False) -> Sampler:
     """With transformers: a process can have only one vLLM engine."""
-    from skillforge.model import loading
+    import torch
+
+    from skillforge.model import int8, loading
     from skillforge.model.sampler import TransformersSampler
 
+    pack = getattr(compute, "pack", True)
+    device = loading.pick_device(compute.device)
+    if not in_4bit and int8.is_wanted(model, compute.precision, device):
+        ranks.say(f"{model}: {loading.describe(device, torch.int8)}, sampler transformers")
+        return TransformersSampler(int8.load_model(model, pack))
     device, dtype = _announce(model, compute, "transformers")
-    return TransformersSampler(loading.load_model(model, dtype, device, getattr(compute, "pack", True), in_4bit))
+    return TransformersSampler(loading.load_model(model, dtype, device, pack, in_4bit))
 
 
 def _load_vllm(flags: SamplerFlags, training: bool, asleep: bool) -> Sampler:

@@ -81,6 +81,10 @@ class TrainableModel:
         self.model.eval()  # no dropout: the learner must score what the sampler drew from
         layer_classes = self.model._no_split_modules
         self.layers = [module for module in self.model.modules() if type(module).__name__ in layer_classes]
+        if flags.frozen_share:
+            count = min(round(flags.frozen_share * len(self.layers)), len(self.layers) - 1)  # the top one always learns
+            for module in (self.model.get_input_embeddings(), *self.layers[:count]):
+                module.requires_grad_(False)
         if flags.recompute == "on" or (flags.recompute == "auto" and self.device.type != "cpu"):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.scorer: Any = Scorer(self.model, self.temperature)

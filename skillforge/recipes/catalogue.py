@@ -6,7 +6,7 @@ defaults, which are the papers' settings. plans.py puts the stages in order.
 `./run.sh --help` runs this file before anything is installed, so it imports only the standard library.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Recipe:
     gpus: int = 1
     other_models: tuple[str, ...] = ()
     """Chat models that no flag names, such as one that your environment loads, for `./run.sh setup` to fetch too."""
+    minutes: dict[str, float] = field(default_factory=dict, kw_only=True, compare=False)
+    """What each stage took on one CPU core in fp32, by its folder, if it was measured. The time left comes from it."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class SkillForge(Recipe):
     """train_sft.py on the wins of pre-retirement: the cold start."""
     grpo: str = ""
     """train_grpo.py."""
+    evaluate_start: str = ""
+    """Further flags for the evaluations of the models from before GRPO."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +72,16 @@ RECIPES: dict[str, Recipe] = {
         about="SkillForge in a small built-in world, on a CPU",
         model=SMALL_MODEL,
         shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
-        warm_up="--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
-        pre_retire="--episodes 240",
-        # At temperature 1 a policy that is wrong is wrong in all of a group, and the teacher has no win to learn from.
-        grpo=f"""--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 --temperature 1.5
-            --promotion contest --forge-every 5 --contests 8 --max-mutations 3 --max-failures 1
-            --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
+        # After a longer warm-up, a policy that is wrong is wrong in all of a group, and there is no win to learn from.
+        warm_up="--expert-episodes 600 --epochs 1 --episodes-per-step 4 --lr 4e-4 --frozen-share 0.5",
+        pre_retire="--episodes 128",
+        sft="--epochs 1 --frozen-share 0.67",
+        # At a higher rate the policy learns a rule before the skill that states it can win its contest.
+        grpo=f"""--steps 24 --tasks-per-step 8 --group-size 16 --lr 1.5e-5 --kl 0 --frozen-share 0.67 --valid-every 12
+            --promotion contest --forge-every 3 --contests 8 --drop-odds 5 --retire-seed-uses 100 --max-mutations 2
+            --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1",
+        evaluate_start="--limit 48",
     ),
     "alfworld-cpu": SkillForge(
         about="SkillForge on ALFWorld, on a CPU",
@@ -219,7 +226,14 @@ RECIPES: dict[str, Recipe] = {
 
 # A run folder from before there were contests is resumed with the flags that its recipe had then.
 BEFORE_CONTESTS = {
-    "smithy": {"grpo": f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}", "evaluate": ""},
+    "smithy": {
+        "warm_up": "--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
+        "pre_retire": "--episodes 240",
+        "sft": "",
+        "grpo": f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}",
+        "evaluate": "",
+        "evaluate_start": "",
+    },
 }
 
 _USAGE = f"""\

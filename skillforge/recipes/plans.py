@@ -45,17 +45,18 @@ def make_plan(request: Request, router: Router) -> Plan:
     raise UserError(f"the recipe {request.name} names no method: make it a SkillForge, SkillOS or Sesa record")
 
 
-def _began_with(request: Request, folder: str, flag: str, default: str) -> bool:
+def _began_with(request: Request, folder: str, flag: str, default: object) -> bool:
     """Is a stage resumed that began before its recipe had this flag, and so with the script's default?"""
     config = Path(request.out, folder, "config.json")
     if not request.resume or not config.exists():
         return False
     stored = readers.read_json(config)["flags"]
-    return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag))
+    return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag.replace("_", "-")))
 
 
 def _as_it_began(recipe: SkillForge, request: Request) -> SkillForge:
-    if _began_with(request, "ablation" if request.ablate else "grpo", "promotion", "uses"):
+    trainer = "ablation" if request.ablate else "grpo"
+    if _began_with(request, trainer, "promotion", "uses") or _began_with(request, "warm-up", "frozen_share", 0):
         earlier: dict[str, Any] = BEFORE_CONTESTS.get(request.name, {})
         return replace(recipe, **earlier)
     return recipe
@@ -97,7 +98,8 @@ def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
 
     rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
     for row in rows:
-        stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}"))
+        own = test if row == "grpo" else _with_flags(test, shlex.split(recipe.evaluate_start))
+        stages.append(replace(own, folder=f"test-{row}", model=f"{out}/{row}"))
     last_line = "The skills: " + shlex.join([*hints.command("forge.py"), "show", f"{out}/grpo"])
     return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo", last_line=last_line)
 

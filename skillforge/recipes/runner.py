@@ -13,6 +13,7 @@ from skillforge.library.table import describe_winners
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import Sesa, SkillForge
 from skillforge.recipes.fetch import fetch
+from skillforge.recipes.forecast import Forecast
 from skillforge.recipes.plans import Plan, make_plan
 from skillforge.recipes.request import Request, has_flag, shared_flags, split_flags, value_of
 from skillforge.recipes.routing import Router, Stage
@@ -55,7 +56,10 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
         return
 
     _lock = take_lock(Path(request.out))  # held until this function ends
+    forecast = Forecast(request, plan.stages)
+    print(forecast.opening())
     for stage in plan.stages:
+        print(f"\n{forecast.heading(stage)}")
         _run_stage(stage, request.out, router, scripts)
 
     if plan.report:
@@ -134,5 +138,5 @@ def _run_stage(stage: Stage, out: str, router: Router, scripts: Path) -> None:
         shown = hints.command(script, torchrun=options)
         launcher = ["-m", "torch.distributed.run", *options]
 
-    print(f"\n$ {shlex.join([*shown, *arguments])}")
+    print(f"$ {shlex.join([*shown, *arguments])}")
     processes.run([*launcher, str(scripts / script), *arguments])
