@@ -109,10 +109,11 @@ def _stages(flags: Check, benchmark: Benchmark) -> tuple[int, int, int]:
     trial = parse(pre_retire.PreRetire, recipe.pre_retire)
     warm_up = parse(train_sft.TrainSft, recipe.warm_up)
     sft = parse(train_sft.TrainSft, recipe.sft)
-    test = parse(evaluate.Evaluate, recipe.evaluate)
     models = 2 if recipe.warm_up else 1
-    test_tasks = inputs.choose_tasks(benchmark, test.split or benchmark.test_split, test.limit)
-    played += trial.episodes + (models + 1) * test.repeats * len(test_tasks)
+    played += trial.episodes
+    for further in [recipe.evaluate_start] * models + [""]:
+        test = parse(evaluate.Evaluate, f"{recipe.evaluate} {further}")
+        played += test.repeats * len(inputs.choose_tasks(benchmark, test.split or benchmark.test_split, test.limit))
     return played, (warm_up.expert_episodes or 0) * warm_up.epochs + trial.episodes * sft.epochs, models
 
 

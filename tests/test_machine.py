@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -108,12 +109,14 @@ def test_the_check_ends_with_a_report_even_when_it_fails(tiny, tmp_path, monkeyp
     assert "FAILED" in report["result"] and "gap" in report["sampler"]
 
 
-def test_the_projection_adds_up_the_recipes_stages(tiny, tmp_path):
+def test_the_projection_adds_up_the_recipes_stages(tiny, tmp_path, monkeypatch):
+    sizes = {"warm_up": "--expert-episodes 2000 --epochs 1", "pre_retire": "--episodes 240", "sft": ""}
+    monkeypatch.setitem(check.RECIPES, "smithy", replace(check.RECIPES["smithy"], evaluate_start="--limit 7", **sizes))
     flags = check.Check(model=tiny, out=tmp_path, recipe="smithy", steps=20, valid_limit=5, max_turns=10)
     batch = [Episode(Task("", ""), turns=[Turn("", "", "")] * count, rows=[Row([1, 2], [1])]) for count in (4, 1)]
     seconds = {"play": 10, "update": 5, "sync": 3, "save": 30}
     each = (10 + 1) / (4 + 1) * 5  # to play a whole episode, and as much to learn from it
-    played = 4 * 5 + 240 + 3 * len(Smithy().tasks("test"))
+    played = 4 * 5 + 240 + 2 * 7 + len(Smithy().tasks("test"))
     hours = (20 * (2 * 2 * each + 3 + 3) + (played + 2000 + 3 * 240) * each) / 3600
     assert (
         f"50 s a step and {hours:.1f} h in all" in check._projection(flags, Smithy(), batch, batch[:1], seconds)["time"]

@@ -16,9 +16,11 @@ from helpers import ROOT
 import evaluate
 import run
 from skillforge import Library, files, hints, saved
-from skillforge.recipes import processes, runner
+from skillforge.recipes import forecast, processes, runner
 from skillforge.recipes.catalogue import LARGER_MODEL, MIDDLE_MODEL, RECIPES, SMALL_MODEL
-from skillforge.recipes.routing import ONLY_FOR, flag_names
+from skillforge.recipes.plans import make_plan
+from skillforge.recipes.request import read_request
+from skillforge.recipes.routing import ONLY_FOR, Router, flag_names
 
 TESTS = {"test-warm-up", "test-sft", "test-grpo"}
 SESA_TESTS = {"test-sesa-on", "test-sesa-off", "test-ssp", "test-warm-start"}
@@ -270,3 +272,15 @@ def test_a_command_on_a_cpu_keeps_freed_memory(monkeypatch):
     monkeypatch.setattr(processes, "count_gpus", lambda: 0)
     program = "import os, sys; sys.exit(os.environ['GLIBC_TUNABLES'])"
     assert "glibc.malloc." in processes.execute(["-c", program], keep_errors=True).stderr
+
+
+@pytest.mark.parametrize(("flags", "is_timed"), [([], True), (["--seed", "3"], True), (["--steps", "3"], False)])
+def test_the_time_left_follows_this_machines_pace_and_only_for_the_measured_work(monkeypatch, flags, is_timed):
+    request = read_request(flags)
+    stages = make_plan(request, Router(request, run.flag_class_of)).stages
+    assert list(request.recipe.minutes) == [stage.folder for stage in stages]
+    request.recipe = replace(request.recipe, minutes=dict.fromkeys(request.recipe.minutes, 2.0))
+    monkeypatch.setattr(forecast.time, "monotonic", iter([0, 120]).__next__)  # two stages, at twice the pace
+    made = forecast.Forecast(request, stages)
+    assert "4. grpo" in made.opening() and ("about 14 min" in made.opening()) == is_timed
+    assert made.heading(stages[2]) == "Stage 3 of 7: sft" + ". About 5 min left in all." * is_timed

@@ -15,7 +15,7 @@ from helpers import ROOT, SMALL, as_args, rows_of
 
 import run
 import train_grpo
-from skillforge import Library, Skill, readers
+from skillforge import Library, Skill, files, readers
 from skillforge.command_line import launch
 from skillforge.library.lift import Lift
 from skillforge.model import sampler
@@ -143,3 +143,11 @@ def test_the_default_recipe_resumes_a_run_that_the_releases_recipe_began(release
     args = [*router.arguments(stage), *as_args(model=warm, out=tmp_path / "grpo", steps=2)]
     launch({train_grpo.TrainGrpo: train_grpo.main}, "", args)
     assert len(rows_of(tmp_path / "grpo/metrics.jsonl")) == 2
+
+
+def test_the_default_recipe_resumes_a_warm_up_that_the_releases_recipe_began(tmp_path):
+    files.write_json(tmp_path / "warm-up/config.json", {"flags": {"expert_episodes": 2000}})
+    request = read_request(["--resume", "--out", str(tmp_path)])
+    flags = {stage.folder: stage.flags for stage in make_plan(request, Router(request, run.flag_class_of)).stages}
+    assert "2000" in flags["warm-up"] and "240" in flags["pre-retire"] and "80" in flags["grpo"]
+    assert not {"--frozen-share", "--limit"} & {word for words in flags.values() for word in words}

@@ -74,14 +74,16 @@ RECIPES: dict[str, Recipe] = {
         shared=f"--env smithy {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 8 --micro-batch-tokens 1536",
         # After a longer warm-up, a policy that is wrong is wrong in all of a group, and there is no win to learn from.
         warm_up="--expert-episodes 600 --epochs 1 --episodes-per-step 4 --lr 4e-4 --frozen-share 0.5",
-        pre_retire="--episodes 128",
-        sft="--epochs 1 --frozen-share 0.67",
+        pre_retire="--episodes 160",
+        sft="--epochs 1 --frozen-share 0.5",
         # At a higher rate the policy learns a rule before the skill that states it can win its contest.
-        grpo=f"""--steps 24 --tasks-per-step 8 --group-size 16 --lr 1.5e-5 --kl 0 --frozen-share 0.67 --valid-every 12
-            --promotion contest --forge-every 3 --contests 8 --drop-odds 5 --retire-seed-uses 100 --max-mutations 2
+        grpo=f"""--steps 40 --tasks-per-step 8 --group-size 16 --lr 1.5e-5 --kl 0 --frozen-share 0.67 --valid-every 10
+            --promotion contest --forge-every 2 --contests 8 --drop-odds 5 --retire-seed-uses 100 --max-mutations 2
             --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1",
         evaluate_start="--limit 48",
+        minutes={"warm-up": 3.3, "pre-retire": 1, "sft": 0.9, "grpo": 10.7}
+        | {"test-warm-up": 0.4, "test-sft": 0.4, "test-grpo": 1.3},
     ),
     "alfworld-cpu": SkillForge(
         about="SkillForge on ALFWorld, on a CPU",
