@@ -8,6 +8,7 @@ Under the contest every live skill has a contender, so every group plays one: th
 import time
 from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
 import envs
 import train_grpo
@@ -25,7 +26,11 @@ from train_grpo import TrainGrpo
 def with_contenders(library: Library) -> Library:
     library = deepcopy(library)
     for parent in library.live():
-        fields = {"title": parent.title, "principle": f"Remember: {parent.principle}", "parent": parent.id}
+        fields: dict[str, Any] = {
+            "title": parent.title,
+            "principle": f"Remember: {parent.principle}",
+            "parent": parent.id,
+        }
         library.add(0, "mutation", **fields | contests.entry_for(parent))
     return library
 
