@@ -76,16 +76,3 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         return (scores.softmax(dim=-1).view(kv_heads, -1, keys) @ value).view(query.shape)
     mask = mask.to(query.dtype).repeat(heads // kv_heads, 1)  # [grouped queries, keys]
     return scaled_dot_product_attention(grouped[None], key[None], value[None], mask, scale=scale).reshape(query.shape)
-
-
-class Block:
-    """Spans that share one call, and one copy of each key."""
-
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.queries = sum(span.length for span in spans)
-        self.nodes, self.mask = visible(spans, device)
-
-    def attend(self, query: Tensor, past: Tensor, scale: float) -> Tensor:
-        """Query [queries, heads, size] against past [keys, 2, kv heads, size]. The result has the query's shape."""
-        key, value = past.permute(1, 2, 0, 3)
-        return attend(query.transpose(0, 1), key, value, self.mask, scale).transpose(0, 1)

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from skillforge.model import flash
-from skillforge.model.attention import CALL_COST, Block, Span, into_blocks
+from skillforge.model.attention import CALL_COST, Span, attend, into_blocks, visible
 
 ROOT = -1
 PIECE = 160  # tokens of a span. Masked pairs are computed all the same, and in pieces there are fewer
@@ -85,14 +84,11 @@ class Pack:
     def run(self, model: Any) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
         device = model.device
-        self.blocks: Sequence[Block | flash.FlashBlock]
-        if device.type == "cuda" and flash.can_serve(model):
-            self.blocks = flash.flash_blocks(self.spans, device)
-        else:
-            call_cost = CALL_COST.get(device.type, CALL_COST["cuda"])
-            self.blocks = [Block(spans, device) for spans in into_blocks(self.spans, call_cost)]
-        self.key_nodes = torch.cat([block.nodes for block in self.blocks])
-        self.key_counts = [len(block.nodes) for block in self.blocks]
+        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]))
+        keys, self.masks = zip(*(visible(block, device) for block in blocks), strict=True)
+        self.key_nodes = torch.cat(keys)  # [the keys of all blocks]
+        self.key_counts = [len(nodes) for nodes in keys]
+        self.query_counts = [sum(span.length for span in block) for block in blocks]
         self.nodes = torch.tensor(list(self.places), device=device)  # [tokens]
         self.highest = max(self.places)
         ids = torch.tensor([self.ids], device=device)  # [1, tokens]
@@ -120,9 +116,12 @@ def packed_attention(
     query = query.to(value.dtype)  # under autocast the rotary embedding leaves fp32
     key = key.to(value.dtype)
     new = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)  # [tokens, 2, kv heads, size]
-    queries = query[0].transpose(0, 1).split([block.queries for block in pack.blocks])  # each [queries, heads, size]
+    queries = query[0].split(pack.query_counts, dim=1)  # for each block, [heads, queries, size]
     pasts = pack.keys_and_values(module.layer_idx, new)
-    outputs = [block.attend(own, past, scaling) for block, own, past in zip(pack.blocks, queries, pasts, strict=True)]
+    outputs = []
+    for block_query, past, block_mask in zip(queries, pasts, pack.masks, strict=True):
+        keys, values = past.permute(1, 2, 0, 3)  # each [kv heads, keys, size]
+        outputs.append(attend(block_query, keys, values, block_mask, scaling).transpose(0, 1))  # [queries, heads, size]
     return torch.cat(outputs)[None], None
 
 
