@@ -26,12 +26,9 @@ from train_grpo import TrainGrpo
 def with_contenders(library: Library) -> Library:
     library = deepcopy(library)
     for parent in library.live():
-        fields: dict[str, Any] = {
-            "title": parent.title,
-            "principle": f"Remember: {parent.principle}",
-            "parent": parent.id,
-        }
-        library.add(0, "mutation", **fields | contests.entry_for(parent))
+        entry: dict[str, Any] = contests.entry_for(parent)
+        reworded = f"Remember: {parent.principle}"
+        library.add(0, "mutation", title=parent.title, principle=reworded, parent=parent.id, **entry)
     return library
 
 
