@@ -77,9 +77,10 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 160",
         sft="--epochs 1 --frozen-share 0.5",
         # At a higher rate the policy learns a rule before the skill that states it can win its contest.
+        # A cold start may win under 40%, and the paper's --retire-below would then retire the true skills too.
         grpo=f"""--steps 40 --tasks-per-step 8 --group-size 16 --lr 1.5e-5 --kl 0 --frozen-share 0.67 --valid-every 10
-            --promotion contest --forge-every 2 --contests 8 --drop-odds 5 --retire-seed-uses 100 --max-mutations 2
-            --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
+            --promotion contest --forge-every 2 --contests 8 --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25
+            --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1",
         evaluate_start="--limit 48",
         minutes={"warm-up": 3.3, "pre-retire": 1, "sft": 0.9, "grpo": 10.7}
