@@ -3,14 +3,12 @@
 python -m benchmarks.frozen --model HuggingFaceTB/SmolLM2-1.7B-Instruct
 """
 
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
 import tyro
 
-import skillforge
 from benchmarks.speed import apart, timed
 from skillforge.flags import Compute
 from skillforge.library.skill import as_prompt
@@ -18,6 +16,7 @@ from skillforge.library.store import Library
 from skillforge.model.packing import Pack, Tree
 from skillforge.model.policy import load_frozen_sampler
 from skillforge.model.tokens import Tokens
+from skillforge.tasks.alfworld.benchmark import ALFWorld
 
 PROMPT_TOKENS = 550
 REPLY_TOKENS = 36
@@ -27,7 +26,7 @@ REPLIES = 3  # to one request, as a teacher gives
 def answer(model: str, precision: Literal["fp32", "int8"]) -> tuple[float, float, np.ndarray]:
     """Seconds, GB, and the log-probabilities after each of the prompt's first 200 tokens. Loading is not timed."""
     sampler = load_frozen_sampler(model, Compute(device="cpu", precision=precision))
-    skills = Library.load(Path(skillforge.__file__).with_name("seeds") / "alfworld.json").skills
+    skills = Library.load(ALFWorld.seed_skills).skills
     prompt = Tokens(model).opening(as_prompt(skills, ""))[:PROMPT_TOKENS]
     seconds, memory = timed(lambda: sampler.sample([prompt] * REPLIES, range(REPLIES), REPLY_TOKENS, 1.0, stop=[]))
     pack = Pack(Tree())

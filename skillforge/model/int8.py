@@ -62,12 +62,17 @@ def _obstacle(source: str, device: torch.device) -> str | None:
     return None
 
 
+def check(source: str, device: torch.device) -> None:
+    obstacle = _obstacle(source, device)
+    if obstacle:
+        raise UserError(f"--precision int8 cannot be used, since {obstacle}: use --precision auto")
+
+
 def is_wanted(source: str, precision: str, device: torch.device) -> bool:
     """`auto` takes it for a model that would be slow and large in fp32."""
-    obstacle = _obstacle(source, device)
-    if precision == "int8" and obstacle:
-        raise UserError(f"--precision int8 cannot be used, since {obstacle}: use --precision auto")
-    if precision == "auto" and not obstacle and not loading.cpu_gains_from_bf16():
+    if precision == "int8":
+        check(source, device)
+    if precision == "auto" and not loading.cpu_gains_from_bf16() and not _obstacle(source, device):
         return families.without_weights(source).num_parameters() >= LARGE
     return precision == "int8"
 

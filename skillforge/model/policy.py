@@ -69,7 +69,7 @@ def check_frozen(model: str, compute: Compute | None = None) -> None:
 
     families.check_loads(model)
     if compute and compute.precision == "int8":
-        int8.is_wanted(model, compute.precision, loading.pick_device(compute.device))
+        int8.check(model, loading.pick_device(compute.device))
 
 
 def check_groups(temperature: float, *sizes: int) -> None:
