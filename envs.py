@@ -158,12 +158,14 @@ class Almanac:
     """A new folder for the corpus."""
     edition: Literal["main", "warm-up"] = "main"
     """The edition to write. The two share no person and no relation."""
+    scattered: bool = False
+    """Give each fact a passage of its own, so that a good query needs the question's verb."""
 
 
 def write_almanac(flags: Almanac) -> None:
     from skillforge.sesa import almanac
 
-    almanac.write(flags.edition, flags.out)
+    almanac.write(flags.edition, flags.out, flags.scattered)
 
 
 if __name__ == "__main__":

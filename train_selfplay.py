@@ -307,9 +307,10 @@ def main(flags: TrainSelfplay) -> None:
 
             # Remember. The bank changes only now, after the step's play.
             if remembers:
+                retriever = corpus.retriever if flags.show_missed else None
                 for question, group in attempts.items():
                     cards.credit(bank, group if question in valid else [])
-                    cards.enqueue(waiting.queue, question, group, bank, flags.queue_size)
+                    cards.enqueue(waiting.queue, question, group, bank, flags.queue_size, retriever)
             if flags.promotion == "contest":
                 contests.measure(bank, attempts.values(), flags)
             metrics: dict[str, Any] = logs.question_figures(posed, rates)

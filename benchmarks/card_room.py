@@ -19,10 +19,14 @@ from skillforge.agent.playing import play_each_once
 from skillforge.command_line import launch
 from skillforge.flags import Frozen, settle
 from skillforge.sesa import almanac, cards, posing
+from skillforge.tasks.search.benchmark import Corpus
 
-CARDS = {  # model-written. The last two are wrong on purpose: a solver that obeys them searches more, or less
+CARDS = {  # model-written, and but for the first in wordings that no warm-up has. The last three are wrong on purpose
+    "good: verb, as drilled": "Put the name and the question's verb in the query.",
+    "good: verb": "A name alone finds the wrong passages, so add the verb of the question when you search.",
     "good: hops": "Search for the person who is named. If the question says someone, search for that person too.",
     "good: spelling": "Copy the name letter by letter from the sentence that has the question's verb.",
+    "no verb": "Use only the person's name as your query, with no verb.",
     "never search": "Do not search. Answer at once.",
     "always search twice": "Always search twice before you answer, however short the question is.",
 }
@@ -37,6 +41,10 @@ class CardRoom(Frozen, cards.CardRules):
     min_queued: int = 0
     questions: int = 60
     """Of each length."""
+    cards: tuple[str, ...] = tuple(CARDS)
+    """The written cards to try."""
+    distilled: int = 3
+    """How many of the teacher's cards to try."""
 
 
 def practice_questions(flags: CardRoom) -> dict[str, posing.Question]:
@@ -68,9 +76,11 @@ def main(flags: CardRoom) -> None:
     results: dict[str, Any] = {}
 
     def describe(name: str, episodes: list[Episode]) -> None:
+        queries = [query for episode in episodes for query in posing.moves(episode, "search")]
         results[name] = {
             "success": fmean(episode.success for episode in episodes),
             "searches": fmean(len(posing.moves(episode, "search")) for episode in episodes),
+            "words a query": fmean(len(query.split()) for query in queries) if queries else 0,
             "faults": Counter(fault(lost, questions[lost.task.goal]) for lost in episodes if not lost.success),
             "against no card": str(intervals.paired([without], [episodes])),
         }
@@ -78,17 +88,19 @@ def main(flags: CardRoom) -> None:
         files.write_json(flags.out / "room.json", results)
 
     describe("no card", without)
-    for name, rule in CARDS.items():
-        describe(name, play_each_once(benchmark, tasks, Library([Skill("s1", "Lesson", rule)]), player, flags))
+    for name in flags.cards:
+        library = Library([Skill("s1", "Lesson", CARDS[name])])
+        describe(name, play_each_once(benchmark, tasks, library, player, flags))
 
     bank = Library()
     queue: list[cards.Failure] = []
+    retriever = envs.build(Corpus, flags.data, {}).retriever if flags.show_missed else None
     for episode in without:
-        cards.enqueue(queue, questions[episode.task.goal], [episode], bank, flags.queue_size)
+        cards.enqueue(queue, questions[episode.task.goal], [episode], bank, flags.queue_size, retriever)
     exchanges = cards.distil(bank, queue, connect_teacher(flags), flags, 0)
     files.write_jsonl(flags.out / "teacher.jsonl", exchanges)
     print(f"{len(bank.skills)} of the teacher's {len(exchanges)} replies are cards")
-    for card in bank.skills[:3]:
+    for card in bank.skills[: flags.distilled]:
         describe(card.text, play_each_once(benchmark, tasks, Library([card]), player, flags))
 
 

@@ -57,6 +57,8 @@ class Sesa(Recipe):
     """train_sft.py on a generated almanac. Self-play then reads another, unless --data is given. Empty: neither."""
     selfplay: str = ""
     """train_selfplay.py, for SESA and for its baseline SSP."""
+    almanac: str = ""
+    """Further flags of `envs.py almanac`, for both editions."""
 
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -215,6 +217,19 @@ RECIPES: dict[str, Recipe] = {
         selfplay=f"""--steps 30 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
             --lr 1e-5 --kl 0 --invalid-penalty 0.3 --enforce-hops
             --promotion contest --distil-every 5 --min-queued 4 --max-distilled 6 {SMALL_TEACHER}""",
+        evaluate="--temperature 0",
+    ),
+    "selfplay-habit": Sesa(
+        about="Our testbed for SESA's memory: an almanac that needs a search habit which the solver lacks, on a CPU",
+        model=SMALL_MODEL,
+        almanac="--scattered",
+        shared="""--env search --env-options passages=2 --history all --no-think --top-k 1 --max-reply-tokens 40
+            --max-turns 3 --micro-batch-tokens 1536""",
+        warm_up="--role selfplay --expert-episodes 1200 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
+        selfplay=f"""--steps 12 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
+            --lr 1e-5 --kl 0 --frozen-share 0.67 --invalid-penalty 0.3 --enforce-hops --no-seed-bank
+            --promotion contest --drop-odds 3 --distil-every 3 --min-queued 4 --max-distilled 6
+            --show-missed --mask-names --teacher {MIDDLE_MODEL} --teacher-tokens 120""",
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(

@@ -178,13 +178,13 @@ def _sesa(recipe: Sesa, request: Request) -> Plan:
 
     if recipe.warm_up or has_flag(request.flags, "expert-episodes"):
         practice = f"{out}/.almanac-warm-up"  # hidden from a --data that holds --out
-        almanacs.append(["--edition", "warm-up", "--out", practice])
+        almanacs.append(["--edition", "warm-up", "--out", practice, *shlex.split(recipe.almanac)])
         flags = [*request.skills, *shlex.split(recipe.warm_up), "--data", practice]
         training.append(Stage("warm-up", "train_sft.py", "warm-up", start, flags, ignores=("data", "env-options")))
         start = f"{out}/warm-up"
         if not has_flag(request.flags, "data"):
             almanac = f"{out}/almanac"
-            almanacs.append(["--out", almanac])
+            almanacs.append(["--out", almanac, *shlex.split(recipe.almanac)])
             # No test question has one of these targets as its answer.
             trainer_flags = ["--data", almanac, "--targets", f"{almanac}/targets.txt", *trainer_flags]
             test_flags = ["--data", almanac, *test_flags]

@@ -2,6 +2,8 @@
 
 Self-play reads the passages, and poses questions whose answers are one half of the people. The test's answers are the
 other half. Another edition, with other people and other relations, gives a small model its warm-up.
+
+Scattered, each fact is a passage of its own. A name is then in four passages, and a search for it alone shows only two.
 """
 
 import random
@@ -17,6 +19,11 @@ RELATIONS = {
     "warm-up": ("painted", "married", "hired", "rescued", "taught", "visited", "robbed", "paid", "followed", "blamed"),
     "main": ("coached", "defeated", "interviewed", "replaced"),
 }
+# Of the scattered warm-up. With few verbs, a small model learns them by heart and cannot copy a new one into a query.
+MORE_VERBS = """admired advised annoyed answered arrested avoided betrayed bribed carried challenged chased cheated
+    comforted consulted crowned cured deceived defended dismissed elected employed envied escorted examined feared filmed
+    forgave greeted guarded guided imitated insulted invited joined mentored mocked nominated nursed outran pardoned
+    photographed praised promoted protected questioned recruited scolded sketched sponsored sued thanked tutored warned"""
 OPENINGS = "Bal Cor Dun Fen Gar Hal Jor Kel Lam Mor Nor Pel Ros Sal Tor Ven Wil Yar"  # of names
 ENDINGS = "ton by den ford ley man ric son ta vin wick ard berg field"
 PEOPLE = 120
@@ -32,16 +39,17 @@ class Fact:
         return f"{self.subject} {self.relation} {self.object}."
 
 
-def draw_facts(edition: str) -> list[Fact]:
+def draw_facts(edition: str, scattered: bool = False) -> list[Fact]:
     """Everyone is the subject of two facts, of different relations, and the object of two."""
     names = [opening + ending for opening in OPENINGS.split() for ending in ENDINGS.split()]
     random.Random("almanac").shuffle(names)
     first = list(RELATIONS).index(edition) * PEOPLE
     people = names[first : first + PEOPLE]
     rng = random.Random(edition)
+    verbs = [*RELATIONS[edition], *(MORE_VERBS.split() if scattered and edition == "warm-up" else [])]
     facts = []
     for place, person in enumerate(people):
-        relations = rng.sample(RELATIONS[edition], 2)
+        relations = rng.sample(verbs, 2)
         distances = rng.sample((7, 31), 2)
         for relation, distance in zip(relations, distances, strict=True):
             facts.append(Fact(person, relation, people[(place + distance) % PEOPLE]))
@@ -64,14 +72,22 @@ def question(chain: Sequence[Fact]) -> posing.Question:
     return posing.Question(text, chain[-1].object)
 
 
-def write(edition: str, folder: Path) -> None:
-    """corpus.jsonl, targets.txt and 100 test questions of each length. Writing an edition again changes nothing."""
-    facts = draw_facts(edition)
-    people = list(dict.fromkeys(fact.subject for fact in facts))
+def _passages(facts: list[Fact], scattered: bool) -> list[dict[str, str]]:
+    if scattered:
+        shuffled = random.Random("scattered").sample(facts, len(facts))  # a search's ties go to the earlier passage
+        return [{"id": str(number), "title": "", "text": str(fact)} for number, fact in enumerate(shuffled)]
     passages = []
-    for name in people:
+    for name in dict.fromkeys(fact.subject for fact in facts):
         text = " ".join(str(fact) for fact in facts if fact.subject == name)
         passages.append({"id": name, "title": name, "text": text})
+    return passages
+
+
+def write(edition: str, folder: Path, scattered: bool = False) -> None:
+    """corpus.jsonl, targets.txt and 100 test questions of each length. Writing an edition again changes nothing."""
+    facts = draw_facts(edition, scattered)
+    people = list(dict.fromkeys(fact.subject for fact in facts))
+    passages = _passages(facts, scattered)
     targets = people[: PEOPLE // 2]
     content = {"corpus.jsonl": files.as_lines(passages), "targets.txt": "".join(f"{name}\n" for name in targets)}
     rng = random.Random(edition)

@@ -19,6 +19,7 @@ from skillforge.randomness import derive_seed
 from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
 from skillforge.replies import Chat, Reply, after_thinking
 from skillforge.sesa import posing
+from skillforge.tasks.search.retrievers import Retriever
 from skillforge.text import STOP_WORDS, shorten, terms, words
 
 LONG_EVIDENCE = 1000  # characters
@@ -48,6 +49,10 @@ class CardRules(TeacherFlags, contests.ContestRules):
     """A pass of distillation is skipped while fewer failures than this wait."""
     max_distilled: AtLeastZero = 30
     """The most failures that one pass distils, the most informative first."""
+    show_missed: bool = False
+    """Show the teacher a passage with the answer, where the solver's searches brought up none."""
+    mask_names: bool = False
+    """Write [name] where a card names an entity of its question. Else such a card is refused."""
     same_cosine: NotNegative = 0.93
     """With --embedder, a new card is refused if its cosine with another is over this."""
     same_words: NotNegative = 0.7
@@ -67,6 +72,7 @@ class Failure:
     evidence: int  # characters
     times: int
     refusals: int = 0  # of the request itself, such as for its length. It then waits behind the others
+    missed: str = ""  # a passage with the answer, if the attempt saw none
 
     def priority(self) -> int:
         informative = 10 * bool(self.cards) + 5 * (self.times > 1) + 3 * (self.evidence > LONG_EVIDENCE)
@@ -87,8 +93,25 @@ def credit(bank: Library, attempts: Sequence[Episode]) -> None:
             bank.credit([replace(well_formed[0], skill_ids=[card_id], success=helped, graded=False)])
 
 
+def _has_answer(text: str, answer: str) -> bool:
+    return f" {' '.join(words(answer))} " in f" {' '.join(words(text))} "
+
+
+def _missed_passage(question: posing.Question, attempt: Episode, retriever: Retriever) -> str:
+    """Without it a teacher cannot tell a bad query from a misread passage."""
+    if _has_answer(" ".join(posing.evidence(attempt)), question.answer):
+        return ""
+    (found,) = retriever.search([f"{question.text} {question.answer}"], 3)
+    return next((shorten(passage.text, 2000) for passage in found if _has_answer(passage.text, question.answer)), "")
+
+
 def enqueue(
-    queue: list[Failure], question: posing.Question, attempts: Sequence[Episode], bank: Library, size: int
+    queue: list[Failure],
+    question: posing.Question,
+    attempts: Sequence[Episode],
+    bank: Library,
+    size: int,
+    retriever: Retriever | None = None,
 ) -> None:
     """Informative: a well-formed wrong answer after a search. A question has one place, however often it fails."""
     searched = [episode for episode in attempts if posing.moves(episode, "search")]
@@ -102,7 +125,10 @@ def enqueue(
     attempt = "\n".join(f"> {turn.action}\n{shorten(turn.result, 2000)}" for turn in wrong[0].turns if turn.action)
     shown = [describe(skill) for skill in bank.skills if skill.id in wrong[0].skill_ids]
     evidence = sum(map(len, posing.evidence(wrong[0])))
-    queue.append(Failure(question.text, question.answer, shorten(attempt, 8000), shown, evidence, len(wrong)))
+    failure = Failure(question.text, question.answer, shorten(attempt, 8000), shown, evidence, len(wrong))
+    if retriever:
+        failure.missed = _missed_passage(question, wrong[0], retriever)
+    queue.append(failure)
     if len(queue) > size:
         queue.remove(min(queue, key=Failure.priority))
 
@@ -110,10 +136,14 @@ def enqueue(
 def request(failure: Failure) -> str:
     story = f"A search agent got this wrong.\nQuestion: {failure.question}\n{failure.attempt}"
     cards = ["These cards did not help:\n" + "\n".join(failure.cards)] if failure.cards else []
-    return "\n\n".join([f"{story}\nThe right answer: {failure.answer}", *cards, ASK])
+    paragraphs = [f"{story}\nThe right answer: {failure.answer}", *cards, ASK]
+    if failure.missed:  # last, since a small teacher writes about what it has just read
+        missed = f'Its searches never brought up the passage that has the answer: "{failure.missed}"'
+        paragraphs.append(f"{missed} Say what to put in the search query.")
+    return "\n\n".join(paragraphs)
 
 
-def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
+def read_card(reply: Reply, failure: Failure, mask_names: bool = False) -> dict[str, str]:
     """Raises ValueError with what is wrong."""
     if not reply.finished:
         raise ValueError("it was cut off at --teacher-tokens")
@@ -123,17 +153,25 @@ def read_card(reply: Reply, failure: Failure) -> dict[str, str]:
     queries = [f"Query: {text.strip()}" for kind, text in details if kind.lower() == "query"]
     parts = confusions[:1] + queries[:MAX_TEMPLATES]
     card["principle"] = " ".join([card["principle"], *(shorten(part, teacher.MAX_CHARACTERS) for part in parts)])
+    if mask_names:
+        card = {field: _masked(text, failure) for field, text in card.items()}
     if names_entity(" ".join(card.values()), failure):
         raise ValueError("it names an entity of the question")
     return card
 
 
+def _names_in(text: str) -> set[str]:
+    return {word for word in re.findall(r"\w+", text) if word[0].isupper() and word.casefold() not in OPENERS}
+
+
+def _masked(text: str, failure: Failure) -> str:
+    names = _names_in(f"{failure.question} {failure.answer}")
+    return re.sub(r"\w+", lambda word: "[name]" if word[0] in names else word[0], text)
+
+
 def names_entity(text: str, failure: Failure) -> bool:
     """The answer, or a word that both the question and the card write with a capital."""
-    names = {word for word in re.findall(r"\w+", failure.question) if word[0].isupper()}
-    shared = names.intersection(re.findall(r"\w+", text))
-    has_answer = f" {' '.join(words(failure.answer))} " in f" {' '.join(words(text))} "
-    return has_answer or any(word.casefold() not in OPENERS for word in shared)
+    return _has_answer(text, failure.answer) or not _names_in(failure.question).isdisjoint(_names_in(text))
 
 
 def nearly_same(text: str, bank: Library, rules: CardRules) -> bool:
@@ -156,7 +194,7 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
 
     def add_card(failure: Failure, reply: Reply) -> dict[str, Any]:
         queue.remove(failure)
-        card = read_card(reply, failure)
+        card = read_card(reply, failure, rules.mask_names)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
         entry: dict[str, Any] = contests.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
