@@ -228,8 +228,8 @@ RECIPES: dict[str, Recipe] = {
         warm_up="--role selfplay --expert-episodes 1200 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
         selfplay=f"""--steps 12 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
             --lr 1e-5 --kl 0 --frozen-share 0.67 --invalid-penalty 0.3 --enforce-hops --no-seed-bank
-            --promotion contest --drop-odds 3 --distil-every 3 --min-queued 4 --max-distilled 6
-            --show-missed --mask-names --teacher {MIDDLE_MODEL} --teacher-tokens 120""",
+            --promotion contest --drop-odds 3 --distil-every 3 --min-queued 4 --max-distilled 5 --contests 5
+            --show-missed --mask-names --teacher {LARGER_MODEL} --teacher-tokens 160""",
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(
