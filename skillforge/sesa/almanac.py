@@ -21,9 +21,10 @@ RELATIONS = {
 }
 # Of the scattered warm-up. With few verbs, a small model learns them by heart and cannot copy a new one into a query.
 MORE_VERBS = """admired advised annoyed answered arrested avoided betrayed bribed carried challenged chased cheated
-    comforted consulted crowned cured deceived defended dismissed elected employed envied escorted examined feared filmed
-    forgave greeted guarded guided imitated insulted invited joined mentored mocked nominated nursed outran pardoned
-    photographed praised promoted protected questioned recruited scolded sketched sponsored sued thanked tutored warned"""
+    comforted consulted crowned cured deceived defended dismissed elected employed envied escorted examined feared
+    filmed forgave greeted guarded guided imitated insulted invited joined mentored mocked nominated nursed outran
+    pardoned photographed praised promoted protected questioned recruited scolded sketched sponsored sued thanked
+    tutored warned"""
 OPENINGS = "Bal Cor Dun Fen Gar Hal Jor Kel Lam Mor Nor Pel Ros Sal Tor Ven Wil Yar"  # of names
 ENDINGS = "ton by den ford ley man ric son ta vin wick ard berg field"
 PEOPLE = 120
