@@ -51,12 +51,13 @@ def demonstrations(corpus: Benchmark, library: Library, tokens: Tokens, flags: C
 
     On the scattered almanac the solver plays with two cards in turn, and first queries are drilled.
     """
-    facts = almanac.draw_facts("warm-up")
-    if not (isinstance(corpus, Corpus) and corpus.retriever.search([facts[0].subject], 1)[0]):
+    someone = almanac.draw_facts("warm-up")[0].subject
+    found = corpus.retriever.search([someone], 1)[0] if isinstance(corpus, Corpus) else []
+    if not (isinstance(corpus, Corpus) and found):
         raise UserError(
             "--role selfplay needs the almanac as --data: write it with `envs.py almanac --edition warm-up`"
         )
-    is_scattered = not corpus.retriever.search([facts[0].subject], 1)[0][0].title
+    is_scattered = not found[0].title
     facts = almanac.draw_facts("warm-up", is_scattered)
     by_length = {hops: [chain for chain in almanac.chains(facts) if len(chain) == hops] for hops in (1, 2)}
 
@@ -85,7 +86,7 @@ def demonstrations(corpus: Benchmark, library: Library, tokens: Tokens, flags: C
             misses += 1
             continue  # a challenger can only go on from what its last search brought up
         misses = 0
-        hops = 3 - hops  # 1 and 2 in turn, or misses would favour one hop
+        hops = 2 if hops == 1 else 1  # in turn, or misses would favour one hop
 
         answer = f"<answer>{asked.answer}</answer>"
         pool = [passage for episode in episodes[-30:] for passage in posing.evidence(episode)]
