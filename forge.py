@@ -170,8 +170,8 @@ def mutate(library: Library, rules: Rules, step: int, chat: Chat, environment: s
             text = evidence_request(environment, library, evidence, cases, parent, rules.max_failures)
         requests.append((text, _born_of(parent, cases, rules)))
     if rules.inventions:
-        texts = growth.new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
-        requests += [(text, _born_of(None, [], rules)) for text in texts]
+        asked = growth.new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
+        requests += [(text, _born_of(None, cases, rules)) for text, cases in asked]
     return write_skills(library, rules, step, chat, requests, "mutation")
 
 

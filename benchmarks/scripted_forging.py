@@ -31,13 +31,18 @@ class ScriptedForging(train_grpo.Forging):
     env_options: tuple[str, ...] = ("warm_up=advice",)
     max_turns: int | None = 12
     top_k: int = 4
-    fitness: Literal["ratio", "average", "lift"] = "lift"
+    retire: bool = False
     promotion: Literal["uses", "contest"] = "contest"
-    steps: int = 30
-    tasks_per_step: int = 8
-    forge_every: int = 5
+    steps: int = 16
+    tasks_per_step: int = 10
+    group_size: int = 4
+    forge_every: int = 4
+    contests: int = 1
+    drop_odds: int = 5
+    new_skills: int | None = 1
+    max_mutations: int | None = 0
     max_failures: int = 1
-    teacher_tokens: int = 64
+    teacher_tokens: int = 80
 
 
 @dataclass

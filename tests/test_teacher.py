@@ -8,7 +8,7 @@ from helpers import ROOT, episode
 
 import forge
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
-from skillforge.library import growth, teacher
+from skillforge.library import growth, searches, teacher
 from skillforge.library.evidence import Evidence
 
 
@@ -102,12 +102,61 @@ def test_a_condition_that_was_cut_off_is_dropped():
     assert teacher.read_skill(reply) == {"title": "Heat", "principle": "Heat it well first."}
 
 
-def test_after_many_failures_every_other_request_for_a_new_skill_shows_only_the_choices_that_won():
+def test_labels_on_the_rules_own_line_are_read_as_labels():
+    reply = Reply("Rule: Heat it well first. Title: Heat; When: The metal is cold.")
+    expected = {"title": "Heat", "principle": "Heat it well first.", "when_to_apply": "The metal is cold."}
+    assert teacher.read_skill(reply) == expected
+
+
+def searched(tasks):
+    """Things lie on the shelf. Every attempt starts at the rug, and goes to the bin once it has found its thing."""
+    evidence = Evidence()
+    for number in range(tasks):
+        won = attempt(f"thing{number}", f"go rug; go shelf {number}; grab it; go bin", True)
+        lost = attempt(f"thing{number}", "go rug; go box 1; go box 2; go bed", False)
+        evidence.add([won, lost], keep=8)
+    return evidence
+
+
+def test_the_best_tries_of_a_search_leave_out_what_only_follows_from_finding():
+    assert searches.best_tries(searched(2).cases) == ["go shelf", "go rug"]
+    assert searches.best_tries(searched(1).cases) == []
+
+
+def test_tries_are_compared_though_no_two_searches_began_alike():
+    evidence = Evidence()
+    for number, (first, second) in enumerate([("rug", "bed"), ("bed", "rug")]):
+        won = attempt(f"thing{number}", f"go {first}; go shelf", True)
+        evidence.add([won, attempt(f"thing{number}", f"go {second}; go box", False)], keep=8)
+    assert searches.best_tries(evidence.cases) == ["go shelf"]
+
+
+def test_after_many_searches_the_first_request_for_a_new_skill_holds_only_the_tries_that_paid():
+    (summed, cases), (full, _) = growth.new_skill_requests("tag", library(), searched(8), 2, 1, random.Random(0))
+    assert "these actions: go shelf; go rug." in summed and len(cases) == 8
+    assert "Task:" not in summed and "Sit down" not in summed and full.count("Task:") == 1
+    ((early, _),) = growth.new_skill_requests("tag", library(), searched(7), 1, 1, random.Random(0))
+    assert early.count("Task:") == 1
+
+
+@pytest.mark.parametrize("is_older_checkpoint", [False, True])
+def test_answers_of_one_turn_are_not_summed_up_as_a_search(is_older_checkpoint):
     evidence = Evidence()
     for number in range(8):
-        evidence.add([attempt(f"thing{number}", "go shelf", True), attempt(f"thing{number}", "go box", False)], keep=8)
-    summed, full = growth.new_skill_requests("tag", library(), evidence, 2, 1, random.Random(0))
-    assert "these actions: go shelf." in summed and "Task:" not in summed and full.count("Task:") == 1
+        evidence.add([attempt(f"thing{number}", "say yes", True), attempt(f"thing{number}", "say no", False)], keep=8)
+    if is_older_checkpoint:
+        for case in evidence.cases:
+            del case["attempts"]
+    ((request, _),) = growth.new_skill_requests("tag", library(), evidence, 1, 1, random.Random(0))
+    assert request.count("Task:") == 1
+
+
+def test_a_rule_for_all_searches_is_retrieved_by_their_goals_though_it_has_none_of_their_words():
+    skills = Library([Skill("s1", "Cats", "To find cats, call."), Skill("s2", "Dogs", "To find dogs, whistle.")])
+    rules = forge.Rules(promotion="contest", max_mutations=0, new_skills=1)
+    forge.cycle(skills, rules, 1, lambda *_: [Reply("Prefer a shelf.")], "tag", searched(8))
+    skills.skills[-1].state = "active"
+    assert skills.retrieve("find the thing3", 1) == [skills.skills[-1]]
 
 
 def test_a_rule_that_only_announces_its_steps_is_none():

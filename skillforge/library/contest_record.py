@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass
 class Contest:
     rival: str | None = None  # the skill whose place it plays for. None: it plays against its own absence
-    retrieved_as: str = ""  # the text that its parent was retrieved by, so that it is shown where it was tried
+    retrieved_as: str = ""  # its parent's text, or its tasks' words, so that it is shown where it was tried
     about: str = ""  # words. If there are any, it plays only tasks whose goal has one of them
     groups: int = 0
     evidence: float = 0.0  # the log-likelihood ratio of a gain to no gain

@@ -44,12 +44,14 @@ def entry_for(parent: Skill | None, goals: Sequence[str] = ()) -> dict[str, obje
 
     A narrow skill also fills spare places in prompts that it has nothing to do with. Those groups would drown its gain,
     so a child plays only tasks that have a word which its parent shares with these goals, if there is such a word.
+    A skill without a parent is retrieved by the goals' words, since advice for all tasks has few of those itself.
     """
-    contest = Contest()
+    goal_words = set(terms(" ".join(goals)))
+    contest = Contest(retrieved_as=" ".join(sorted(goal_words)))
     if parent:
         contest.rival = None if parent.state == "retired" else parent.id
         contest.retrieved_as = replace(parent, extra={}).search_text  # the child has the examples itself
-        contest.about = " ".join(sorted(set(terms(parent.search_text)) & set(terms(" ".join(goals)))))
+        contest.about = " ".join(sorted(set(terms(parent.search_text)) & goal_words))
     return {"state": "contender", "contest": contest}
 
 

@@ -14,7 +14,7 @@ from skillforge.text import shorten
 CASES_KEPT = 64
 
 # One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
-# its text as a `failure` and its last `action`; the `win` beside it, if there was one; and the group's `choices`.
+# its text as a `failure` and its last `action`; the `win` beside it, if any; and the group's `choices` and `attempts`.
 Case = dict[str, Any]
 
 
@@ -104,4 +104,5 @@ def _as_case(group: Sequence[Episode]) -> Case:
         "action": "".join(_actions(loss)[-1:]),
         "win": _course(win) if win.outcome > loss.outcome else "",
         "choices": _choices(group),
+        "attempts": [[_actions(episode), episode.outcome] for episode in group],
     }

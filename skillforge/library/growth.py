@@ -7,7 +7,8 @@ from typing import Any
 
 from skillforge.episodes import Episode
 from skillforge.library.evidence import CASES_KEPT, Case, Evidence, describe_episode
-from skillforge.library.requests import better_choices, cases_about, evidence_request, opening
+from skillforge.library.requests import cases_about, evidence_request
+from skillforge.library.searches import best_tries
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
 from skillforge.library.teacher import ASK, FORM
@@ -30,29 +31,32 @@ def uncovered(library: Library, cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if not is_covered(case)]
 
 
+def _search_request(environment: str, evidence: Evidence, tries: Sequence[str]) -> str:
+    """It shows no episode and no other rule: a small teacher would write about that one task, or copy that rule."""
+    opening = f"An agent plays {environment}. {evidence.instructions}".strip()
+    found = f"In many tasks, it won more often when it chose one of these actions: {'; '.join(tries)}."
+    ask = f"Write one rule for the agent, as one sentence that tells it to prefer all of those actions. {FORM}"
+    return "\n\n".join([opening, found, ask])
+
+
 def new_skill_requests(
     environment: str, library: Library, evidence: Evidence, count: int, most: int, rng: random.Random
-) -> list[str]:
+) -> list[tuple[str, list[Case]]]:
     """From the failures that no skill covers. Each request shows other ones, `most` at a time.
 
-    Once there are many, every other request shows only the choices that won over all of them: a small teacher that is
-    shown an episode writes a rule about that one task.
+    Once many searches have been seen, the first request holds the tries that paid instead. It comes with the cases that
+    it sums up, since its rule is meant for all tasks like those.
     """
     cases = uncovered(library, evidence.cases)
     if not cases:
         return []
-    choices = better_choices(cases)
-    has_many = sum(bool(case["win"]) for case in cases) >= _MANY_CASES
-    invented = sum(skill.generation == 1 and skill.parent is None for skill in library.skills)
-    requests = []
-    for number in range(invented, invented + count):
+    requests: list[tuple[str, list[Case]]] = []
+    tries = best_tries(evidence.cases)
+    if tries and sum(bool(case["win"]) for case in evidence.cases) >= _MANY_CASES:
+        requests.append((_search_request(environment, evidence, tries), evidence.cases))
+    while len(requests) < count:
         shuffled = rng.sample(cases, len(cases))
-        if choices and has_many and number % 2 == 0:
-            found = f"In many tasks, it won more often when it chose one of these actions: {'; '.join(choices)}."
-            ask = f"Write one rule for the agent, as one sentence that tells it to prefer all of those actions. {FORM}"
-            requests.append("\n\n".join([opening(environment, library, evidence, shuffled[:1], None), found, ask]))
-        else:
-            requests.append(evidence_request(environment, library, evidence, shuffled, None, most))
+        requests.append((evidence_request(environment, library, evidence, shuffled, None, most), []))
     return requests
 
 

@@ -87,6 +87,7 @@ def answer_in(reply: Reply) -> str:
 
 def _lines_of(text: str) -> list[str]:
     lines = as_labelled_lines(text) if "{" in text else None
+    text = re.sub(r"(?:(?<=\.)|;) +(?=(?:Title|When):)", "\n", text)  # a label may follow on the same line
     return text.splitlines() if lines is None else [line for line in lines if LABELLED.match(line)]
 
 

@@ -103,13 +103,15 @@ RECIPES: dict[str, Recipe] = {
         about="Our testbed for forging: ALFWorld in 12 turns, from a model that knows no places, on a CPU",
         model=SMALL_MODEL,
         shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48 --max-turns 12",
-        warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 2e-4
-            --max-turns 30""",
+        warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 3e-4
+            --max-turns 30 --frozen-share 0.5""",
         pre_retire="--episodes 48",
-        sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
-        grpo=f"""--steps 40 --tasks-per-step 8 --lr 3e-6 --kl 0 --valid-every 0 --fitness lift --promotion contest
-            --forge-every 5 --drop-odds 3 --new-skills 2 --max-mutations 0 --max-failures 1
-            --teacher {LARGER_MODEL} --teacher-tokens 64""",
+        sft="--epochs 1 --lr 5e-6 --episodes-per-step 8 --frozen-share 0.5",
+        # Small groups, since each task shows only where its own things lie. A third of the games are won at first, so
+        # retirement by success would take good skills too.
+        grpo=f"""--steps 16 --tasks-per-step 10 --group-size 4 --lr 3e-5 --kl 0 --frozen-share 0.67 --valid-every 0
+            --promotion contest --forge-every 4 --contests 1 --drop-odds 5 --new-skills 1 --max-mutations 0 --no-retire
+            --max-failures 1 --teacher {LARGER_MODEL} --teacher-tokens 80""",
     ),
     "webshop-cpu": SkillForge(
         about="SkillForge on WebShop, on a CPU",
