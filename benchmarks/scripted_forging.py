@@ -8,7 +8,8 @@ them. It works for any benchmark whose expert obeys the skills, such as the smit
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal
 
 import envs
@@ -20,9 +21,12 @@ from skillforge.agent.rollout import RunningEpisode
 from skillforge.benchmark import Benchmark
 from skillforge.command_line import launch
 from skillforge.library.evidence import Evidence
+from skillforge.library.store import Library
 from skillforge.library.table import describe_winners
 from skillforge.replies import Reply
 from skillforge.runs import Run
+
+TURN_LIMITS = (6, 9, 12, 20, 30, 50)
 
 
 @dataclass(kw_only=True)
@@ -59,6 +63,18 @@ class Obedient:
         return replies
 
 
+def success_by_limit(benchmark: Benchmark, library: Library, flags: ScriptedForging) -> str:
+    """The agent is never told its limit, so one play under the longest shows them all."""
+    valid = benchmark.tasks(benchmark.valid_split)
+    longest = replace(flags, max_turns=max(TURN_LIMITS))
+    episodes = play_each_once(benchmark, valid, library, Obedient(benchmark), longest, repeats=3)
+    rates = []
+    for limit in TURN_LIMITS:
+        rate = fmean(episode.success and len(episode.turns) <= limit for episode in episodes)
+        rates.append(f"{limit} turns {rate:.1%}")
+    return ", ".join(rates)
+
+
 def main(flags: ScriptedForging) -> None:
     run = Run(flags)
     benchmark = envs.from_flags(flags)
@@ -70,6 +86,7 @@ def main(flags: ScriptedForging) -> None:
     evidence = Evidence()
     run.start()
     before = play_each_once(benchmark, valid, library, player, flags, repeats=3)
+    print(f"before: {success_by_limit(benchmark, library, flags)}")
     for step in range(1, flags.steps + 1):
         episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
         train_grpo.credit(library, episodes, flags)
@@ -79,6 +96,7 @@ def main(flags: ScriptedForging) -> None:
             teacher = chat if step < flags.steps else None
             train_grpo.forge_library(run, flags, step, library, teacher, benchmark, evidence)
     after = play_each_once(benchmark, valid, library, player, flags, repeats=3)
+    print(f"after: {success_by_limit(benchmark, library, flags)}")
     print(*describe_winners(library), sep="\n")
     print(f"{benchmark.valid_split}: before {scores.success_rate(before):.1%}, after {scores.success_rate(after):.1%}")
     print(f"in points: {intervals.paired([before], [after])}")
