@@ -1,17 +1,18 @@
-"""What lift and the contest add to the time of a GRPO step. All three ways play the same tasks with the same weights.
+"""What lift and the contest add to the time of a GRPO step. All ways play the same tasks with the same weights.
 
     python -m benchmarks.trials --model runs/smithy/sft --steps 3 --tasks-per-step 8 --out runs/trials
 
 Under the contest every live skill has a contender, so every group plays one: that is its dearest case.
 """
 
-import time
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import envs
 import train_grpo
+from benchmarks.speed import timed
 from skillforge import inputs
 from skillforge.agent.local import ModelPlayer
 from skillforge.agent.playing import play_on_all_ranks
@@ -40,24 +41,27 @@ def main(flags: TrainGrpo) -> None:
     learner, sampler = policy.load_policy(replace(flags, lr=0.0), tokens)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     ways = {
-        "warming up": (replace(flags, steps=1), library),
         "plain": (flags, library),
         "contest": (replace(flags, promotion="contest", contests=len(library.live())), with_contenders(library)),
         "lift": (replace(flags, fitness="lift"), library),
+        "lift, one trial a group": (replace(flags, fitness="lift", lift_trials=1), library),
     }
-    seconds = {}
-    for name, (own, shown) in ways.items():
-        began = time.perf_counter()
-        for step in range(1, own.steps + 1):
-            episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, shown, step, own), player, own)
-            sampler.sleep()
-            groups = train_grpo.into_groups(episodes, own.group_size)
-            train_grpo.update(learner, train_grpo.training_rows(groups, own), own)
-            sampler.sync(learner.weights())
-        seconds[name] = (time.perf_counter() - began) / own.steps
-    print(f"A plain step: {seconds['plain']:.1f} s")
-    for name in ("contest", "lift"):
-        print(f"{name}: {seconds[name]:.1f} s, {seconds[name] / seconds['plain']:.2f} times as long (target: 1.3)")
+
+    def run_step(step: int, own: TrainGrpo, shown: Library) -> None:
+        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, shown, step, own), player, own)
+        sampler.sleep()
+        groups = train_grpo.into_groups(episodes, own.group_size)
+        train_grpo.update(learner, train_grpo.training_rows(groups, own), own)
+        sampler.sync(learner.weights())
+
+    run_step(1, flags, library)  # untimed: the first step also claims memory
+    totals = dict.fromkeys(ways, 0.0)
+    for step in range(1, flags.steps + 1):
+        for name, way in ways.items():  # in turns, so that a slow spell of the machine falls on all alike
+            seconds, _ = timed(partial(run_step, step, *way))
+            totals[name] += seconds
+    for name, seconds in totals.items():
+        print(f"{name}: {seconds / flags.steps:.1f} s a step, {seconds / totals['plain']:.2f} times a plain one")
 
 
 if __name__ == "__main__":

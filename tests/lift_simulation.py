@@ -84,10 +84,17 @@ def share(outcomes):
 
 
 def main(
-    seeds: int = 100, first_seed: int = 0, fitness: str = "lift", mutation: bool = False, suspect_harm: float = 1.5
+    seeds: int = 100,
+    first_seed: int = 0,
+    fitness: str = "lift",
+    mutation: bool = False,
+    suspect_harm: float = 1.5,
+    lift_trials: int | None = None,
+    withhold: int = 2,
 ):
     def worlds(kind, **changes):
         settings = {"fitness": fitness, "mutation": mutation, "suspect_harm": suspect_harm} | changes
+        settings |= {"lift_trials": lift_trials, "withhold": withhold}
         return [World(seed, kind).run(**settings) for seed in range(first_seed, first_seed + seeds)]
 
     def found(worlds, wanted):

@@ -9,6 +9,7 @@ from lift_simulation import World
 
 import forge
 import train_grpo
+from benchmarks.trials import with_contenders
 from skillforge import files, readers, show
 from skillforge.errors import UserError
 from skillforge.library import withholding
@@ -108,6 +109,26 @@ def test_each_skill_is_withheld_from_two_of_eight_on_its_own_and_a_suspect_from_
         job.withheld_ids or suspect in job.skills
         for job in train_grpo.draw_jobs(smithy.tasks("train"), library, 1, flags)
     )
+
+
+@pytest.mark.parametrize("trials", [1, 2, 9])
+@pytest.mark.parametrize("promotion", ["uses", "contest"])
+def test_a_group_holds_at_most_its_number_of_trials_and_suspects_come_first(trials, promotion):
+    smithy = Smithy()
+    library = Library.load(smithy.seed_skills)
+    suspect = library.skills[-1]
+    suspect.lift.harm = 2.0
+    if promotion == "contest":
+        library = with_contenders(library)
+    settings = {"top_k": 4, "lift_trials": trials, "promotion": promotion, "contests": 99}
+    flags = train_grpo.Forging(out=Path("unused"), fitness="lift", **settings)
+    jobs = train_grpo.draw_jobs(smithy.tasks("train"), library, 1, flags)
+    for start in range(0, len(jobs), 8):
+        members = jobs[start : start + 8]
+        tested = {skill_id for job in members for skill_id in job.withheld_ids}
+        assert len(tested) == min(trials, 4)
+        assert len({tuple(x.id for x in job.skills) for job in members}) <= 2**trials
+        assert suspect.id in tested or promotion == "contest"
 
 
 def test_a_withheld_skill_is_not_credited_and_errors_are_left_out():

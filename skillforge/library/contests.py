@@ -125,7 +125,7 @@ def plan_group(
     """
     half = (size + 1) // 2
     others = skills[:place] + skills[place + 1 :]
-    plans = withholding.plan_group(others, half, rng, lift) if lift else [[] for _ in range(half)]
+    plans = withholding.plan_group(others, half, rng, lift, other_trials=1) if lift else [[] for _ in range(half)]
     with_contender = [*skills[:place], contender, *skills[place + 1 :]]
     episodes = []
     for withheld in plans:

@@ -30,6 +30,8 @@ class LiftThresholds:
 class Withholding(LiftThresholds):
     withhold: AtLeastOne = 2
     """Under --fitness lift, the episodes of a group that go without each skill. At most half of them do."""
+    lift_trials: AtLeastOne | None = None
+    """The most skills that one group tests, a contender included. Default: all. With 1 a group has only two prompts."""
     suspect_harm: NotNegative = 1.5
     """Past this evidence of harm a skill is tried more often, and withheld from half of each group."""
     lift_decay: ZeroToOne = 0.97
@@ -41,10 +43,16 @@ def suspects(skills: Iterable[Skill], flags: Withholding) -> set[str]:
     return {skill.id for skill in skills if flags.suspect_harm < skill.lift.harm <= flags.retire_harm}
 
 
-def plan_group(skills: Sequence[Skill], group_size: int, rng: random.Random, flags: Withholding) -> list[list[str]]:
+def plan_group(
+    skills: Sequence[Skill], group_size: int, rng: random.Random, flags: Withholding, other_trials: int = 0
+) -> list[list[str]]:
     """For each episode of a group, the ids that it goes without."""
     half = group_size // 2
     suspected = suspects(skills, flags)
+    if flags.lift_trials:
+        shuffled = rng.sample(skills, len(skills))
+        suspects_first = sorted(shuffled, key=lambda skill: skill.id not in suspected)
+        skills = suspects_first[: flags.lift_trials - other_trials]
     counts = [half if skill.id in suspected else min(flags.withhold, half) for skill in skills]
     return withhold(skills, counts, group_size, rng)
 
