@@ -31,6 +31,14 @@ def gap(model, prompts, samples, temperature):
     return torch.cat(gaps).abs().max()
 
 
+def test_rows_with_the_same_tokens_share_their_logits(tiny):
+    sampler, rows = sampler_of(tiny), []
+    sampler.model.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
+    prompts = [[9, 8, 7], [5, 6]] * 8
+    samples = sampler.sample(prompts, range(16), 1, 1.0, stop=[])
+    assert rows == [2] and gap(tiny, prompts, samples, 1.0) < 1e-4 and len({x.ids[0] for x in samples}) > 8
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8}), ("gpt2", {})],

@@ -110,17 +110,18 @@ class TransformersSampler:
 
     def advance_packed(self, paths: list[list[int]], tokens: list[list[int]]) -> Tensor:
         """Extend each path through the tree. Returns the next token's logits, [rows, vocabulary]."""
-        hidden = []
+        logits = []
         pack = Pack(self.tree)
         last_places = []
         for row, path in enumerate(paths):
             last_places.append(pack.add(path, tokens[row]))
             if len(pack.ids) >= PREFILL_TOKENS or row == len(paths) - 1:
-                hidden.append(pack.run(self.model)[last_places])  # [the pack's rows, hidden]
+                places, of_row = torch.tensor(last_places).unique(return_inverse=True)  # a group often shares one
+                logits.append(self.model.lm_head(pack.run(self.model)[places])[of_row])
                 self.tokens_computed += len(pack.ids)
                 pack = Pack(self.tree)
                 last_places = []
-        return self.model.lm_head(torch.cat(hidden))
+        return torch.cat(logits)
 
     def advance_plain(self, caches: list[list[Any]], tokens: list[list[int]]) -> Tensor:
         self.tokens_computed += sum(map(len, tokens))
