@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skillforge.errors import UserError
 from skillforge.hints import as_typed
-from skillforge.recipes import catalogue, runner
+from skillforge.recipes import catalogue, one_process, processes, runner
 from skillforge.recipes.request import read_request
 
 FLAG_CLASSES = {
@@ -31,12 +31,16 @@ def flag_class_of(script: str) -> type:
     return pkgutil.resolve_name(FLAG_CLASSES[script])
 
 
-def main(words: list[str]) -> None:
+def main(words: list[str], may_share_a_process: bool = False) -> None:
     if "--help" in words or "-h" in words:
         print(as_typed(catalogue.usage()))
         sys.exit(0)
     try:
-        runner.carry_out(read_request(words), Path(__file__).parent, flag_class_of)
+        request = read_request(words)
+        if may_share_a_process and runner.can_share_a_process(request):
+            processes.run(["-X", one_process.OPTION, __file__, *words])  # this process stays, to pass signals on
+        else:
+            runner.carry_out(request, Path(__file__).parent, flag_class_of)
     except UserError as error:
         sys.exit(f"error: {as_typed(str(error))}")
     except KeyboardInterrupt:
@@ -44,4 +48,4 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:], may_share_a_process=not one_process.is_on())

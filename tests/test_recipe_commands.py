@@ -16,7 +16,7 @@ from helpers import ROOT
 import evaluate
 import run
 from skillforge import Library, files, hints, saved
-from skillforge.recipes import forecast, processes, runner
+from skillforge.recipes import forecast, one_process, processes, runner
 from skillforge.recipes.catalogue import LARGER_MODEL, MIDDLE_MODEL, RECIPES, SMALL_MODEL
 from skillforge.recipes.plans import make_plan
 from skillforge.recipes.request import read_request
@@ -265,6 +265,44 @@ pathlib.Path({str(tmp_path)!r}, "saved").touch()
     with pytest.raises(SystemExit, match=r"^143$"):
         processes.run(["-c", program])
     assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "gpus", "shared"),
+    [
+        ("", 0, True),
+        ("selfplay --dry-run", 0, True),
+        ("", 1, False),
+        ("--gpus 2 --device cpu", 0, False),
+        ("--sampler vllm", 0, False),
+        ("--env mine.py", 0, False),
+        ("--ablate", 0, False),
+        ("--check", 0, False),
+        ("setup", 0, False),
+    ],
+)
+def test_stages_share_a_process_only_where_none_holds_more_than_memory(monkeypatch, line, gpus, shared):
+    monkeypatch.setattr(processes, "count_gpus", lambda: gpus)
+    assert runner.can_share_a_process(read_request(line.split())) == shared
+
+
+def test_in_one_process_a_stage_imports_our_code_anew_and_leaves_the_runners_alone(tmp_path, capsys):
+    script = tmp_path / "stage.py"
+    script.write_text("""
+import sys
+from skillforge import saved
+print(saved.NOTE)
+saved.NOTE = "spoilt"
+sys.exit(sys.argv[1] or None)
+""")
+    arguments, finders = sys.argv, list(sys.meta_path)
+    assert one_process.execute([str(script), ""], quiet=True).returncode == 0
+    refused = one_process.execute([str(script), "error: no"], keep_errors=True)
+    assert (refused.returncode, refused.stderr) == (1, "error: no")
+    with pytest.raises(SystemExit, match="error: no"):
+        one_process.execute([str(script), "error: no"])
+    assert capsys.readouterr().out.split() == [saved.NOTE] * 2 != ["spoilt"] * 2
+    assert sys.modules["skillforge.saved"] is saved and sys.argv is arguments and sys.meta_path == finders
 
 
 def test_a_command_on_a_cpu_keeps_freed_memory(monkeypatch):

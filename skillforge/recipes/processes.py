@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+from skillforge.recipes import one_process
+
 STOPPED = 128 + signal.SIGTERM
 
 # glibc hands large blocks back to the system at once, and on a CPU a step then spends much of its time on page faults.
@@ -31,6 +33,8 @@ def run(arguments: list[str], quiet: bool = False) -> None:
 
 def execute(arguments: list[str], quiet: bool = False, keep_errors: bool = False) -> subprocess.CompletedProcess[str]:
     """SIGTERM and Ctrl-C are passed on as SIGTERM. The command is given time to save, and then the recipe ends."""
+    if one_process.is_on():
+        return one_process.execute(arguments, quiet, keep_errors)
     child: subprocess.Popen[str] | None = None
     stopped = False
 

@@ -75,6 +75,14 @@ def carry_out(request: Request, scripts: Path, flag_class_of: Callable[[str], ty
         print(plan.last_line)
 
 
+def can_share_a_process(request: Request) -> bool:
+    """Only the end of a process surely frees a card, a vLLM engine, or what a user's own environment holds."""
+    flags = [*shared_flags(request.recipe), *request.flags]
+    has_own_environment = (value_of(flags, "env") or "").endswith(".py")
+    on_one_cpu = request.gpus <= 1 and processes.count_gpus() == 0 and value_of(flags, "sampler") != "vllm"
+    return on_one_cpu and request.action in ("run", "dry-run") and not (request.ablate or has_own_environment)
+
+
 def _check_out(request: Request) -> None:
     out = Path(request.out)
     if out.is_file():
