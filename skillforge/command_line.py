@@ -77,7 +77,8 @@ def _parse(kind: Any, args: Sequence[str], about: str | None, program: str | Non
     check_ranges(flags)
     if isinstance(flags, Common):  # only now is the model known, and with it the defaults that it brings
         defaults = replace(flags, **remembered_form(flags))
-        flags = tyro.cli(kind, args=args, default=defaults, prog=program)
+        if defaults != flags:
+            flags = tyro.cli(kind, args=args, default=defaults, prog=program)
     return flags
 
 

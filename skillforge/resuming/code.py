@@ -38,15 +38,19 @@ def _imports(source: bytes) -> set[str]:
 def _with_imports(first: Iterable[Path], folder: Path) -> set[Path]:
     """These files, and those in `folder` that they import at any depth, inside functions too."""
     found = set()
+    tried = set()
     waiting = list(first)
     while waiting:
-        path = waiting.pop().resolve()
-        if path in found or not path.is_file():
+        path = waiting.pop()
+        if not path.is_file() or path.resolve() in found:
             continue
+        path = path.resolve()
         found.add(path)
         for name in _imports(path.read_bytes()):
             start = path.parent if name.startswith(".") else folder
-            waiting += [start / f"{name}.py", start / name / "__init__.py"]
+            if (start, name) not in tried:  # most names come up in many files
+                tried.add((start, name))
+                waiting += [start / f"{name}.py", start / name / "__init__.py"]
     return found
 
 
