@@ -1,5 +1,6 @@
 """Tiny real models with random weights, and a scripted OpenAI-compatible server. Nothing here needs the network."""
 
+import gc
 import json
 import os
 import threading
@@ -13,6 +14,10 @@ import pytest
 from helpers import SMALL, make_model
 
 import train_sft
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")
@@ -61,10 +66,14 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # at the default of 5, concurrent calls wait a second to be tried again
+
+
 @pytest.fixture
 def api():
     """Set `answer` to a function from messages to a text, a message, an HTTP status, or (status, body, headers)."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = Server(("127.0.0.1", 0), Handler)
     server.requests, server.models, server.url = [], ["only"], f"http://127.0.0.1:{server.server_port}/v1"
     server.keys = []
     server.answer = lambda messages: f"Rule: Try the bath of number {sum(map(ord, messages[0]['content']))}."

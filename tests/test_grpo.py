@@ -1,14 +1,15 @@
 import math
+import os
 import signal
-import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import forked
 import pytest
 import torch
-from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
+from helpers import SMALL, as_args, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
@@ -170,11 +171,12 @@ def test_resume_refuses_other_settings_and_extends_a_finished_run(warm, tmp_path
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_at_the_next_step(warm, tmp_path, number):
     args = as_args(model=warm, out=tmp_path, steps=10**6, save_every=10**6, tasks_per_step=1, library="fixed", **SMALL)
-    with subprocess.Popen(command("train_grpo.py", *args), stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (tmp_path / "metrics.jsonl").exists():
-            time.sleep(0.05)
-        process.send_signal(number)
-        assert process.wait(120) == 128 + number
+    process = forked.start("train_grpo.py", *args)
+    while process.is_alive() and not (tmp_path / "metrics.jsonl").exists():
+        time.sleep(0.05)
+    os.kill(process.pid, number)
+    process.join(120)
+    assert process.exitcode == 128 + number
     assert saved.note_in(saved.checkpoints(tmp_path)[0])["step"] == len(rows_of(tmp_path / "metrics.jsonl"))
 
 

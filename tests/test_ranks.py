@@ -1,8 +1,9 @@
-"""Two real ranks under torchrun, with FSDP2 on the CPU; and real vLLM, where SKILLFORGE_TEST_VLLM names its Python."""
+"""Two real ranks, with FSDP2 on the CPU; and real vLLM, where SKILLFORGE_TEST_VLLM names its Python."""
 
 import os
 import shutil
 
+import forked
 import on_ranks
 import pytest
 import torch
@@ -18,7 +19,7 @@ VLLM_ENV = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND
 
 
 def test_two_ranks_with_uneven_rows_get_the_gradients_of_one(tiny, tmp_path):
-    run("tests/on_ranks.py", "save_gradients", tiny, tmp_path / "two.pt", ranks=2)
+    forked.on_two_ranks("tests/on_ranks.py", "save_gradients", tiny, tmp_path / "two.pt")
     two, one = torch.load(tmp_path / "two.pt"), on_ranks.gradients(tiny)
     for name in on_ranks.CASES:
         expected = one[name if name in ("lora", "4-bit") else "full"]
@@ -37,11 +38,11 @@ def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
 
 
 def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):
-    run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
+    forked.on_two_ranks("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url)
     first, second = readers.read_json(tmp_path / "libraries.json")["whole"]
     assert first == second and len(first) == len({skill[0] for skill in first}) > 18
     shutil.copytree(tmp_path / "broken", tmp_path / "alone")
-    run("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url, ranks=2)
+    forked.on_two_ranks("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url)
     on_ranks.resume_broken(warm, tmp_path / "alone", api.url)
     whole, halfway = weights_of(tmp_path / "whole/final"), weights_of(tmp_path / "whole/checkpoints/step-000002")
     moved = sum((whole[name] - halfway[name]).abs().sum() for name in whole)
