@@ -130,10 +130,11 @@ def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
 
 def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
     library.credit(episodes, flags.average_decay)
+    groups = into_groups(episodes, flags.group_size)
     if flags.fitness == "lift":
-        withholding.measure(library.live(), into_groups(episodes, flags.group_size), flags.lift_decay)
+        withholding.measure(library.live(), groups, flags.lift_decay, in_halves=flags.split_share > 0)
     if flags.promotion == "contest":
-        contests.measure(library, into_groups(episodes, flags.group_size), flags)
+        contests.measure(library, groups, flags)
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -192,6 +193,8 @@ def rewards_of(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[float
 
 
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
+    if flags.fitness == "lift" and flags.split_share:
+        groups = trials.by_prompt(groups)
     return weighted_rows(groups, rewards_of(groups, flags), flags, flags.gamma if flags.turn_advantage else None)
 
 

@@ -53,6 +53,9 @@ class Speed:
     """The ALFWorld games."""
     parts: tuple[Part, ...] = ("trl", "update", "bare", "sampler", "scale")
     device: Literal["cpu", "cuda"] = "cpu"
+    precision: Literal["auto", "fp32"] = "auto"
+    continuous: bool = True
+    """Also try TRL with continuous batching, which on a CPU has always been its slower setting."""
     groups: int = 1
     """Of 8 episodes, for the update."""
     turns: int = 8
@@ -60,7 +63,7 @@ class Speed:
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
         settings: Any = locating.form_of(self.model, "alfworld") | {"device": self.device, "micro_batch_tokens": 1100}
-        settings |= changes
+        settings |= {"precision": self.precision} | changes
         if self.device == "cuda":  # as TRL is set there
             settings |= {"micro_batch_tokens": 16384, "recompute": "off"}
         return train_grpo.TrainGrpo(model=self.model, env="alfworld", data=self.data, out=Path("unused"), **settings)
@@ -116,7 +119,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
         use_cpu=speed.device == "cpu",
-        bf16=loading.pick_dtype("auto", torch.device(speed.device)) == torch.bfloat16,
+        bf16=loading.pick_dtype(speed.precision, torch.device(speed.device)) == torch.bfloat16,
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows,
@@ -146,6 +149,8 @@ def against_trl(speed: Speed) -> None:
     theirs = []
     print(f"GRPO step: ours {seconds:.2f} s, {memory:.1f} GB")
     for rows, continuous in TRL_SETTINGS[speed.device]:
+        if continuous and not speed.continuous:
+            continue
         name = f"  TRL, {rows} rows a micro-batch{', continuous batching' * continuous}"
         try:
             theirs.append(apart(trl_step, speed, rows, continuous))

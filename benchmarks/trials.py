@@ -2,9 +2,10 @@
 
     python -m benchmarks.trials --model runs/smithy/sft --steps 3 --tasks-per-step 8 --out runs/trials
 
-Under the contest every live skill has a contender, so every group plays one: that is its dearest case.
+Every live skill has a contender. As many play as --contests allows, or all of them: then every group holds a contest.
 """
 
+import random
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -26,7 +27,7 @@ from train_grpo import TrainGrpo
 
 def with_contenders(library: Library) -> Library:
     library = deepcopy(library)
-    for parent in library.live():
+    for parent in random.Random(0).sample(library.live(), len(library.live())):  # the first ones play first
         entry: dict[str, Any] = contests.entry_for(parent)
         reworded = f"Remember: {parent.principle}"
         library.add(0, "mutation", title=parent.title, principle=reworded, parent=parent.id, **entry)
@@ -42,9 +43,11 @@ def main(flags: TrainGrpo) -> None:
     player = ModelPlayer(sampler, tokens, flags.temperature)
     ways = {
         "plain": (flags, library),
-        "contest": (replace(flags, promotion="contest", contests=len(library.live())), with_contenders(library)),
+        "contest": (replace(flags, promotion="contest"), with_contenders(library)),
+        "contest, all at once": (replace(flags, promotion="contest", contests=999), with_contenders(library)),
         "lift": (replace(flags, fitness="lift"), library),
-        "lift, one trial a group": (replace(flags, fitness="lift", lift_trials=1), library),
+        "lift, half of the groups split": (replace(flags, fitness="lift", split_share=0.5), library),
+        "lift, a quarter split": (replace(flags, fitness="lift", split_share=0.25), library),
     }
 
     def run_step(step: int, own: TrainGrpo, shown: Library) -> None:

@@ -91,10 +91,11 @@ def main(
     suspect_harm: float = 1.5,
     lift_trials: int | None = None,
     withhold: int = 2,
+    split_share: float = 0.0,
 ):
     def worlds(kind, **changes):
         settings = {"fitness": fitness, "mutation": mutation, "suspect_harm": suspect_harm} | changes
-        settings |= {"lift_trials": lift_trials, "withhold": withhold}
+        settings |= {"lift_trials": lift_trials, "withhold": withhold, "split_share": split_share}
         return [World(seed, kind).run(**settings) for seed in range(first_seed, first_seed + seeds)]
 
     def found(worlds, wanted):

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from helpers import episode
+from helpers import episode, grpo_flags
 from lift_simulation import World
 
 import forge
@@ -129,6 +129,49 @@ def test_a_group_holds_at_most_its_number_of_trials_and_suspects_come_first(tria
         assert len(tested) == min(trials, 4)
         assert len({tuple(x.id for x in job.skills) for job in members}) <= 2**trials
         assert suspect.id in tested or promotion == "contest"
+
+
+@pytest.mark.parametrize("promotion", ["uses", "contest"])
+def test_a_split_group_tests_every_skill_with_two_prompts_and_a_contest_is_not_split_again(promotion):
+    smithy = Smithy()
+    library = Library.load(smithy.seed_skills)
+    if promotion == "contest":
+        library = with_contenders(library)
+    settings = {"top_k": 4, "split_share": 0.3, "promotion": promotion, "contests": 99, "tasks_per_step": 200}
+    flags = train_grpo.Forging(out=Path("unused"), fitness="lift", **settings)
+    jobs = train_grpo.draw_jobs(smithy.tasks("train"), library, 1, flags)
+    trials = Counter()
+    for start in range(0, len(jobs), 8):
+        members = jobs[start : start + 8]
+        counts = Counter(skill_id for job in members for skill_id in job.withheld_ids)
+        assert set(counts.values()) <= {4} and len({tuple(x.id for x in job.skills) for job in members}) <= 2
+        trials[len(counts)] += 1
+    assert trials == {1: 200} if promotion == "contest" else set(trials) == {0, 4} and 45 <= trials[4] <= 75
+
+
+@pytest.mark.parametrize(("share", "learning"), [(0.0, 12), (0.5, 2)])
+def test_a_half_is_compared_only_with_itself(share, learning):
+    groups = [group([True] * 4, [False] * 4), group([False] * 2, [True, False])]
+    rows = train_grpo.training_rows(groups, grpo_flags("unused", fitness="lift", split_share=share))
+    assert sum(any(row.advantages) for row in rows) == learning
+    assert sum(sum(row.weights) for row in rows) == pytest.approx(1)
+
+
+def test_in_halves_a_useless_skill_is_not_blamed_for_a_strong_neighbour():
+    """Each episode is won just when it shows the strong skill, so the halves differ as much as they can."""
+    flags = train_grpo.Forging(out=Path("unused"), fitness="lift", split_share=1.0)
+    rng, blamed = random.Random(0), []
+    for _ in range(100):
+        library = Library([Skill(name, "Title", "Rule") for name in ("strong", "useless")])
+        for _ in range(12):
+            played = []
+            for withheld in withholding.plan_group(library.skills, 8, rng, flags):
+                played.append(episode("strong" not in withheld, {"strong", "useless"} - set(withheld)))
+                played[-1].withheld_ids = withheld
+            train_grpo.credit(library, played, flags)
+        assert library.skills[0].lift.verdict() == "helps"
+        blamed.append(library.skills[1].lift.verdict() == "harms")
+    assert fmean(blamed) <= 0.02
 
 
 def test_a_withheld_skill_is_not_credited_and_errors_are_left_out():

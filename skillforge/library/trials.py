@@ -1,10 +1,11 @@
 """Which episodes of a group see which skills, when groups double as the randomised trials of lift and of contests."""
 
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from skillforge.episodes import Task
+from skillforge.episodes import Episode, Task
 from skillforge.library import contests, withholding
 from skillforge.library.skill import Skill
 from skillforge.library.store import Library
@@ -29,3 +30,12 @@ def plan(
         plans = withholding.plan_group(skills, flags.group_size, rng, lift) if lift else [[]] * flags.group_size
         groups.append([([skill for skill in skills if skill.id not in withheld], withheld) for withheld in plans])
     return groups
+
+
+def by_prompt(groups: list[list[Episode]]) -> list[list[Episode]]:
+    """Each half as a group of its own: that it won more with other skills says nothing of its actions."""
+    parts = defaultdict(list)
+    for number, group in enumerate(groups):
+        for episode in group:
+            parts[number, *episode.withheld_ids].append(episode)
+    return list(parts.values())

@@ -30,6 +30,8 @@ class LiftThresholds:
 class Withholding(LiftThresholds):
     withhold: AtLeastOne = 2
     """Under --fitness lift, the episodes of a group that go without each skill. At most half of them do."""
+    split_share: ZeroToOne = 0.0
+    """Above 0, lift is measured faster: this share of the groups deal their skills to two halves. No others test."""
     lift_trials: AtLeastOne | None = None
     """The most skills that one group tests, a contender included. Default: all. With 1 a group has only two prompts."""
     suspect_harm: NotNegative = 1.5
@@ -47,6 +49,9 @@ def plan_group(
     skills: Sequence[Skill], group_size: int, rng: random.Random, flags: Withholding, other_trials: int = 0
 ) -> list[list[str]]:
     """For each episode of a group, the ids that it goes without."""
+    if flags.split_share:
+        is_split = not other_trials and rng.random() < flags.split_share
+        return split(skills if is_split else [], group_size, rng)
     half = group_size // 2
     suspected = suspects(skills, flags)
     if flags.lift_trials:
@@ -66,6 +71,14 @@ def withhold(skills: Sequence[Skill], counts: Sequence[int], group_size: int, rn
     return withheld
 
 
+def split(skills: Sequence[Skill], group_size: int, rng: random.Random) -> list[list[str]]:
+    """A coin for each skill says which half goes without it. So two prompts test them all."""
+    halves: list[list[str]] = [[], []]
+    for skill in skills:
+        rng.choice(halves).append(skill.id)
+    return [halves[member % 2].copy() for member in range(group_size)]
+
+
 def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
     """What one group says of a skill that only some of its episodes were shown."""
     success = fmean(episode.outcome for episode in group)
@@ -76,8 +89,14 @@ def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
     return Lift(sum(with_skill) - len(with_skill) * success, weight, weight * variance)
 
 
-def measure(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]], decay: float) -> None:
-    """Add one step's groups to the lift of each of `skills`."""
+def measure(
+    skills: Iterable[Skill], groups: Iterable[Sequence[Episode]], decay: float, in_halves: bool = False
+) -> None:
+    """Add one step's groups to the lift of each of `skills`.
+
+    Halves also differ by their other skills. For a useless skill the coin sets only the sign of its extra wins, so
+    their square is their variance.
+    """
     samples = defaultdict(list)
     for group in groups:
         withheld = {skill_id for episode in group for skill_id in episode.withheld_ids}
@@ -86,5 +105,5 @@ def measure(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]], decay:
     for skill in skills:
         extra_wins = sum(sample.extra_wins for sample in samples[skill.id])
         weight = sum(sample.weight for sample in samples[skill.id])
-        variance = sum(sample.variance for sample in samples[skill.id])
+        variance = sum(sample.extra_wins**2 if in_halves else sample.variance for sample in samples[skill.id])
         skill.lift.add(extra_wins, weight, variance, decay)
