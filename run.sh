@@ -47,7 +47,7 @@ if [ "$1" = test ]; then
   "$bin/ruff" format --check .
   "$bin/lint-imports"
   "$bin/mypy"
-  exec "$python" -m pytest --numprocesses 2 "${@:2}"
+  exec "$python" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "${@:2}"
 fi
 
 # The catalogue needs only the standard library, so help comes before the set-up.

@@ -1,8 +1,6 @@
-"""Programs that the tests start under torchrun, or in the environment that has vLLM."""
+"""Programs that the tests start on two ranks, or in the environment that has vLLM."""
 
-import atexit
 import sys
-import weakref
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -83,17 +81,6 @@ def train_whole_and_broken(model, out, teacher):
 def resume_broken(model, out, teacher):
     settings = FORGING | {"teacher": teacher}
     train_grpo.main(grpo_flags(model, out, steps=4, resume=True, **settings))
-
-
-def exit_while_gloo_holds_a_tensor(folder):
-    """Gloo's thread lets go of the tensor only after the script's last line."""
-    freed = []
-    atexit.register(lambda: Path(folder, str(ranks.rank())).write_text(str(freed)))  # the first in is the last to run
-    ranks.gather(None)
-    sys.setswitchinterval(1)
-    tensor = torch.ones(1)
-    weakref.finalize(tensor, freed.append, "freed").atexit = False
-    torch.distributed.all_reduce(tensor, async_op=True)
 
 
 def stale_vllm(model, out):
