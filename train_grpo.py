@@ -193,7 +193,8 @@ def rewards_of(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[float
 
 
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
-    if flags.fitness == "lift" and flags.split_share:
+    has_halves = flags.split_share > 0 if flags.fitness == "lift" else flags.promotion == "contest"
+    if has_halves and flags.group_size >= 8:  # smaller halves would too often be flat
         groups = trials.by_prompt(groups)
     return weighted_rows(groups, rewards_of(groups, flags), flags, flags.gamma if flags.turn_advantage else None)
 

@@ -47,7 +47,7 @@ def main(flags: TrainGrpo) -> None:
         "contest, all at once": (replace(flags, promotion="contest", contests=999), with_contenders(library)),
         "lift": (replace(flags, fitness="lift"), library),
         "lift, half of the groups split": (replace(flags, fitness="lift", split_share=0.5), library),
-        "lift, a quarter split": (replace(flags, fitness="lift", split_share=0.25), library),
+        "lift, three quarters split": (replace(flags, fitness="lift", split_share=0.75), library),
     }
 
     def run_step(step: int, own: TrainGrpo, shown: Library) -> None:

@@ -149,10 +149,19 @@ def test_a_split_group_tests_every_skill_with_two_prompts_and_a_contest_is_not_s
     assert trials == {1: 200} if promotion == "contest" else set(trials) == {0, 4} and 45 <= trials[4] <= 75
 
 
-@pytest.mark.parametrize(("share", "learning"), [(0.0, 12), (0.5, 2)])
-def test_a_half_is_compared_only_with_itself(share, learning):
+@pytest.mark.parametrize(
+    ("settings", "learning"),
+    [
+        ({"fitness": "lift"}, 12),
+        ({"fitness": "lift", "promotion": "contest"}, 12),
+        ({"fitness": "lift", "split_share": 0.5}, 2),
+        ({"promotion": "contest"}, 2),
+        ({"promotion": "contest", "group_size": 7}, 12),
+    ],
+)
+def test_a_half_of_four_or_more_is_compared_only_with_itself(settings, learning):
     groups = [group([True] * 4, [False] * 4), group([False] * 2, [True, False])]
-    rows = train_grpo.training_rows(groups, grpo_flags("unused", fitness="lift", split_share=share))
+    rows = train_grpo.training_rows(groups, grpo_flags("unused", **settings))
     assert sum(any(row.advantages) for row in rows) == learning
     assert sum(sum(row.weights) for row in rows) == pytest.approx(1)
 
