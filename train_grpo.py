@@ -99,6 +99,8 @@ class TrainGrpo(Grpo, Forging):
     """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
     gamma: ZeroToOne = 0.95
     """Under --turn-advantage, the discount of the reward for each turn before the last."""
+    pool_contests: bool = False
+    """Take advantages over both halves of a contest, also in groups of 8 or more. More rows are then trained on."""
     valid_every: AtLeastZero = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: AtLeastOne | None = None
@@ -193,7 +195,8 @@ def rewards_of(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[float
 
 
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
-    has_halves = flags.split_share > 0 if flags.fitness == "lift" else flags.promotion == "contest"
+    contests_apart = flags.promotion == "contest" and not flags.pool_contests
+    has_halves = flags.split_share > 0 if flags.fitness == "lift" else contests_apart
     if has_halves and flags.group_size >= 8:  # smaller halves would too often be flat
         groups = trials.by_prompt(groups)
     return weighted_rows(groups, rewards_of(groups, flags), flags, flags.gamma if flags.turn_advantage else None)

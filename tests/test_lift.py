@@ -156,6 +156,7 @@ def test_a_split_group_tests_every_skill_with_two_prompts_and_a_contest_is_not_s
         ({"fitness": "lift", "promotion": "contest"}, 12),
         ({"fitness": "lift", "split_share": 0.5}, 2),
         ({"promotion": "contest"}, 2),
+        ({"promotion": "contest", "pool_contests": True}, 12),
         ({"promotion": "contest", "group_size": 7}, 12),
     ],
 )

@@ -83,13 +83,13 @@ RECIPES: dict[str, Recipe] = {
         # A call of the teacher costs as much as a step, so true skills become stable early, which spares them a child.
         # An order takes three turns. In training, the few episodes that need more would take many passes of their own.
         grpo=f"""--steps 32 --tasks-per-step 8 --group-size 16 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
-            --valid-every 16 --save-every 16 --promotion contest --forge-every 2 --contests 8 --drop-odds 5
-            --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55 --split-share 0.75
+            --valid-every 16 --save-every 16 --promotion contest --pool-contests --forge-every 2 --contests 8
+            --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55 --split-share 0.75
             --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1 --max-turns 5",
         evaluate_start="--limit 48",
-        minutes={"warm-up": 4.3, "pre-retire": 1.4, "sft": 1, "grpo": 8}
-        | {"test-warm-up": 0.4, "test-sft": 0.4, "test-grpo": 1.6},
+        minutes={"warm-up": 3.4, "pre-retire": 1, "sft": 0.9, "grpo": 6.6}
+        | {"test-warm-up": 0.4, "test-sft": 0.4, "test-grpo": 1.4},
     ),
     "alfworld-cpu": SkillForge(
         about="SkillForge on ALFWorld, on a CPU",
