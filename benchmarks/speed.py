@@ -54,8 +54,8 @@ class Speed:
     parts: tuple[Part, ...] = ("trl", "update", "bare", "sampler", "scale")
     device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["auto", "fp32"] = "auto"
-    continuous: bool = True
-    """Also try TRL with continuous batching, which on a CPU has always been its slower setting."""
+    skip_continuous: bool = False
+    """Do not try TRL with continuous batching, which on a CPU has been its slower setting."""
     groups: int = 1
     """Of 8 episodes, for the update."""
     turns: int = 8
@@ -149,7 +149,7 @@ def against_trl(speed: Speed) -> None:
     theirs = []
     print(f"GRPO step: ours {seconds:.2f} s, {memory:.1f} GB")
     for rows, continuous in TRL_SETTINGS[speed.device]:
-        if continuous and not speed.continuous:
+        if continuous and speed.skip_continuous:
             continue
         name = f"  TRL, {rows} rows a micro-batch{', continuous batching' * continuous}"
         try:
