@@ -15,28 +15,29 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["peft", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"])
 
 
-def _as_program(arguments, environment, log):
+def _as_program(arguments, environment, logs):
     os.environ.update(environment)
-    with open(log, "a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor, log in enumerate(logs, 1):  # stdout, then stderr
+        with open(log, "a") as file:
+            os.dup2(file.fileno(), descriptor)
     sys.argv = arguments
     runpy.run_path(arguments[0], run_name="__main__")
 
 
-def start(script, *args, log=os.devnull, **variables):
+def start(script, *args, logs=(os.devnull, os.devnull), **variables):
     arguments = [str(ROOT / script), *map(str, args)]
-    process = _CONTEXT.Process(target=_as_program, args=(arguments, os.environ | variables, log), daemon=True)
+    process = _CONTEXT.Process(target=_as_program, args=(arguments, os.environ | variables, logs), daemon=True)
     process.start()
     return process
 
 
 def on_two_ranks(script, *args):
-    """With the variables and the store that torchrun would give them. Returns all that they printed."""
+    """With the variables and the store that torchrun would give them. Returns their stdout."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    with tempfile.NamedTemporaryFile("r") as log:
-        ranks = [start(script, *args, log=log.name, RANK=n, LOCAL_RANK=n, WORLD_SIZE="2", **shared) for n in "01"]
+    with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+        logs = output.name, errors.name
+        ranks = [start(script, *args, logs=logs, RANK=n, LOCAL_RANK=n, WORLD_SIZE="2", **shared) for n in "01"]
         try:
             running = {rank.sentinel: rank for rank in ranks}
             while running:
@@ -44,8 +45,8 @@ def on_two_ranks(script, *args):
                 assert ended, "the ranks hang"
                 rank = running.pop(ended[0])
                 rank.join()
-                assert rank.exitcode == 0, log.read()[-5000:]
+                assert rank.exitcode == 0, output.read()[-2000:] + errors.read()[-5000:]
         finally:
             for rank in ranks:
                 rank.kill()
-        return log.read()
+        return output.read()
