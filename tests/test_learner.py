@@ -9,6 +9,7 @@ from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_ro
 from skillforge.episodes import Row
 from skillforge.errors import UserError
 from skillforge.model import loading
+from skillforge.model.attention import Span, into_blocks
 from skillforge.model.batching import split_rows
 from skillforge.model.packing import Pack
 from skillforge.model.trainable import uses_lora
@@ -62,6 +63,13 @@ def test_packing_walks_a_shared_prefix_once(tiny, monkeypatch):
     monkeypatch.setattr(Pack, "add", lambda pack, path, tokens: walked.extend(tokens) or add(pack, path, tokens))
     make_learner(tiny).logprobs([Row([*range(2, 102), own, 5], [101]) for own in range(8)], grad=False)
     assert len(walked) == 100 + 8
+
+
+def test_replies_share_a_call_of_attention_but_not_with_the_next_prompt():
+    prompt = list(range(400))
+    replies = [Span(15, prompt + list(range(start, start + 15))) for start in (400, 415)]
+    other_prompt = Span(160, list(range(1000, 1160)))
+    assert into_blocks([*replies, other_prompt], 4000) == [replies, [other_prompt]]
 
 
 def test_gradients_do_not_depend_on_the_micro_batch(tiny):

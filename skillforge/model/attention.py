@@ -22,19 +22,21 @@ class Span(NamedTuple):
 
 
 def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
-    """Neighbouring spans share a call of attention, for as long as that lowers the cost of a query."""
+    """Neighbouring spans share a call of attention, while that lowers both the whole cost and the cost of a query."""
     blocks: list[list[Span]] = []
     queries = 0  # of the last block
     keys: set[int] = set()
 
-    def cost_per_query() -> float:
-        return ((queries + KEY_COST) * len(keys) + call_cost) / max(queries, 1)
+    def cost(query_count: int, key_count: int) -> int:
+        return (query_count + KEY_COST) * key_count + call_cost
 
     for span in spans:
-        cost_before = cost_per_query()
+        before = cost(queries, len(keys))
+        apart = before + cost(span.length, len(span.path))
+        at_same_rate = before * (queries + span.length) / max(queries, 1)
         keys.update(span.path)
         queries += span.length
-        if blocks and cost_per_query() < cost_before and queries * len(keys) <= MAX_MASK:
+        if blocks and cost(queries, len(keys)) < min(apart, at_same_rate) and queries * len(keys) <= MAX_MASK:
             blocks[-1].append(span)
         else:
             blocks.append([span])

@@ -52,9 +52,7 @@ class Learner(TrainableModel):
         """Returns the gradient's norm before clipping."""
         norm = whole(torch.nn.utils.clip_grad_norm_(self.trained.values(), self.flags.grad_clip or torch.inf))
         if not norm.isfinite():
-            raise UserError(
-                "the gradient is not finite: start again with a lower --lr, or resume with --precision fp32"
-            )
+            raise UserError("the gradient is not finite: start over with a lower --lr, or resume with --precision fp32")
         self.optimizer.step()
         self.optimizer.zero_grad()
         return float(norm)
@@ -63,10 +61,15 @@ class Learner(TrainableModel):
         """Policy and reference trade places for these passes, so the card never holds both."""
 
         def trade() -> None:
-            for weight, other in zip(map(local, self.trained.values()), self.frozen, strict=True):
-                held = weight.clone()
-                weight.copy_(other)
-                other.copy_(held)
+            for weight, other in zip(self.trained.values(), self.frozen, strict=True):
+                if weight.is_cpu and ranks.count() == 1:  # both are whole and in main memory, so nothing is copied
+                    held = weight.data
+                    weight.data = other.data
+                    other.data = held
+                else:
+                    held = local(weight).clone()
+                    local(weight).copy_(other)
+                    other.copy_(held)
 
         trade()
         logprobs = [self.logprobs(batch, grad=False) for batch in batches]
