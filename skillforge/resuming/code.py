@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from skillforge.flags import Common
@@ -17,12 +17,20 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CHECKOUT = _PACKAGE.parent
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """At any depth. Expressions are most of a file, and hold no import."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)
+
+
 @functools.cache
 def _imports(source: bytes) -> set[str]:
     """Each as a path without a suffix, from the importing file's folder if it starts with a dot."""
     try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
+        nodes = list(_statements(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
         return set()  # importing it will say what is wrong
     paths = set()
     for node in nodes:
@@ -39,18 +47,19 @@ def _with_imports(first: Iterable[Path], folder: Path) -> set[Path]:
     """These files, and those in `folder` that they import at any depth, inside functions too."""
     found = set()
     tried = set()
-    waiting = list(first)
+    waiting = [str(path) for path in first]  # as text: most of these names are no file, and a Path is slow to make
     while waiting:
-        path = waiting.pop()
-        if not path.is_file() or path.resolve() in found:
+        name = waiting.pop()
+        is_new_file = name not in tried and os.path.isfile(name)
+        tried.add(name)
+        if not is_new_file:
             continue
-        path = path.resolve()
-        found.add(path)
-        for name in _imports(path.read_bytes()):
-            start = path.parent if name.startswith(".") else folder
-            if (start, name) not in tried:  # most names come up in many files
-                tried.add((start, name))
-                waiting += [start / f"{name}.py", start / name / "__init__.py"]
+        path = Path(name).resolve()
+        if path not in found:
+            found.add(path)
+            for module in _imports(path.read_bytes()):
+                start = path.parent if module.startswith(".") else folder
+                waiting += [f"{start}/{module}.py", f"{start}/{module}/__init__.py"]
     return found
 
 
