@@ -42,4 +42,5 @@ def execute(arguments: list[str], quiet: bool = False, keep_errors: bool = False
         _take_out_our_modules()
         sys.modules.update(runners_modules)
         gc.collect()  # the stage's models, and the lock on its folder
+        gc.freeze()  # what is left is mostly torch and transformers, which the next collection need not walk
     return subprocess.CompletedProcess(arguments, 0, stderr="")

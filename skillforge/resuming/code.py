@@ -79,6 +79,12 @@ def script_files(flags: Common) -> list[Path]:
     first = [Path(getattr(module, "__file__", "")) for module in modules]
     if flags.env.isidentifier():
         first += [_PACKAGE / "tasks" / f"{flags.env}.py", _PACKAGE / "tasks" / flags.env / "benchmark.py"]
+    return list(_checkout_files(*first))
+
+
+@functools.cache
+def _checkout_files(*first: Path) -> list[Path]:
+    """Once a process. A file that gains an import meanwhile shows that in its own fingerprint."""
     return sorted(_with_imports(first, CHECKOUT))
 
 
