@@ -1,5 +1,7 @@
 """Tiny real models with random weights, and a scripted OpenAI-compatible server. Nothing here needs the network."""
 
+import compileall
+import contextlib
 import gc
 import json
 import os
@@ -10,27 +12,45 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_OF
 if not os.path.exists("/sys/class/net/lo"):
     del os.environ["GLOO_SOCKET_IFNAME"]
 
-import pytest
-from helpers import SMALL, make_model
+os.environ.pop("SSL_CERT_FILE", None)  # no test speaks TLS, and each client would read all certificates of a file
+os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
-import train_sft
+import pytest
+import quick_python
+
+
+def pytest_configure(config):
+    """What loads torch is imported in the fixtures, since the process that deals out the tests runs none."""
+    if hasattr(config, "workerinput"):
+        return
+    compileall.compile_dir(config.rootpath / "skillforge", quiet=2)  # even where Python is told to keep no bytecode
+    stack = contextlib.ExitStack()
+    os.environ["SKILLFORGE_TEST_PYTHON"] = stack.enter_context(quick_python.served())
+    config.add_cleanup(stack.close)
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("tiny"))
+    from helpers import make_model
+
+    return make_model(tmp_path_factory.mktemp("tiny"), wordy=True)
 
 
 @pytest.fixture(scope="session")
-def warm(tiny, tmp_path_factory):
+def warm(tmp_path_factory):
     """Knows the smithy's three actions, and guesses its rules."""
-    out = tmp_path_factory.mktemp("warm")
+    from helpers import SMALL, make_model
+
+    import train_sft
+
+    model, out = make_model(tmp_path_factory.mktemp("cold")), tmp_path_factory.mktemp("warm")
     settings = SMALL | {"top_k": 0}
-    train_sft.main(train_sft.TrainSft(model=tiny, out=out, expert_episodes=3000, epochs=5, lr=5e-3, **settings))
+    train_sft.main(train_sft.TrainSft(model=model, out=out, expert_episodes=3000, epochs=5, lr=5e-3, **settings))
     return str(out)
 
 

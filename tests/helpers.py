@@ -1,4 +1,7 @@
+import functools
+import os
 import random
+import socket
 import subprocess
 import sys
 import textwrap
@@ -14,12 +17,17 @@ import train_grpo
 from skillforge import readers
 from skillforge.episodes import Episode, Row, Task, Turn
 from skillforge.library.skill import describe
+from skillforge.library.store import Library
 from skillforge.model.learner import Learner
 from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply
+from skillforge.sesa import almanac, posing
+from skillforge.skillos import curation
+from skillforge.tasks.search.benchmark import Search
 from skillforge.tasks.smithy import Smithy
 
 ROOT = Path(__file__).parents[1]
+PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py
 CPU = torch.device("cpu")
 SMALL = {
     "history": "all",
@@ -35,10 +43,15 @@ CHATML = (
 )
 # Like Qwen3's, this template puts an empty thought in front of a reply when thinking is off.
 THINKING = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+OTHER_WORDS = """That reply held no action. Nothing happens. Result: failure
+Reply with either a query inside <search> </search> or the answer inside <answer> </answer> <question>
+You are in the middle of a room. Looking quickly around you, you see a cabinet, countertop, shelf, desk and fridge
+Instruction: [SEP] Find me lamps, and price lower than dollars Back to Search Page Total results Lamp Next Prev"""
 
 
-def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, **settings):
-    """A real architecture, a few spare output rows, and a byte-level tokenizer that knows the smithy's words."""
+@functools.cache
+def trained_tokenizer(wordy):
+    """Byte-level, as JSON. It knows the smithy's words. A wordy one makes the other prompts a third as long too."""
     smithy, texts = Smithy(), ["user assistant Skills: Task: Reply with one action.", Smithy.instructions]
     for seed in range(200):
         task, skills = smithy.practice(random.Random(seed))
@@ -47,9 +60,20 @@ def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, **set
         while not step.done:
             texts += [task.goal, *map(describe, skills), step.observation, action := expert(step)]
             step = env.step(action)
+    if wordy:
+        texts += [curation.INSTRUCTIONS, Search.instructions, posing.Posing.instructions, *OTHER_WORDS.splitlines()]
+        texts += map(describe, Library.load(Search.seed_skills).skills)
+        texts += map(str, almanac.draw_facts("main"))
     bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(texts, 700, 1, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"])
-    inner = tokenizers.Tokenizer.from_str(bpe.to_str())
+    bpe.train_from_iterator(
+        texts, 1400 if wordy else 700, 1, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"]
+    )
+    return bpe.to_str()
+
+
+def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, wordy=False, **settings):
+    """A real architecture, with a few spare output rows."""
+    inner = tokenizers.Tokenizer.from_str(trained_tokenizer(wordy))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
@@ -118,13 +142,16 @@ def as_args(**flags):
     return args
 
 
-def command(script, *args, ranks=1, python=sys.executable):
-    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [python, *(launcher if ranks > 1 else []), str(ROOT / script), *map(str, args)]
+def command(script, *args, ranks=1, python=PYTHON):
+    launcher = []
+    if ranks > 1:
+        with socket.create_server(("127.0.0.1", 0)) as unused:  # torchrun can find a port too, but takes a second
+            port = unused.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={ranks}"]
+    return [python, *launcher, str(ROOT / script), *map(str, args)]
 
 
-def run(script, *args, ranks=1, check=True, python=sys.executable, **options):
+def run(script, *args, ranks=1, check=True, python=PYTHON, **options):
     line = command(script, *args, ranks=ranks, python=python)
     result = subprocess.run(line, capture_output=True, text=True, timeout=900, **options)
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-5000:]

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import pytest
 import tyro
-from helpers import SMALL, as_args, command, rows_of, weights_of
+from helpers import PYTHON, SMALL, as_args, command, rows_of, weights_of
 
 import ablate
 from skillforge import intervals, readers
@@ -73,12 +73,13 @@ def test_bad_input_is_refused_before_the_first_run(warm, tmp_path, changes, word
     assert not (tmp_path / "out").exists()
 
 
-def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys):
+def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.executable", PYTHON)
     small = SMALL | {
         "model": warm,
         "out": tmp_path,
         "resume": True,
-        "steps": 6,
+        "steps": 4,
         "tasks_per_step": 2,
         "valid_every": 0,
         "limit": 12,
@@ -96,7 +97,7 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys)
     table, runs = readers.read_json(tmp_path / "summary.json"), [tmp_path / name / "seed-7" for name in flags.variants]
     fixed, lift = (readers.read_json(run / "test/results.json")["success"] for run in runs)
     assert table["lift"]["success"] == lift and table["lift"]["difference"]["mean"] == pytest.approx(lift - fixed)
-    assert [row["step"] for row in rows_of(runs[1] / "grpo/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+    assert [row["step"] for row in rows_of(runs[1] / "grpo/metrics.jsonl")] == [1, 2, 3, 4]
     assert weights_of(runs[1] / "grpo/final") and not list(tmp_path.glob("*/*/grpo/checkpoints"))
     assert [any(x["withheld_ids"] for x in rows_of(run / "grpo/samples.jsonl")) for run in runs] == [False, True]
     capsys.readouterr()

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-import forked
 import pytest
 import torch
-from helpers import SMALL, as_args, episode, rows_of, weights_of
+from helpers import SMALL, as_args, episode, rows_of, run, weights_of
 from test_curation import insert
 
 import evaluate
@@ -173,7 +172,7 @@ def test_a_resumed_run_equals_an_unbroken_one(warm, tmp_path, writing, lora_rank
 
 def test_two_ranks_play_and_learn_what_one_does(warm, tmp_path):
     settings = SMALL | WORLDS | SIZES | {"env_options": "worlds=1", "device": "cpu", "steps": 1}
-    forked.on_two_ranks("train_curator.py", *as_args(model=warm, out=tmp_path / "two", **settings))
+    run("train_curator.py", *as_args(model=warm, out=tmp_path / "two", **settings), ranks=2)
     train_curator.main(flags_of(warm, tmp_path / "one", steps=1))
     assert rows_of(tmp_path / "two/curator.jsonl") == rows_of(tmp_path / "one/curator.jsonl")
     (two,), (one,) = (rows_of(tmp_path / name / "metrics.jsonl") for name in ("two", "one"))

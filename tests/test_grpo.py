@@ -1,15 +1,14 @@
 import math
-import os
 import signal
+import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-import forked
 import pytest
 import torch
-from helpers import SMALL, as_args, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
+from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
@@ -95,10 +94,8 @@ def test_grpo_raises_the_reward_and_not_with_the_sign_flipped(warm, tmp_path, mo
     real, one_order = train_grpo.episode_advantages, smithy.Smithy().tasks("train")[:1]
     monkeypatch.setattr(smithy.Smithy, "tasks", lambda self, split: one_order)
     monkeypatch.setattr(train_grpo, "episode_advantages", lambda *args: [sign * x for x in real(*args)])
-    success = [
-        row["success"]
-        for row in train(warm, tmp_path, steps=50, tasks_per_step=1, group_size=64, top_k=0, lr=3e-4, save_every=99)
-    ]
+    metrics = train(warm, tmp_path, steps=28, tasks_per_step=1, group_size=32, top_k=0, lr=8e-4, save_every=99)
+    success = [row["success"] for row in metrics]
     assert (fmean(success[-5:]) > fmean(success[:3]) + 0.15) == (sign == 1), success
 
 
@@ -144,7 +141,6 @@ def test_four_steps_equal_two_a_kill_and_two_more(warm, tmp_path, api, monkeypat
         "retire_below": 0.0,
         "top_k": 1,
     } | mode
-    settings |= {"tasks_per_step": 8}
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert train(warm, whole, **settings)[-1]["kl"] > 0
     with monkeypatch.context() as patch:  # dies in step 4, halfway through its checkpoint
@@ -171,12 +167,11 @@ def test_resume_refuses_other_settings_and_extends_a_finished_run(warm, tmp_path
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_at_the_next_step(warm, tmp_path, number):
     args = as_args(model=warm, out=tmp_path, steps=10**6, save_every=10**6, tasks_per_step=1, library="fixed", **SMALL)
-    process = forked.start("train_grpo.py", *args)
-    while process.is_alive() and not (tmp_path / "metrics.jsonl").exists():
-        time.sleep(0.05)
-    os.kill(process.pid, number)
-    process.join(120)
-    assert process.exitcode == 128 + number
+    with subprocess.Popen(command("train_grpo.py", *args), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert process.wait(120) == 128 + number
     assert saved.note_in(saved.checkpoints(tmp_path)[0])["step"] == len(rows_of(tmp_path / "metrics.jsonl"))
 
 

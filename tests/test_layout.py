@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL, as_args, grpo_flags
+from helpers import PYTHON, ROOT, SMALL, as_args, grpo_flags
 
 import train_grpo
 from skillforge.runs import Run
@@ -71,9 +71,9 @@ def test_the_package_imports_no_script():
     assert [path.name for path in ROOT.glob("skillforge/**/*.py") if pattern.search(path.read_text())] == []
 
 
-def modules_after(program, *args):
+def modules_after(program, *args, python=sys.executable):
     program += "\nimport json, sys\nprint(json.dumps(list(sys.modules)))"
-    result = subprocess.run([sys.executable, "-c", program, *args], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run([python, "-c", program, *args], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 
@@ -95,7 +95,7 @@ def test_a_run_of_skillforge_imports_no_other_method_or_benchmark(warm, tmp_path
         stage("train_grpo.py", steps=1, tasks_per_step=1, top_k=1, forge_every=1, valid_limit=1, teacher_tokens=4),
         stage("evaluate.py", limit=2),
     ]
-    loaded = modules_after(PIPELINE, json.dumps(stages))
+    loaded = modules_after(PIPELINE, json.dumps(stages), python=PYTHON)
     assert Path(tmp_path, "evaluate.py", "results.json").exists()
     assert [name for name in loaded if re.match(OPTIONAL, name)] == []
 

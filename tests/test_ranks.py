@@ -2,8 +2,8 @@
 
 import os
 import shutil
+import sys
 
-import forked
 import on_ranks
 import pytest
 import torch
@@ -19,7 +19,7 @@ VLLM_ENV = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND
 
 
 def test_two_ranks_with_uneven_rows_get_the_gradients_of_one(tiny, tmp_path):
-    forked.on_two_ranks("tests/on_ranks.py", "save_gradients", tiny, tmp_path / "two.pt")
+    run("tests/on_ranks.py", "save_gradients", tiny, tmp_path / "two.pt", ranks=2)
     two, one = torch.load(tmp_path / "two.pt"), on_ranks.gradients(tiny)
     for name in on_ranks.CASES:
         expected = one[name if name in ("lora", "4-bit") else "full"]
@@ -33,16 +33,16 @@ def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):
 
 
 def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
-    run("tests/gloo_at_exit.py", tmp_path, ranks=2)
+    run("tests/gloo_at_exit.py", tmp_path, ranks=2, python=sys.executable)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["['freed']"] * 2
 
 
 def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):
-    forked.on_two_ranks("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url)
+    run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
     first, second = readers.read_json(tmp_path / "libraries.json")["whole"]
     assert first == second and len(first) == len({skill[0] for skill in first}) > 18
     shutil.copytree(tmp_path / "broken", tmp_path / "alone")
-    forked.on_two_ranks("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url)
+    run("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url, ranks=2)
     on_ranks.resume_broken(warm, tmp_path / "alone", api.url)
     whole, halfway = weights_of(tmp_path / "whole/final"), weights_of(tmp_path / "whole/checkpoints/step-000002")
     moved = sum((whole[name] - halfway[name]).abs().sum() for name in whole)

@@ -1,5 +1,7 @@
 """The commands that a recipe starts: where each flag goes, and how a command is started and stopped."""
 
+import copy
+import functools
 import os
 import re
 import shlex
@@ -49,19 +51,24 @@ def commands_of(monkeypatch, tmp_path):
     return start
 
 
+@functools.cache
+def parsed(script, *args):
+    return tyro.cli(run.flag_class_of(script), args=args)
+
+
 def parse(command):
     """As its script would. None for a command that is no stage."""
     for script in run.FLAG_CLASSES:
         name, *subcommand = script.split()
         if str(ROOT / name) in command:
             first_flag = command.index(str(ROOT / name)) + 1 + len(subcommand)
-            return tyro.cli(run.flag_class_of(script), args=command[first_flag:])
+            return copy.deepcopy(parsed(script, *command[first_flag:]))
     return None
 
 
 def stages_in(commands):
-    parsed = map(parse, commands)
-    return {flags.out.name: flags for flags in parsed if flags and not flags.dry_run}
+    stages = (parse(command) for command in commands if "--dry-run" not in command)
+    return {flags.out.name: flags for flags in stages if flags}
 
 
 @pytest.mark.parametrize(

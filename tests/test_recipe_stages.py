@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 import recipe_data
-from helpers import as_args, rows_of
+from helpers import as_args, make_model, rows_of
 
 import run
 import train_sft
@@ -24,6 +24,7 @@ from skillforge import readers
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import RECIPES, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import shared_flags, value_of
+from skillforge.reporting import figures
 
 FORM = {"history": "all", "think": False, "show_actions": False, "max_reply_tokens": 32, "precision": "fp32"}
 SIZES = {"gpus": 1, "seed": 3, "steps": 1, "tasks_per_step": 2, "group_size": 2, "limit": 2, "lr": 7e-6}
@@ -50,6 +51,12 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def stages_run_here(monkeypatch):
     monkeypatch.setattr(processes, "execute", execute_here)
+    monkeypatch.setattr(figures, "png", lambda figure: b"")  # each chart is still built. test_report.py paints them
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny"), wordy=True, num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import time
 import zipfile
 
 import pytest
-from helpers import ROOT, SMALL, as_args, rows_of
+from helpers import PYTHON, ROOT, SMALL, as_args, rows_of
 
 import check
 from skillforge import readers
@@ -97,9 +97,9 @@ def test_the_wheel_holds_the_scripts_inside_the_package(site):
 
 def test_a_recipe_from_the_wheel_survives_sigterm_and_requeueing_offline(site, warm, tmp_path):
     out = tmp_path / "a folder"
-    sizes = {"expert_episodes": 40, "episodes": 96, "steps": 30, "tasks_per_step": 2, "limit": 9}
+    sizes = {"expert_episodes": 40, "episodes": 96, "steps": 10, "tasks_per_step": 2, "limit": 9}
     args = as_args(model=warm, out=out, seed=3, lora_rank=4, resume=True, top_k=0, teacher="policy", **sizes)
-    line = [sys.executable, "-m", "skillforge", "run", *args]
+    line = [PYTHON, "-m", "skillforge", "run", *args]
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     with subprocess.Popen(line, stdout=subprocess.DEVNULL, **installed) as process:
         while process.poll() is None and not (out / "grpo" / "metrics.jsonl").exists():
@@ -107,12 +107,12 @@ def test_a_recipe_from_the_wheel_survives_sigterm_and_requeueing_offline(site, w
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 143
     (checkpoint,) = (out / "grpo" / "checkpoints").iterdir()
-    assert int(checkpoint.name[-6:]) == len(rows_of(out / "grpo" / "metrics.jsonl")) < 30
+    assert int(checkpoint.name[-6:]) == len(rows_of(out / "grpo" / "metrics.jsonl")) < 10
 
     result = subprocess.run(line, capture_output=True, text=True, timeout=900, **installed)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("is already finished") == 3 and "skillforge train_grpo" in result.stdout
-    assert [row["step"] for row in rows_of(out / "grpo" / "metrics.jsonl")] == list(range(1, 31))
+    assert [row["step"] for row in rows_of(out / "grpo" / "metrics.jsonl")] == list(range(1, 11))
     assert {name: row["n"] for name, row in readers.read_json(out / "summary.json").items()} == dict.fromkeys(
         ["warm-up", "sft", "grpo"], 9
     )

@@ -11,7 +11,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from helpers import ROOT, SMALL, as_args, rows_of
+from helpers import PYTHON, ROOT, SMALL, as_args, rows_of
 
 import run
 import train_grpo
@@ -97,7 +97,7 @@ def release(tmp_path_factory):
 
 
 def run_all(checkout, commands):
-    line = [sys.executable, "-c", DRIVER, json.dumps(commands)]
+    line = [PYTHON, "-c", DRIVER, json.dumps(commands)]
     result = subprocess.run(line, cwd=checkout, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-3000:]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL, as_args, grpo_flags, run
+from helpers import PYTHON, ROOT, SMALL, as_args, grpo_flags, run
 
 import ablate
 import evaluate
@@ -294,5 +294,5 @@ subprocess.run([sys.executable, "evaluate.py", *args])
 
 
 def test_a_call_from_python_lets_go_of_its_folder_when_it_returns(warm, tmp_path):
-    result = subprocess.run([sys.executable, "-c", FROM_PYTHON, warm, tmp_path], cwd=ROOT, capture_output=True)
+    result = subprocess.run([PYTHON, "-c", FROM_PYTHON, warm, tmp_path], cwd=ROOT, capture_output=True)
     assert b"already finished" in result.stdout, result.stderr

@@ -273,7 +273,8 @@ def test_a_smithy_rule_changes_mid_run(tmp_path):
 def test_a_mistyped_task_type_is_named_in_any_locale(tmp_path):
     Library([Skill("s1", "Iron", "Quench it.", task_type="Irön")]).save(tmp_path / "skills.json")
     args = ["--skills", tmp_path / "skills.json", "--out", tmp_path / "out", "--dry-run"]
-    printed = run("forge.py", "pre-retire", *args, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    in_ascii = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = run("forge.py", "pre-retire", *args, python=sys.executable, env=in_ascii).stdout
     assert r"no task has the task_type ['Ir\xf6n']" in printed
 
 

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-import forked
 import pytest
 import torch
-from helpers import SMALL, Scripted, as_args, rows_of, weights_of
+from helpers import SMALL, Scripted, as_args, rows_of, run, weights_of
 from selfplay_on_ranks import FACTS, fluent_reply, reader, recording_roles
 
 import report
@@ -378,7 +377,7 @@ def test_the_baseline_and_the_ablations(tiny, data, tmp_path, api, fluent, flag,
 def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, tmp_path):
     files.write_text(tmp_path / "documents" / "Ines Roca.md", "She paints ships.")
     args = as_args(model=tiny, data=tmp_path / "documents", out=tmp_path / "out", device="cpu", **SMALL | SIZES)
-    assert forked.on_two_ranks("train_selfplay.py", *args).count("no valid question") == 2
+    assert run("train_selfplay.py", *args, ranks=2).stdout.count("no valid question") == 2
     assert [row["posed_no_question"] for row in rows_of(tmp_path / "out/metrics.jsonl")] == [1, 1]
     assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(tiny).keys()
 
@@ -387,7 +386,7 @@ def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, t
 def test_two_ranks_give_both_roles_the_gradients_of_one(tiny, data, tmp_path, api, fluent, monkeypatch, settings):
     settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
     settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 9}  # odd: uneven work
-    forked.on_two_ranks("tests/selfplay_on_ranks.py", *as_args(model=tiny, out=tmp_path / "two", **settings))
+    run("tests/selfplay_on_ranks.py", *as_args(model=tiny, out=tmp_path / "two", **settings), ranks=2)
     monkeypatch.setattr(train_selfplay, "load_roles", recording_roles(one := {}))
     train_selfplay.main(flags_of(tiny, tmp_path / "one", **settings))
 
