@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import envs
 import train_grpo
+from one_cycle import Cycle, run_cycle
 from seed_library import Seed, connect, run_seed
 from skillforge import files, inputs, intervals, readers, saved, scores
 from skillforge.agent import troubles
@@ -220,7 +221,7 @@ def run_evolve(flags: Evolve) -> None:
     _report(run, flags, {"no_skills": no_skills, "before": before, "after": after}, facts)
 
 
-COMMANDS = {Seed: run_seed, Evolve: run_evolve}
+COMMANDS = {Seed: run_seed, Evolve: run_evolve, Cycle: run_cycle}
 
 if __name__ == "__main__":
     launch(COMMANDS, __doc__)

@@ -1,7 +1,7 @@
 """The life of a skill (SkillForge, arXiv 2610.09832), and the commands that work on a library.
 
     python forge.py pre-retire --env alfworld --model MODEL --skills FILE --out DIR       see pre_retire.py
-    python forge.py cycle --skills FILE --out FILE --max-mutations 0
+    python forge.py cycle --skills FILE --out FILE --max-mutations 0                      see one_cycle.py
     python forge.py show FILE
     python forge.py seed ...       python forge.py evolve ...       without training: see evolve.py
     python forge.py export FILE_OR_RUN --to {agent-skills,furnace} --out DIR
@@ -13,16 +13,13 @@ import random
 import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from pre_retire import PreRetire, run_pre_retire
-from skillforge import files, inputs, ranks, show
-from skillforge.agent.chat import connect_teacher
+from skillforge import ranks, show
 from skillforge.command_line import Elsewhere, launch
-from skillforge.errors import UserError
-from skillforge.flags import TeacherFlags, settle
-from skillforge.library import contests, controls, growth, news, teacher
+from skillforge.flags import TeacherFlags
+from skillforge.library import contests, controls, growth, teacher
 from skillforge.library.evidence import Case, Evidence
 from skillforge.library.requests import cases_about, evidence_request, mutation_request
 from skillforge.library.skill import Skill
@@ -255,47 +252,14 @@ def write_skills(
     return exchanges
 
 
-@dataclass(kw_only=True)
-class Cycle(Rules):
-    """One forging cycle on a library file, by the counts that it holds."""
-
-    MAIN_FLAGS = "skills out env failures_from teacher max_mutations"
-
-    skills: Path
-    """The library to forge. It is not changed."""
-    out: Path
-    """A new file for the result. The teacher's replies go beside it."""
-    env: str = "an environment"
-    """The environment's name, as the teacher is told it."""
-    failures_from: Path | None = None
-    """A pre-retirement folder, whose failed episodes the teacher sees."""
-
-
-def run_cycle(flags: Cycle) -> None:
-    settle(flags)
-    library = Library.load(flags.skills)
-    if flags.out.exists():
-        raise UserError(f"--out {flags.out} exists: name a new file")
-    evidence = Evidence()
-    if flags.failures_from:
-        evidence.add(inputs.pre_retirement_episodes(flags.failures_from), flags.max_failures)
-    chat = connect_teacher(flags) if flags.asks_teacher else None
-    known = len(library.events)
-    step = max((event["step"] for event in library.events), default=0) + 1
-    exchanges = cycle(library, flags, step, chat, flags.env, evidence)
-    library.save(flags.out)
-    if exchanges:
-        files.append_jsonl(flags.out.with_suffix(".teacher.jsonl"), exchanges)
-    print("\n".join(news.describe_events(library, library.events[known:])) or "nothing changed")
-
-
 if __name__ == "__main__":
-    commands: dict[Any, Any] = {PreRetire: run_pre_retire, Cycle: run_cycle, show.Show: show.run_show}
+    commands: dict[Any, Any] = {PreRetire: run_pre_retire, show.Show: show.run_show}
     if sys.argv[1:2] in ([], ["-h"], ["--help"], ["export"]):  # no other command loads the exports
         from skillforge.formats import exports
 
         commands[exports.Export] = exports.run_export
     others = {
+        "cycle": Elsewhere("evolve", "One forging cycle on a library file, by the counts that it holds."),
         "seed": Elsewhere("evolve", "Have a teacher write a first library, from episodes played without skills."),
         "evolve": Elsewhere("evolve", "Improve a library for a frozen model."),
     }

@@ -23,6 +23,7 @@ MOVED: dict[str, dict[str, str]] = {
         "skillforge.library.evidence": "Evidence",
         "skillforge.library.news": "describe_replies describe_events",
         "skillforge.library.table": "describe_library",
+        "one_cycle": "Cycle run_cycle",
         "pre_retire": "PreRetire pre_retire run_pre_retire ModelPlayer",
         "skillforge.show": "Show run_show",
     },
