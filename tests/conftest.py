@@ -25,7 +25,8 @@ def pytest_configure(config):
         return
     compileall.compile_dir(config.rootpath / "skillforge", quiet=2)  # even where Python is told to keep no bytecode
     stack = contextlib.ExitStack()
-    os.environ["SKILLFORGE_TEST_PYTHON"] = stack.enter_context(quick_python.served())
+    os.environ["SKILLFORGE_TEST_PYTHON"] = stack.enter_context(quick_python.served(quick_python.HEAVY))
+    os.environ["SKILLFORGE_TEST_LIGHT_PYTHON"] = stack.enter_context(quick_python.served(quick_python.LIGHT))
     config.add_cleanup(stack.close)
 
 
@@ -38,19 +39,26 @@ def pytest_collection_finish():
 def tiny(tmp_path_factory):
     from helpers import make_model
 
-    return make_model(tmp_path_factory.mktemp("tiny"), wordy=True)
+    return make_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
-def warm(tmp_path_factory):
+def shallow(tmp_path_factory):
+    """For whole runs. The sampler and the learner are tested on `tiny`, whose second layer reads the first one's."""
+    from helpers import make_model
+
+    return make_model(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def warm(shallow, tmp_path_factory):
     """Knows the smithy's three actions, and guesses its rules."""
-    from helpers import SMALL, make_model
+    from helpers import SMALL
 
     import train_sft
 
-    model, out = make_model(tmp_path_factory.mktemp("cold")), tmp_path_factory.mktemp("warm")
-    settings = SMALL | {"top_k": 0}
-    train_sft.main(train_sft.TrainSft(model=model, out=out, expert_episodes=3000, epochs=5, lr=5e-3, **settings))
+    out = tmp_path_factory.mktemp("warm")
+    train_sft.main(train_sft.TrainSft(model=shallow, out=out, expert_episodes=800, epochs=5, lr=1e-2, **SMALL))
     return str(out)
 
 

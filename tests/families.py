@@ -27,7 +27,7 @@ SETTINGS = {  # those that set a family apart are large enough to show when they
     },
     "llama4": {"num_local_experts": 2, "intermediate_size_mlp": 32},
     "gemma3": {},
-    "gemma4": {"vocab_size_per_layer_input": 1000, "hidden_size_per_layer_input": 8, "pad_token_id": 0},
+    "gemma4": {"vocab_size_per_layer_input": 1500, "hidden_size_per_layer_input": 8, "pad_token_id": 0},
     "mistral3": {"sliding_window": None},
     "mamba": {},
 }

@@ -28,6 +28,7 @@ from skillforge.tasks.smithy import Smithy
 
 ROOT = Path(__file__).parents[1]
 PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py
+LIGHT_PYTHON = os.environ.get("SKILLFORGE_TEST_LIGHT_PYTHON", sys.executable)  # which has not loaded torch
 CPU = torch.device("cpu")
 SMALL = {
     "history": "all",
@@ -50,8 +51,8 @@ Instruction: [SEP] Find me lamps, and price lower than dollars Back to Search Pa
 
 
 @functools.cache
-def trained_tokenizer(wordy):
-    """Byte-level, as JSON. It knows the smithy's words. A wordy one makes the other prompts a third as long too."""
+def trained_tokenizer():
+    """Byte-level, as JSON. It knows the words of the usual prompts, or they would be three times as long."""
     smithy, texts = Smithy(), ["user assistant Skills: Task: Reply with one action.", Smithy.instructions]
     for seed in range(200):
         task, skills = smithy.practice(random.Random(seed))
@@ -60,20 +61,17 @@ def trained_tokenizer(wordy):
         while not step.done:
             texts += [task.goal, *map(describe, skills), step.observation, action := expert(step)]
             step = env.step(action)
-    if wordy:
-        texts += [curation.INSTRUCTIONS, Search.instructions, posing.Posing.instructions, *OTHER_WORDS.splitlines()]
-        texts += map(describe, Library.load(Search.seed_skills).skills)
-        texts += map(str, almanac.draw_facts("main"))
+    texts += [curation.INSTRUCTIONS, Search.instructions, posing.Posing.instructions, *OTHER_WORDS.splitlines()]
+    texts += map(describe, Library.load(Search.seed_skills).skills)
+    texts += map(str, almanac.draw_facts("main"))
     bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(
-        texts, 1400 if wordy else 700, 1, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"]
-    )
+    bpe.train_from_iterator(texts, 1400, 1, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"])
     return bpe.to_str()
 
 
-def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, wordy=False, **settings):
+def make_model(folder, kind="llama", template=CHATML, dtype=torch.float32, **settings):
     """A real architecture, with a few spare output rows."""
-    inner = tokenizers.Tokenizer.from_str(trained_tokenizer(wordy))
+    inner = tokenizers.Tokenizer.from_str(trained_tokenizer())
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)

@@ -19,16 +19,14 @@ import sys
 import threading
 import traceback
 
-LIBRARIES = """
+LIGHT = "bm25s filelock openai.resources.chat openai.resources.models rank_bm25 tqdm typeguard tyro yaml"
+HEAVY = f"""{LIGHT} bitsandbytes matplotlib.backends.backend_agg matplotlib.figure peft pytest scipy.stats
 torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.run torch.nn.attention.bias
-transformers.models.auto.tokenization_auto transformers.models.llama.modeling_llama peft bitsandbytes
-openai.resources.chat openai.resources.models matplotlib.figure matplotlib.backends.backend_agg
-scipy.stats bm25s pytest typeguard tyro
-"""
+transformers.models.auto.tokenization_auto transformers.models.llama.modeling_llama"""
 
 
 @contextlib.contextmanager
-def served():
+def served(libraries):
     """Gives the program's path, or the real Python's where a fork is not safe: on macOS, and with CUDA."""
     import subprocess
     import tempfile
@@ -42,7 +40,7 @@ def served():
             file.write(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", __file__, "ask", address])} "$@"\n')
         os.chmod(program, 0o700)
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
-            line = [sys.executable, __file__, "serve", str(listener.fileno()), program]
+            line = [sys.executable, __file__, "serve", str(listener.fileno()), program, *libraries.split()]
             server = subprocess.Popen(line, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
         with server:  # which closes its stdin
             yield program
@@ -60,11 +58,11 @@ def ask(address, *arguments):
     sys.exit(int(answers.readline()))
 
 
-def serve(descriptor, program):
+def serve(descriptor, program, *libraries):
     listener = socket.socket(fileno=int(descriptor))
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()  # it ends with the tests
     connection, _ = listener.accept()  # nothing is loaded for tests that start no command
-    for library in LIBRARIES.split():
+    for library in libraries:
         importlib.import_module(library)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child has to be waited for

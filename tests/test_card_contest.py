@@ -72,7 +72,7 @@ def test_failures_wait_while_enough_cards_contend():
     assert distil(bank, rules, "Rule: Search twice before you answer.") == []
 
 
-def test_training_admits_a_winner_and_resumes_in_the_middle_of_its_contest(tiny, data, tmp_path, api, monkeypatch):  # noqa: F811
+def test_training_admits_a_winner_and_resumes_in_the_middle_of_its_contest(shallow, data, tmp_path, api, monkeypatch):  # noqa: F811
     def obedient(live, luck):
         return meaning(live, 1 if "letter by letter" in str(live.dialogue.messages) else luck)
 
@@ -80,11 +80,11 @@ def test_training_admits_a_winner_and_resumes_in_the_middle_of_its_contest(tiny,
     api.answer = lambda messages: CARD
     settings = {"data": data, "teacher": api.url, "promotion": "contest", "distil_every": 1, "seed_bank": False}
     settings |= {"tasks_per_step": 4, "admit_odds": 50, "resume": True}
-    train_selfplay.main(flags_of(tiny, tmp_path / "whole", steps=5, **settings))
-    train_selfplay.main(flags_of(tiny, tmp_path / "broken", steps=2, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=5, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=2, **settings))
     (halfway,) = Library.load(tmp_path / "broken/final/skills.json").skills
     assert halfway.state == "contender" and halfway.contest.groups
-    train_selfplay.main(flags_of(tiny, tmp_path / "broken", steps=5, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=5, **settings))
 
     whole, broken = (Library.load(tmp_path / name / "final/skills.json") for name in ("whole", "broken"))
     assert whole == broken and [card.contest.result for card in whole.live()] == ["won"]

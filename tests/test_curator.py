@@ -93,7 +93,7 @@ def writing(monkeypatch):
     monkeypatch.setattr("skillforge.skillos.curation.apply", apply)
 
 
-def test_only_the_curator_is_trained(tiny, warm, tmp_path, api, writing, monkeypatch):
+def test_only_the_curator_is_trained(shallow, warm, tmp_path, api, writing, monkeypatch):
     executors, rows, real_agent, real_update = [], [], chat.frozen_agent, train_grpo.update
     monkeypatch.setattr(
         "skillforge.agent.chat.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0]
@@ -120,10 +120,10 @@ def test_only_the_curator_is_trained(tiny, warm, tmp_path, api, writing, monkeyp
 
 
 @pytest.mark.parametrize(("outcome", "told", "accuracy"), [({}, "failure", 1), ({"outcome": "judged"}, "success", 0)])
-def test_the_curator_can_learn_from_the_executors_own_verdict(tiny, tmp_path, api, outcome, told, accuracy):
+def test_the_curator_can_learn_from_the_executors_own_verdict(shallow, tmp_path, api, outcome, told, accuracy):
     """The executor never wins and always says that it did. The judge, another model, is not asked about that."""
     api.answer = lambda messages: "Yes." if "Did the agent complete" in messages[0]["content"] else "wait"
-    train_curator.main(flags_of(tiny, tmp_path, steps=1, executor=api.url, judge=tiny, **outcome))
+    train_curator.main(flags_of(shallow, tmp_path, steps=1, executor=api.url, judge=shallow, **outcome))
     assert {row["request"].rpartition("Result: ")[2] for row in rows_of(tmp_path / "curator.jsonl")} == {told}
     (metrics,) = rows_of(tmp_path / "metrics.jsonl")
     assert (metrics["r_task"], metrics["outcome_accuracy"]) == (0, accuracy)
@@ -180,19 +180,19 @@ def test_two_ranks_play_and_learn_what_one_does(warm, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["executor", "judge"])
-def test_a_dead_server_ends_the_run_and_is_never_a_zero(tiny, tmp_path, api, writing, role):
+def test_a_dead_server_ends_the_run_and_is_never_a_zero(shallow, tmp_path, api, writing, role):
     api.answer = lambda messages: "heat" if messages[0]["content"] == "Say OK." else 500
     with pytest.raises(UserError, match="--resume"):
-        train_curator.main(flags_of(tiny, tmp_path, steps=1, **{role: api.url}))
+        train_curator.main(flags_of(shallow, tmp_path, steps=1, **{role: api.url}))
     assert not (tmp_path / "metrics.jsonl").exists()
     api.answer = lambda messages: "No."
-    train_curator.main(flags_of(tiny, tmp_path, steps=1, resume=True, **{role: api.url}))
+    train_curator.main(flags_of(shallow, tmp_path, steps=1, resume=True, **{role: api.url}))
     assert len(rows_of(tmp_path / "metrics.jsonl")) == 1
 
 
-def test_the_warm_up_shows_valid_calls_of_each_kind(tiny):
+def test_the_warm_up_shows_valid_calls_of_each_kind(shallow):
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = demonstrations.demonstrations(smithy.Smithy(worlds=1), Tokens(tiny), flags, 40)
+    shown = demonstrations.demonstrations(smithy.Smithy(worlds=1), Tokens(shallow), flags, 40)
     assert len(shown) == 40 and all(x.success for x in shown)
     assert all(any(name in x.turns[0].reply for x in shown) for name in curation.ARGUMENTS)
 
@@ -219,8 +219,8 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
     assert "Do it well." in (tmp_path / "curator/repositories/stream-2/fire/SKILL.md").read_text()
 
 
-def test_a_trained_curator_serves_an_executor_of_another_kind(tiny, warm, tmp_path, api, writing):
-    train_curator.main(flags_of(tiny, tmp_path / "curator", steps=1, executor=warm, content_weight=0))
+def test_a_trained_curator_serves_an_executor_of_another_kind(shallow, warm, tmp_path, api, writing):
+    train_curator.main(flags_of(shallow, tmp_path / "curator", steps=1, executor=warm, content_weight=0))
     api.answer = lambda messages: "heat"
     result = stream(api.url, tmp_path / "test", memory="curator", curator=str(tmp_path / "curator"), outcome="true")
     assert result["evaluated"]["curator_step"] == 1 and result["stream"]["uses"] > 0
@@ -229,9 +229,9 @@ def test_a_trained_curator_serves_an_executor_of_another_kind(tiny, warm, tmp_pa
     assert "Uses that succeeded, in the test streams" in (tmp_path / "report.html").read_text()
 
 
-def test_results_say_how_outcomes_were_judged(tiny, tmp_path, api):
+def test_results_say_how_outcomes_were_judged(shallow, tmp_path, api):
     api.answer = lambda messages: "Yes."
-    result = stream(tiny, tmp_path, memory="curator", judge=api.url, orders=1)
+    result = stream(shallow, tmp_path, memory="curator", judge=api.url, orders=1)
     assert (result["success"], result["stream"]["outcome"], result["stream"]["outcome_accuracy"]) == (0, "judged", 0)
 
 

@@ -14,7 +14,7 @@ from helpers import as_args, random_rows
 import ablate
 import evaluate
 import evolve
-import forge
+import one_cycle
 import pre_retire
 import train_curator
 import train_grpo
@@ -38,7 +38,7 @@ KINDS = [
     evolve.Seed,
     evolve.Evolve,
     pre_retire.PreRetire,
-    forge.Cycle,
+    one_cycle.Cycle,
     ablate.Ablate,
 ]
 
@@ -112,7 +112,7 @@ def test_a_flag_of_your_own_without_a_range_may_be_negative():
 def test_a_model_brings_its_form_to_python_as_to_the_command_line(warm, changes):
     flags = train_grpo.TrainGrpo(model=warm, out=Path("x"), **changes)
     assert flags == parsed(train_grpo.TrainGrpo, *as_args(model=warm, out="x", **changes))
-    expected = {"history": "all", "think": False, "show_actions": False, "top_k": 0} | changes
+    expected = {"history": "all", "think": False, "show_actions": False, "top_k": 2} | changes
     for copy in (flags, replace(flags, seed=1), pickle.loads(pickle.dumps(flags)), type(flags)(**vars(flags))):
         settle(copy)
         assert {name: getattr(copy, name) for name in expected} == expected

@@ -33,7 +33,7 @@ def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):
 
 
 def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
-    run("tests/gloo_at_exit.py", tmp_path, ranks=2, python=sys.executable)
+    run("tests/gloo_at_exit.py", tmp_path, ranks=2, env=os.environ | {"PYTHON_EXEC": sys.executable})  # for the ranks
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["['freed']"] * 2
 
 

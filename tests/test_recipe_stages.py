@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 import recipe_data
-from helpers import as_args, make_model, rows_of
+from helpers import as_args, rows_of
 
 import run
 import train_sft
@@ -55,11 +55,6 @@ def stages_run_here(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("tiny"), wordy=True, num_hidden_layers=1)
-
-
-@pytest.fixture(scope="module")
 def data_of(tmp_path_factory):
     @functools.cache
     def write(env):
@@ -71,7 +66,7 @@ def data_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def winner_of(tiny, data_of, tmp_path_factory):
+def winner_of(shallow, data_of, tmp_path_factory):
     """A model that has the benchmark's one solution by heart: the cold start needs wins to learn from."""
 
     @functools.cache
@@ -83,7 +78,9 @@ def winner_of(tiny, data_of, tmp_path_factory):
             taught.write_text(recipe_data.SOLVED_REASONING)
         lessons = {"expert_episodes": 4, "epochs": 20, "episodes_per_step": 1, "lr": 1e-2, "top_k": 0}
         out = folder / "model"
-        train_sft.main(train_sft.TrainSft(env=str(taught), data=data_of(env), model=tiny, out=out, **lessons, **FORM))
+        train_sft.main(
+            train_sft.TrainSft(env=str(taught), data=data_of(env), model=shallow, out=out, **lessons, **FORM)
+        )
         return out
 
     return train
@@ -155,10 +152,10 @@ def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys
 
 
 @pytest.mark.parametrize("name", recipes_of(SkillOS))
-def test_a_skillos_recipe(name, tiny, data_of, api, tmp_path, capsys):
+def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
     env = env_of(name)
     api.answer = lambda messages: "no"
-    flags = {"model": tiny, "judge": api.url, "stream_length": 2, "curator_tokens": 4, "orders": 1}
+    flags = {"model": shallow, "judge": api.url, "stream_length": 2, "curator_tokens": 4, "orders": 1}
     flags |= {"max_turns": 3 if env == "smithy" else 1, "max_reply_tokens": 4}
     flags |= {"outcome": "true", "groups": "type"}  # tags would need an embedding model from the hub
     rows = ["no-memory", "reasoningbank", "memp", "untrained", "curator"]
@@ -184,8 +181,8 @@ def test_a_skillos_recipe(name, tiny, data_of, api, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", recipes_of(Sesa))
-def test_a_sesa_recipe(name, tiny, data_of, tmp_path, capsys):
-    flags = {"model": tiny, "teacher": "policy", "top_k": 1, "max_turns": 3, "questions_per_target": 2}
+def test_a_sesa_recipe(name, shallow, data_of, tmp_path, capsys):
+    flags = {"model": shallow, "teacher": "policy", "top_k": 1, "max_turns": 3, "questions_per_target": 2}
     training = ["sesa", "ssp"]
     if RECIPES[name].warm_up:
         flags["expert_episodes"] = 6
@@ -205,13 +202,13 @@ def test_a_sesa_recipe(name, tiny, data_of, tmp_path, capsys):
     assert len(rows_of(tmp_path / "sesa" / "metrics.jsonl")) == 1
 
 
-def test_selfplay_on_documents_without_questions_trains_and_does_not_evaluate(tiny, data_of, tmp_path, capsys):
+def test_selfplay_on_documents_without_questions_trains_and_does_not_evaluate(shallow, data_of, tmp_path, capsys):
     documents = tmp_path / "documents"
     documents.mkdir()
     (documents / "corpus.jsonl").write_text((data_of("search") / "corpus.jsonl").read_text())
     out = tmp_path / "out"
 
-    folders = run_recipe("selfplay", out, capsys, model=tiny, data=documents, teacher="policy", expert_episodes=6)
+    folders = run_recipe("selfplay", out, capsys, model=shallow, data=documents, teacher="policy", expert_episodes=6)
 
     assert folders == ["warm-up", "sesa"]
     assert flags_of(out, "sesa")["data"] == str(documents)

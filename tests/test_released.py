@@ -11,7 +11,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from helpers import PYTHON, ROOT, SMALL, as_args, rows_of
+from helpers import LIGHT_PYTHON, PYTHON, ROOT, SMALL, as_args, rows_of
 
 import run
 import train_grpo
@@ -54,7 +54,7 @@ def test_each_moved_name_is_the_thing_in_its_new_home(old_module):
     ],
 )
 def test_old_imports_work_whichever_comes_first(program):
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    subprocess.run([LIGHT_PYTHON, "-c", program], cwd=ROOT, check=True)
 
 
 def test_another_projects_module_of_the_same_name_is_left_alone(tmp_path):

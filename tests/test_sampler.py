@@ -79,7 +79,7 @@ def test_draws_follow_the_distribution():
 
 
 def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):
-    biased = make_model(tmp_path, wordy=True)
+    biased = make_model(tmp_path)
     config = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "temperature": 0.1}
     Path(biased, "generation_config.json").write_text(json.dumps(config))
     clean, other = (load_sampler(grpo_flags(x)).sample([[3, 4]] * 8, range(8), 5, 1.0, []) for x in (tiny, biased))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from alfworld_games import write_games
-from helpers import ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, weights_of
+from helpers import LIGHT_PYTHON, ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, weights_of
 
 import envs
 import evaluate
@@ -187,7 +187,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def without_torch(script, *args, **options):
     """Runs a script in a Python where importing torch, and so loading any model, is an error."""
-    line = [sys.executable, "-c", NO_TORCH, ROOT / script, *args]
+    line = [LIGHT_PYTHON, "-c", NO_TORCH, ROOT / script, *args]
     return subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=120, **options)
 
 

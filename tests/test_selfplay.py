@@ -235,10 +235,10 @@ def test_eviction_spares_seeds_and_the_cap_takes_the_lowest_net_score():
         assert [card.id for card in bank.live()] == kept
 
 
-def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(tiny):
-    bank = Library([Skill("a", "Iron", "Quench iron in oil."), Skill("b", "Axe", "Use the file.")], embedder=tiny)
+def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(shallow):
+    bank = Library([Skill("a", "Iron", "Quench iron in oil."), Skill("b", "Axe", "Use the file.")], embedder=shallow)
     query = bank.skills[1].text
-    cosines = embeddings.similarities(tiny, query, [skill.text for skill in bank.skills])
+    cosines = embeddings.similarities(shallow, query, [skill.text for skill in bank.skills])
     assert cosines[0] < 0.9 and cosines[1] == pytest.approx(1)
     assert bank.relevance(query) == {"a": max(0, cosines[0]), "b": cosines[1]}
     assert bank.retrieve(Task("", query), 1) == bank.nearest(query, 1) == bank.skills[1:]
@@ -269,35 +269,35 @@ def test_a_title_is_a_target_without_its_bracket_and_a_runs_log_is_no_passage(tm
     assert supplies.read_targets(Corpus(tmp_path), None) == ["Titanic"]
 
 
-def test_a_warm_up_that_can_find_no_evidence_says_so(tiny, tmp_path):
+def test_a_warm_up_that_can_find_no_evidence_says_so(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
     with pytest.raises(UserError, match="raise passages"):
-        demonstrations.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(tiny), flags, 3)
+        demonstrations.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(shallow), flags, 3)
 
 
-def test_the_warm_up_plays_the_three_games_rightly(tiny, tmp_path):
+def test_the_warm_up_plays_the_three_games_rightly(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 30)
+    shown = demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), flags, 30)
     for posed, check, solved in zip(shown[::3], shown[1::3], shown[2::3], strict=True):
         assert posing.rule_fault(posed, posing.moves(solved, "answer")[0]) is None and not posed.skill_ids
         assert check.score == solved.score == 1
     assert [len(posing.moves(posed, "search")) for posed in shown[::3]] == [1, 2] * 5
 
 
-def test_the_warm_up_searches_for_no_name_that_it_has_not_seen(tiny, tmp_path):
+def test_the_warm_up_searches_for_no_name_that_it_has_not_seen(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
     flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    for episode in demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(tiny), flags, 90):
+    for episode in demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), flags, 90):
         seen = [episode.task.goal, *(turn.result for turn in episode.turns)]
         assert all(query in text for query, text in zip(posing.moves(episode, "search"), seen, strict=False))
 
 
-def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(tiny, tmp_path, capsys):
+def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(shallow, tmp_path, capsys):
     almanac.write("warm-up", data := tmp_path / "almanac")
     changes = {"env": "search", "data": data, "role": "selfplay", "expert_episodes": 3, "epochs": 1}
-    train_sft.main(train_sft.TrainSft(model=tiny, out=tmp_path / "out", **SMALL | changes))
+    train_sft.main(train_sft.TrainSft(model=shallow, out=tmp_path / "out", **SMALL | changes))
     assert "kept 3 of 3 episodes\n" in capsys.readouterr().out
     assert (tmp_path / "out/final/model.safetensors").exists()
 
@@ -308,11 +308,11 @@ def fluent(monkeypatch):
     return seen
 
 
-def test_both_roles_learn_and_only_the_solver_sees_skills(tiny, data, tmp_path, api, fluent):
-    train_selfplay.main(flags_of(tiny, tmp_path, data=data, teacher=api.url))
+def test_both_roles_learn_and_only_the_solver_sees_skills(shallow, data, tmp_path, api, fluent):
+    train_selfplay.main(flags_of(shallow, tmp_path, data=data, teacher=api.url))
     assert {"Skills:" in prompt for goal, prompt in fluent if goal.startswith("The answer is")} == {False}
     assert any("Skills:" in prompt for _, prompt in fluent)
-    start, solver, challenger = map(weights_of, (tiny, tmp_path / "final", tmp_path / "final/challenger"))
+    start, solver, challenger = map(weights_of, (shallow, tmp_path / "final", tmp_path / "final/challenger"))
     for a, b in (start, solver), (start, challenger), (solver, challenger):
         assert not any(torch.equal(a[name], b[name]) for name in a)
     metrics = rows_of(tmp_path / "metrics.jsonl")
@@ -328,9 +328,9 @@ def test_both_roles_learn_and_only_the_solver_sees_skills(tiny, data, tmp_path, 
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}, {"precision": "bf16"}], ids=["full", "lora", "one sampler"])
-def test_one_roles_update_leaves_the_other_unchanged(tiny, data, fluent, settings):
-    flags = flags_of(tiny, **settings | {"lr": 1e-2})
-    roles = train_selfplay.load_roles(flags, Tokens(tiny), None)
+def test_one_roles_update_leaves_the_other_unchanged(shallow, data, fluent, settings):
+    flags = flags_of(shallow, **settings | {"lr": 1e-2})
+    roles = train_selfplay.load_roles(flags, Tokens(shallow), None)
 
     def state(role):
         sample = role.player().sampler.sample([[5, 6, 7]], [0], 4, 1.0, [])
@@ -344,11 +344,11 @@ def test_one_roles_update_leaves_the_other_unchanged(tiny, data, fluent, setting
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path, api, fluent, lora_rank):
+def test_resume_restores_both_roles_the_bank_and_the_queue(shallow, data, tmp_path, api, fluent, lora_rank):
     settings = {"data": data, "teacher": api.url, "lora_rank": lora_rank, "resume": True}
-    train_selfplay.main(flags_of(tiny, tmp_path / "whole", steps=3, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=3, **settings))
     for steps in 1, 2, 3:
-        train_selfplay.main(flags_of(tiny, tmp_path / "broken", steps=steps, **settings))
+        train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=steps, **settings))
     whole, broken = (tmp_path / name / "checkpoints/step-000003" for name in ("whole", "broken"))
     for role in "", "challenger":
         a, b = weights_of(whole / role), weights_of(broken / role)
@@ -358,9 +358,9 @@ def test_resume_restores_both_roles_the_bank_and_the_queue(tiny, data, tmp_path,
     assert all(readers.read_json(broken / "state.json").values())
 
 
-def test_recent_questions_are_forgotten(tiny, data, tmp_path, fluent):
+def test_recent_questions_are_forgotten(shallow, data, tmp_path, fluent):
     for steps, kept in (1, True), (2, False):
-        train_selfplay.main(flags_of(tiny, tmp_path, data=data, ssp=True, steps=steps, buffer_steps=2, resume=True))
+        train_selfplay.main(flags_of(shallow, tmp_path, data=data, ssp=True, steps=steps, buffer_steps=2, resume=True))
         assert bool(supplies.Waiting.load(tmp_path / f"checkpoints/step-{steps:06}").buffer) == kept
 
 
@@ -368,27 +368,27 @@ def test_recent_questions_are_forgotten(tiny, data, tmp_path, fluent):
     ("flag", "seeds", "new"),
     [({"ssp": True}, False, 0), ({"seed_bank": False}, False, 1), ({"distil": False}, True, 0)],
 )
-def test_the_baseline_and_the_ablations(tiny, data, tmp_path, api, fluent, flag, seeds, new):
-    train_selfplay.main(flags_of(tiny, tmp_path, data=data, teacher=api.url, **flag))
+def test_the_baseline_and_the_ablations(shallow, data, tmp_path, api, fluent, flag, seeds, new):
+    train_selfplay.main(flags_of(shallow, tmp_path, data=data, teacher=api.url, **flag))
     distilled = [bool(card.extra.get("distilled")) for card in Library.load(tmp_path / "final/skills.json").skills]
     assert (False in distilled, distilled.count(True)) == (seeds, new)
 
 
-def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(tiny, tmp_path):
+def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(shallow, tmp_path):
     files.write_text(tmp_path / "documents" / "Ines Roca.md", "She paints ships.")
-    args = as_args(model=tiny, data=tmp_path / "documents", out=tmp_path / "out", device="cpu", **SMALL | SIZES)
+    args = as_args(model=shallow, data=tmp_path / "documents", out=tmp_path / "out", device="cpu", **SMALL | SIZES)
     assert run("train_selfplay.py", *args, ranks=2).stdout.count("no valid question") == 2
     assert [row["posed_no_question"] for row in rows_of(tmp_path / "out/metrics.jsonl")] == [1, 1]
-    assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(tiny).keys()
+    assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(shallow).keys()
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "promotion": "contest"}], ids=["full", "lora, contest"])
-def test_two_ranks_give_both_roles_the_gradients_of_one(tiny, data, tmp_path, api, fluent, monkeypatch, settings):
+def test_two_ranks_give_both_roles_the_gradients_of_one(shallow, data, tmp_path, api, fluent, monkeypatch, settings):
     settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
     settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 9}  # odd: uneven work
-    run("tests/selfplay_on_ranks.py", *as_args(model=tiny, out=tmp_path / "two", **settings), ranks=2)
+    run("tests/selfplay_on_ranks.py", *as_args(model=shallow, out=tmp_path / "two", **settings), ranks=2)
     monkeypatch.setattr(train_selfplay, "load_roles", recording_roles(one := {}))
-    train_selfplay.main(flags_of(tiny, tmp_path / "one", **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "one", **settings))
 
     two = torch.load(tmp_path / "two/gradients.pt")
     for role in "solver", "challenger":
