@@ -63,6 +63,10 @@ def warm(shallow, tmp_path_factory):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # which keeps a connection for the next call
+    disable_nagle_algorithm = True
+    wbufsize = -1
+
     def send(self, status, body, headers=None):
         data = json.dumps(body).encode()
         self.send_response(status)

@@ -26,6 +26,7 @@ from skillforge.skillos import curation
 from skillforge.tasks.search.benchmark import Search
 from skillforge.tasks.smithy import Smithy
 
+transformers.PreTrainedConfig.__repr__ = object.__repr__  # each load spells the config out, for a log that is off
 ROOT = Path(__file__).parents[1]
 PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py
 LIGHT_PYTHON = os.environ.get("SKILLFORGE_TEST_LIGHT_PYTHON", sys.executable)  # which has not loaded torch

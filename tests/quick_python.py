@@ -9,6 +9,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import os
 import runpy
 import shlex
@@ -62,6 +63,7 @@ def serve(descriptor, program, *libraries):
     listener = socket.socket(fileno=int(descriptor))
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()  # it ends with the tests
     connection, _ = listener.accept()  # nothing is loaded for tests that start no command
+    logging.getLogger("bitsandbytes").setLevel("ERROR")  # it would print among the dots
     for library in libraries:
         importlib.import_module(library)
     gc.freeze()
@@ -78,7 +80,7 @@ def serve(descriptor, program, *libraries):
         watch(process, connection)
     connection.close()
     take_on(streams, folder, variables)
-    sys.executable = program  # so that what it starts is quick too
+    sys.executable = variables.get("QUICK_PYTHON_IS", program)  # so that what it starts is quick too
     status = status_of(arguments)
     sys.stdout.flush()
     os._exit(status)

@@ -12,7 +12,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, as_args
+from helpers import PYTHON, ROOT, as_args
 
 from skillforge import hints, readers
 
@@ -42,19 +42,25 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-def install(source, folder):
+def install(source, folder, quick):
     """Into a new environment, which borrows this one's libraries. Returns its folder of programs."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
     run([folder / "bin/python", "-m", "pip", "install", *offline, source], folder)
+    if quick:  # its Python gives way to the tests' own, which then finds this copy
+        python = folder / "bin/python"
+        variables = shlex.join([f"PYTHONPATH={packages}", f"QUICK_PYTHON_IS={python}"])
+        python.unlink()
+        python.write_text(f'#!/bin/sh\nexec env {variables} {shlex.quote(PYTHON)} "$@"\n')
+        python.chmod(0o755)
     return folder / "bin"
 
 
 @pytest.mark.parametrize(("make", "activated"), [(wheel, True), (git_url, False)])
 def test_an_installed_copy_trains_and_its_hints_work(make, activated, warm, tmp_path):
-    programs = install(make(tmp_path / "source"), tmp_path / "env")
+    programs = install(make(tmp_path / "source"), tmp_path / "env", quick=make is git_url and sys.executable != PYTHON)
     work = tmp_path / "work"
     work.mkdir()
     path = f"{programs}{os.pathsep}{os.environ['PATH']}" if activated else os.environ["PATH"]

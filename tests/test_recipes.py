@@ -19,15 +19,11 @@ from skillforge.errors import UserError
 from skillforge.library.store import Library
 from skillforge.recipes.catalogue import RECIPES
 
-has_python = (ROOT / ".venv" / "installed").exists() or os.environ.get("SKILLFORGE_PYTHON")
-needs_venv = pytest.mark.skipif(not has_python, reason="./run.sh has not set up .venv")
-
 
 def shell(*args, **options):
     return subprocess.run([ROOT / "run.sh", *map(str, args)], capture_output=True, text=True, timeout=900, **options)
 
 
-@needs_venv
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -46,7 +42,7 @@ def test_a_recipe_refuses_bad_input_before_its_first_stage(tmp_path, api, line, 
     (tmp_path / "full" / "mine").mkdir(parents=True)
     api.shutdown()
     api.server_close()
-    result = shell(*line.replace("DEAD", api.url).split(), cwd=tmp_path)
+    result = shell(*line.replace("DEAD", api.url).split(), cwd=tmp_path, env=os.environ | {"SKILLFORGE_PYTHON": PYTHON})
     assert result.returncode == 1 and words in result.stderr and result.stderr.count("\n") == 1
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["full", "mine"]
 

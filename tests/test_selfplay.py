@@ -385,7 +385,7 @@ def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(shallow
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "promotion": "contest"}], ids=["full", "lora, contest"])
 def test_two_ranks_give_both_roles_the_gradients_of_one(shallow, data, tmp_path, api, fluent, monkeypatch, settings):
     settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
-    settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 9}  # odd: uneven work
+    settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 5}  # odd: uneven work
     run("tests/selfplay_on_ranks.py", *as_args(model=shallow, out=tmp_path / "two", **settings), ranks=2)
     monkeypatch.setattr(train_selfplay, "load_roles", recording_roles(one := {}))
     train_selfplay.main(flags_of(shallow, tmp_path / "one", **settings))

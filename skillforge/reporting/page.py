@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from difflib import SequenceMatcher
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -115,10 +116,15 @@ def details(run: Run) -> Record:
     }
 
 
-def render(**content: Any) -> str:
+@cache
+def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader("skillforge.reporting", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(changes=changes, progress=progress, latest_success=latest_success)
     environment.globals["describe_contest"] = describe_contest
     environment.filters["shorten"] = shorten
-    return environment.get_template("report.html").render(content)
+    return environment.get_template("report.html")
+
+
+def render(**content: Any) -> str:
+    return _template().render(content)
