@@ -82,8 +82,9 @@ RECIPES: dict[str, Recipe] = {
         # A cold start may win under 40%, and the paper's --retire-below would then retire the true skills too.
         # A call of the teacher costs as much as a step, so true skills become stable early, which spares them a child.
         # An order takes three turns. In training, the few episodes that need more would take many passes of their own.
-        grpo=f"""--steps 32 --tasks-per-step 8 --group-size 16 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
-            --valid-every 16 --save-every 16 --promotion contest --pool-contests --forge-every 2 --contests 8
+        # Training success is flat by the last steps. A validation costs two of them, and has not chosen an earlier one.
+        grpo=f"""--steps 28 --tasks-per-step 8 --group-size 16 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
+            --valid-every 0 --save-every 14 --promotion contest --pool-contests --forge-every 2 --contests 8
             --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55 --split-share 0.75
             --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1 --max-turns 5",
