@@ -21,9 +21,6 @@ from skillforge.library.store import Library
 from skillforge.model.learner import Learner
 from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply
-from skillforge.sesa import almanac, posing
-from skillforge.skillos import curation
-from skillforge.tasks.search.benchmark import Search
 from skillforge.tasks.smithy import Smithy
 
 transformers.PreTrainedConfig.__repr__ = object.__repr__  # each load spells the config out, for a log that is off
@@ -54,6 +51,11 @@ Instruction: [SEP] Find me lamps, and price lower than dollars Back to Search Pa
 @functools.cache
 def trained_tokenizer():
     """Byte-level, as JSON. It knows the words of the usual prompts, or they would be three times as long."""
+    # Not at the top: they load numba where it is installed, and vLLM's CPU build cannot start after that.
+    from skillforge.sesa import almanac, posing
+    from skillforge.skillos import curation
+    from skillforge.tasks.search.benchmark import Search
+
     smithy, texts = Smithy(), ["user assistant Skills: Task: Reply with one action.", Smithy.instructions]
     for seed in range(200):
         task, skills = smithy.practice(random.Random(seed))

@@ -63,7 +63,7 @@ def test_real_vllm_trains_on_two_ranks(warm, tmp_path, mode):
     settings = {
         "steps": 4,
         "tasks_per_step": 8,
-        "lr": 2e-3 if mode else 2e-4,
+        "lr": 1.5e-2 if mode else 1e-3,
         "valid_every": 4,
         "forge_every": 2,
         "teacher_tokens": 8,
