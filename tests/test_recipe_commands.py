@@ -67,8 +67,7 @@ def parse(command):
 
 
 def stages_in(commands):
-    stages = (parse(command) for command in commands if "--dry-run" not in command)
-    return {flags.out.name: flags for flags in stages if flags}
+    return {flags.out.name: flags for flags in map(parse, commands) if flags and not flags.dry_run}
 
 
 @pytest.mark.parametrize(
