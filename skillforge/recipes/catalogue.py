@@ -89,7 +89,7 @@ RECIPES: dict[str, Recipe] = {
             --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1 --max-turns 5",
         evaluate_start="--limit 48",
-        minutes={"warm-up": 3.4, "pre-retire": 1, "sft": 0.9, "grpo": 6.6}
+        minutes={"warm-up": 3.4, "pre-retire": 1, "sft": 0.9, "grpo": 7.1}
         | {"test-warm-up": 0.4, "test-sft": 0.4, "test-grpo": 1.4},
     ),
     "alfworld-cpu": SkillForge(
