@@ -6,9 +6,9 @@ import runpy
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields, make_dataclass, replace
+from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import tyro
 
@@ -91,12 +91,11 @@ def _heading(kind: Any, flag: str) -> str:
 
 
 def _in_groups(kind: Any) -> Any:
-    """For --help alone: tyro draws a box for each nested class, so nest one copy a heading, with the rest hidden."""
+    """For --help alone: tyro draws a box for each nested class, so nest a subclass a heading, with its flags."""
     headings = {flag.name: _heading(kind, flag.name) for flag in reversed(fields(kind))}
     groups = []
     for heading in dict.fromkeys(["main", *headings.values()]):
-        hidden = [flag for flag in headings if headings[flag] != heading]
-        overrides = [(flag, Annotated[Any, tyro.conf.Suppress], field(default=None)) for flag in hidden]
-        group = make_dataclass(heading, overrides, bases=(kind,), kw_only=True, namespace={"__doc__": " "})
+        shown = {flag.name: flag for flag in fields(kind) if headings[flag.name] == heading}
+        group = type(heading, (kind,), {"__dataclass_fields__": shown, "__doc__": " "})
         groups.append((heading, group))
     return tyro.conf.OmitArgPrefixes[make_dataclass("Groups", groups)]  # type: ignore[misc]

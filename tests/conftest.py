@@ -16,7 +16,10 @@ os.environ.pop("SSL_CERT_FILE", None)  # no test speaks TLS, and each client wou
 os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
 import pytest
+import quick_libraries
 import quick_python
+
+quick_libraries.speed_up_python()
 
 
 def pytest_configure(config):
@@ -60,6 +63,16 @@ def warm(shallow, tmp_path_factory):
     out = tmp_path_factory.mktemp("warm")
     train_sft.main(train_sft.TrainSft(model=shallow, out=out, expert_episodes=800, epochs=5, lr=1e-2, **SMALL))
     return str(out)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each figure by title, in place of its pixels, which take most of a report's time."""
+    axes = {}
+    monkeypatch.setattr(
+        "skillforge.reporting.figures.png", lambda figure: axes.update({figure.get_suptitle(): figure.axes[0]}) or b""
+    )
+    return axes
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import quick_libraries
 import tokenizers
 import torch
 import transformers
@@ -23,7 +24,7 @@ from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply
 from skillforge.tasks.smithy import Smithy
 
-transformers.PreTrainedConfig.__repr__ = object.__repr__  # each load spells the config out, for a log that is off
+quick_libraries.speed_up_transformers()
 ROOT = Path(__file__).parents[1]
 PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py
 LIGHT_PYTHON = os.environ.get("SKILLFORGE_TEST_LIGHT_PYTHON", sys.executable)  # which has not loaded torch

@@ -1,7 +1,7 @@
 """A Python for the tests' commands that starts at once, where a real one spends 8 s on torch and transformers.
 
 It is a small program that hands its arguments, folder, variables and streams to a server, which has loaded the
-libraries and none of our code. The server forks, so each command is a real process, with real signals and statuses.
+libraries. The server forks, so each command is a real process, with real signals and statuses.
 Give a test `sys.executable` instead if it is about what Python imports, its hash seed, or how it starts or shuts down.
 """
 
@@ -24,6 +24,8 @@ LIGHT = "bm25s filelock openai.resources.chat openai.resources.models rank_bm25 
 HEAVY = f"""{LIGHT} bitsandbytes matplotlib.backends.backend_agg matplotlib.figure peft pytest scipy.stats
 torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.run torch.nn.attention.bias
 transformers.models.auto.tokenization_auto transformers.models.llama.modeling_llama"""
+OUR_CODE = "evaluate train_grpo skillforge.model.learner skillforge.model.sampler skillforge.recipes.one_process"
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 @contextlib.contextmanager
@@ -64,8 +66,7 @@ def serve(descriptor, program, *libraries):
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()  # it ends with the tests
     connection, _ = listener.accept()  # nothing is loaded for tests that start no command
     logging.getLogger("bitsandbytes").setLevel("ERROR")  # it would print among the dots
-    for library in libraries:
-        importlib.import_module(library)
+    forget_our_code = load(libraries)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child has to be waited for
     while os.fork():
@@ -81,9 +82,39 @@ def serve(descriptor, program, *libraries):
     connection.close()
     take_on(streams, folder, variables)
     sys.executable = variables.get("QUICK_PYTHON_IS", program)  # so that what it starts is quick too
+    if "PYTHONPATH" in variables or not any(word.startswith(f"{ROOT}/") for word in arguments[:2]):
+        forget_our_code()  # it is no script of this checkout, so it finds its own
     status = status_of(arguments)
     sys.stdout.flush()
     os._exit(status)
+
+
+def load(libraries):
+    """With torch, our scripts are loaded too. Returns a function that takes them out again."""
+    import quick_libraries
+
+    quick_libraries.speed_up_python()
+    for library in libraries:
+        importlib.import_module(library)
+    if "torch" not in sys.modules:
+        return lambda: None
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")  # its first call builds those of all families
+    quick_libraries.speed_up_transformers()
+    finders = list(sys.meta_path)
+    sys.path.append(ROOT)
+    for module in OUR_CODE.split():
+        importlib.import_module(module)
+    sys.path.remove(ROOT)
+    code = sys.modules["skillforge.resuming.code"]
+    code._with_imports(code.CHECKOUT.glob("*.py"), code.CHECKOUT)  # which keeps what it has parsed, by content
+
+    def forget():
+        sys.meta_path[:] = finders
+        sys.modules["skillforge.recipes.one_process"]._take_out_our_modules()
+
+    return forget
 
 
 def watch(process, connection):

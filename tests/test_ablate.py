@@ -89,7 +89,7 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys,
         command("ablate.py", *as_args(**small), "--variants", "fixed", "lift", "--seeds", 7)
     ) as process:
         while process.poll() is None and not list(tmp_path.glob("*/*/grpo/metrics.jsonl")):
-            time.sleep(0.01)
+            time.sleep(0.03)
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 143 and not (tmp_path / "summary.json").exists()
     flags = ablate.Ablate(variants=("fixed", "lift"), seeds=(7,), **small)

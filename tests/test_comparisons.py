@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 from helpers import SMALL, rows_of
 from test_flags import parsed
-from test_report import drawn, page_of, write_stage  # noqa: F401 - drawn is a fixture
+from test_report import page_of, write_stage
 
 import ablate
 import forge
@@ -80,7 +80,7 @@ def test_other_tasks_under_the_same_ids_and_incomplete_results_are_not_compared(
     assert not re.search(r"on \d+ tasks", text)
 
 
-def test_a_class_pools_its_seeds_and_a_changed_method_stays_apart(tmp_path, drawn):  # noqa: F811
+def test_a_class_pools_its_seeds_and_a_changed_method_stays_apart(tmp_path, drawn):
     pupils = [student(tmp_path / name, seed, (10 + seed, 20 + seed)) for seed, name in enumerate(["ann", "bo", "cy"])]
     text = page_of(*pupils).text
     assert "fixed/test pools 3 seeds: success 27.5%" in text
@@ -226,7 +226,7 @@ def test_how_each_arm_draws_parents(name, weights):
     counts = [(10, 4), (30, 21), (60, 60)]
     library = Library([Skill(str(n), "", "", uses=uses, successes=wins) for n, (uses, wins) in enumerate(counts)])
     rules, rng = arm(name), random.Random(0)
-    drawn = Counter(parent.id for _ in range(20_000) for parent in forge.draw_parents(library, rules, rng))  # noqa: F811
+    drawn = Counter(parent.id for _ in range(20_000) for parent in forge.draw_parents(library, rules, rng))
     assert [drawn[key] / 20_000 for key in "012"] == pytest.approx([w / sum(weights) for w in weights], abs=0.01)
 
 

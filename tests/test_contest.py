@@ -215,7 +215,7 @@ def test_training_with_contests_resumes_to_the_same_library_and_validates_withou
     assert {row["skills"] for row in rows_of(tmp_path / "whole/metrics.jsonl")} == {18}
 
 
-def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, capsys):
+def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, capsys, drawn):
     """The agent obeys its skills and guesses the rest. The teacher only repeats the best choice that it is shown."""
 
     def answer(messages):

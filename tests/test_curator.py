@@ -219,7 +219,7 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
     assert "Do it well." in (tmp_path / "curator/repositories/stream-2/fire/SKILL.md").read_text()
 
 
-def test_a_trained_curator_serves_an_executor_of_another_kind(shallow, warm, tmp_path, api, writing):
+def test_a_trained_curator_serves_an_executor_of_another_kind(shallow, warm, tmp_path, api, writing, drawn):
     train_curator.main(flags_of(shallow, tmp_path / "curator", steps=1, executor=warm, content_weight=0))
     api.answer = lambda messages: "heat"
     result = stream(api.url, tmp_path / "test", memory="curator", curator=str(tmp_path / "curator"), outcome="true")

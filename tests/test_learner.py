@@ -32,15 +32,16 @@ def train(learner, steps=1):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("recompute", ["on", "off"])
-def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind, recompute):
+def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("skillforge.model.scorer.LOGIT_CHUNK", 7)
     monkeypatch.setattr("skillforge.model.packing.PIECE", 9)
     model = make_model(tmp_path, kind, initializer_range=0.1, attention_dropout=0.5)
     for seed in range(3):
         rows = random_rows(seed, 12)
-        packed = gradient(make_learner(model, recompute=recompute, temperature=0.6), rows)
-        assert difference(packed, gradient(make_learner(model, pack=False, temperature=0.6), rows)) < 1e-5
+        row_by_row = gradient(make_learner(model, pack=False, temperature=0.6), rows)
+        for recompute in "on", "off":
+            packed = gradient(make_learner(model, recompute=recompute, temperature=0.6), rows)
+            assert difference(packed, row_by_row) < 1e-5, recompute
 
 
 def test_bf16_stays_near_fp32(tiny):

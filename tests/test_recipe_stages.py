@@ -24,7 +24,6 @@ from skillforge import readers
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import RECIPES, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import shared_flags, value_of
-from skillforge.reporting import figures
 
 FORM = {"history": "all", "think": False, "show_actions": False, "max_reply_tokens": 32, "precision": "fp32"}
 SIZES = {"gpus": 1, "seed": 3, "steps": 1, "tasks_per_step": 2, "group_size": 2, "limit": 2, "lr": 7e-6}
@@ -49,9 +48,8 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def stages_run_here(monkeypatch):
+def stages_run_here(monkeypatch, drawn):
     monkeypatch.setattr(processes, "execute", execute_here)
-    monkeypatch.setattr(figures, "png", lambda figure: b"")  # each chart is still built. test_report.py paints them
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +181,7 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
 @pytest.mark.parametrize("name", recipes_of(Sesa))
 def test_a_sesa_recipe(name, shallow, data_of, tmp_path, capsys):
     flags = {"model": shallow, "teacher": "policy", "top_k": 1, "max_turns": 3, "questions_per_target": 2}
+    flags["max_reply_tokens"] = 4
     training = ["sesa", "ssp"]
     if RECIPES[name].warm_up:
         flags["expert_episodes"] = 6

@@ -60,7 +60,7 @@ def test_help_lists_the_recipes_before_anything_is_installed(tmp_path):
 
 
 def test_check_passes(tiny, tmp_path, capsys):
-    check.main(check.Check(model=tiny, out=tmp_path, **SMALL))
+    check.main(check.Check(model=tiny, out=tmp_path, tasks_per_step=2, **SMALL))
     assert re.findall(r"(\w+) +ok", capsys.readouterr().out) == ["sample", "update", "sync", "resume"]
 
 
@@ -70,7 +70,7 @@ def test_check_passes(tiny, tmp_path, capsys):
 def test_check_fails_when_a_part_is_broken(tiny, tmp_path, monkeypatch, broken, name):
     monkeypatch.setattr(f"skillforge.{broken}", lambda *_: None)
     with pytest.raises(UserError, match=f"{name} FAILED"):
-        check.main(check.Check(model=tiny, out=tmp_path, **SMALL | {"precision": "bf16"}))
+        check.main(check.Check(model=tiny, out=tmp_path, tasks_per_step=2, **SMALL | {"precision": "bf16"}))
 
 
 @pytest.fixture(scope="module")

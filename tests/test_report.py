@@ -37,16 +37,6 @@ class Page(HTMLParser):
         return {attributes["alt"] for tag, attributes in self.tags if tag == "img"}
 
 
-@pytest.fixture
-def drawn(monkeypatch):
-    """The axes of each figure by title, in place of its pixels, which take most of a report's time."""
-    axes = {}
-    monkeypatch.setattr(
-        "skillforge.reporting.figures.png", lambda figure: axes.update({figure.get_suptitle(): figure.axes[0]}) or b""
-    )
-    return axes
-
-
 def page_of(*runs, out=None):
     report.main(report.Report(list(runs), out))
     return Page(out or runs[0] / "report.html")

@@ -154,7 +154,9 @@ def test_no_pack_reaches_every_sampler(tiny):
     assert not is_packed(load_sampler(flags).model) and not is_packed(load_frozen_sampler(tiny, flags).model)
 
 
-@pytest.mark.parametrize("after_the_update", [{"valid_every": 1}, {"forge_every": 1, "retire_below": 0.0}])
+@pytest.mark.parametrize(
+    "after_the_update", [{"valid_every": 1, "valid_limit": 16}, {"forge_every": 1, "retire_below": 0.0}]
+)
 def test_a_resume_after_a_validation_or_a_teacher_is_bit_for_bit(warm, tmp_path, after_the_update):
     for folder, steps in ("whole", 3), ("broken", 1), ("broken", 2), ("broken", 3):
         train_grpo.main(grpo_flags(warm, tmp_path / folder, steps=steps, resume=True, device="cpu", **after_the_update))

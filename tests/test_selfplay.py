@@ -308,7 +308,7 @@ def fluent(monkeypatch):
     return seen
 
 
-def test_both_roles_learn_and_only_the_solver_sees_skills(shallow, data, tmp_path, api, fluent):
+def test_both_roles_learn_and_only_the_solver_sees_skills(shallow, data, tmp_path, api, fluent, drawn):
     train_selfplay.main(flags_of(shallow, tmp_path, data=data, teacher=api.url))
     assert {"Skills:" in prompt for goal, prompt in fluent if goal.startswith("The answer is")} == {False}
     assert any("Skills:" in prompt for _, prompt in fluent)

@@ -1,10 +1,16 @@
 """A model's chat template as pieces of ids, so that a transcript can grow without being tokenised again."""
 
+import functools
 import hashlib
 import json
 from typing import Any
 
 from skillforge.model.templates import load_tokenizer, template_pieces
+
+
+@functools.lru_cache(maxsize=128)  # the episodes of a group see the same texts
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
 class Tokens:
@@ -19,7 +25,7 @@ class Tokens:
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: an observation that spells out a control token does not become one."""
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return list(_encode(self.tokenizer, text))
 
     def decode(self, ids: list[int]) -> str:
         """Models have more output rows than their tokenizers have tokens, and now and then they sample one."""

@@ -1,0 +1,47 @@
+"""Work that the libraries would repeat hundreds of times in the tests, always with the same result, is done once."""
+
+import copy
+import ctypes
+import dataclasses
+import functools
+import os
+import sys
+from pathlib import Path
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@functools.cache
+def compiled(text):
+    return compile(text, "<string>", "exec")
+
+
+def speed_up_python():
+    dataclasses.exec = lambda text, *scopes: exec(compiled(text), *scopes)  # each script writes its flags' __init__
+    os.fsync = lambda descriptor: None  # no test cuts the power
+    if sys.platform == "linux":  # keep freed memory, as a recipe does
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        mallopt(M_TRIM_THRESHOLD, 2**30)
+        mallopt(M_MMAP_MAX, 0)
+
+
+@functools.cache
+def speed_up_transformers():
+    import transformers
+
+    transformers.PreTrainedConfig.__repr__ = object.__repr__  # each load spells the config out, for a log that is off
+    loaded, load = {}, transformers.AutoTokenizer.from_pretrained
+
+    def load_once(source):
+        """Folders whose files say the same get the same tokenizer."""
+        names = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+        if not Path(source, "tokenizer.json").is_file():
+            return load(source)
+        content = tuple(path.exists() and path.read_bytes() for path in (Path(source, name) for name in names))
+        if content not in loaded:
+            loaded[content] = load(source)
+        tokenizer = copy.copy(loaded[content])
+        tokenizer.name_or_path = str(source)
+        return tokenizer
+
+    transformers.AutoTokenizer.from_pretrained = load_once
