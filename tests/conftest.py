@@ -35,7 +35,6 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

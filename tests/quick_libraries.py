@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ def compiled(text):
 
 
 def speed_up_python():
+    gc.set_threshold(200_000)  # importing torch makes a million objects, and hardly any garbage
     dataclasses.exec = lambda text, *scopes: exec(compiled(text), *scopes)  # each script writes its flags' __init__
     os.fsync = lambda descriptor: None  # no test cuts the power
     if sys.platform == "linux":  # keep freed memory, as a recipe does
