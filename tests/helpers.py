@@ -24,6 +24,7 @@ from skillforge.model.tokens import Tokens
 from skillforge.replies import Reply
 from skillforge.tasks.smithy import Smithy
 
+quick_libraries.speed_up_tyro()
 quick_libraries.speed_up_transformers()
 ROOT = Path(__file__).parents[1]
 PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py

@@ -17,6 +17,7 @@ def compiled(text):
     return compile(text, "<string>", "exec")
 
 
+@functools.cache
 def speed_up_python():
     gc.set_threshold(200_000)  # importing torch makes a million objects, and hardly any garbage
     dataclasses.exec = lambda text, *scopes: exec(compiled(text), *scopes)  # each script writes its flags' __init__
@@ -25,6 +26,26 @@ def speed_up_python():
         mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
         mallopt(M_TRIM_THRESHOLD, 2**30)
         mallopt(M_MMAP_MAX, 0)
+
+
+@functools.cache
+def speed_up_tyro():
+    """It works out anew how to read each of a script's hundred flags."""
+    from tyro import _parsers
+
+    handled, handle = {}, _parsers.handle_field
+
+    def handle_once(field, **place):
+        if dataclasses.is_dataclass(field.type_stripped):  # a group of flags
+            return handle(field, **place)
+        flag = repr([vars(field) | {"helptext": None}, place | {"parent_classes": None}])
+        if flag not in handled:
+            handled[flag] = handle(field, **place)
+        argument = copy.copy(handled[flag])
+        vars(argument)["field"] = field  # for its own help
+        return argument
+
+    _parsers.handle_field = handle_once
 
 
 @functools.cache

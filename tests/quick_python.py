@@ -24,7 +24,6 @@ LIGHT = "bm25s filelock openai.resources.chat openai.resources.models rank_bm25 
 HEAVY = f"""{LIGHT} bitsandbytes matplotlib.backends.backend_agg matplotlib.figure peft pytest scipy.stats
 torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.run torch.nn.attention.bias
 transformers.models.auto.tokenization_auto transformers.models.llama.modeling_llama"""
-OUR_CODE = "evaluate train_grpo skillforge.model.learner skillforge.model.sampler skillforge.recipes.one_process"
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
@@ -82,7 +81,7 @@ def serve(descriptor, program, *libraries):
     connection.close()
     take_on(streams, folder, variables)
     sys.executable = variables.get("QUICK_PYTHON_IS", program)  # so that what it starts is quick too
-    if "PYTHONPATH" in variables or not any(word.startswith(f"{ROOT}/") for word in arguments[:2]):
+    if "PYTHONPATH" in variables or not any(word.startswith(f"{ROOT}/") for word in arguments[:3]):
         forget_our_code()  # it is no script of this checkout, so it finds its own
     status = status_of(arguments)
     sys.stdout.flush()
@@ -90,29 +89,35 @@ def serve(descriptor, program, *libraries):
 
 
 def load(libraries):
-    """With torch, our scripts are loaded too. Returns a function that takes them out again."""
+    """Also loads our scripts, and does what each would do first. Returns a function that takes them out again."""
     import quick_libraries
 
     quick_libraries.speed_up_python()
+    quick_libraries.speed_up_tyro()
     for library in libraries:
         importlib.import_module(library)
-    if "torch" not in sys.modules:
-        return lambda: None
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-
-    get_checkpoint_conversion_mapping("llama")  # its first call builds those of all families
-    quick_libraries.speed_up_transformers()
     finders = list(sys.meta_path)
     sys.path.append(ROOT)
-    for module in OUR_CODE.split():
-        importlib.import_module(module)
-    sys.path.remove(ROOT)
-    code = sys.modules["skillforge.resuming.code"]
+    import evaluate
+    import train_grpo
+    from skillforge.command_line import launch
+    from skillforge.recipes import one_process
+    from skillforge.resuming import code
+
     code._with_imports(code.CHECKOUT.glob("*.py"), code.CHECKOUT)  # which keeps what it has parsed, by content
+    for kind in evaluate.Evaluate, train_grpo.TrainGrpo:
+        launch({kind: id}, "", ["--out", "unused"])
+    if "peft" in libraries:
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        get_checkpoint_conversion_mapping("llama")  # its first call builds those of all families
+        quick_libraries.speed_up_transformers()
+        importlib.import_module("skillforge.model.learner")
+    sys.path.remove(ROOT)
 
     def forget():
         sys.meta_path[:] = finders
-        sys.modules["skillforge.recipes.one_process"]._take_out_our_modules()
+        one_process._take_out_our_modules()
 
     return forget
 

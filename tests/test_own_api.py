@@ -59,11 +59,12 @@ def test_content_may_be_parts_among_which_reasoning_is_no_text(api):
     assert connect(api)(HELLO, [1], 5, 1.0)[0].text == "Go on."
 
 
-@pytest.mark.parametrize("body", [{"choices": []}, {"choices": None}, {}, {"choices": [{"message": None}]}])
-def test_an_answer_that_holds_no_reply_is_asked_for_again(api, body):
+def test_an_answer_that_holds_no_reply_is_asked_for_again(api):
+    bodies = {"a": {"choices": []}, "b": {"choices": None}, "c": {}, "d": {"choices": [{"message": None}]}}
     chat = connect(api)
-    api.answer = lambda messages: (200, body) if len(api.requests) == 2 else "Here."
-    assert chat(HELLO, [1], 5, 1.0)[0].text == "Here."
+    api.answer = lambda messages: (200, bodies.pop(name)) if (name := messages[0]["content"]) in bodies else "Here."
+    replies = chat([[{"role": "user", "content": name}] for name in "abcd"], [1] * 4, 5, 1.0)
+    assert [reply.text for reply in replies] == ["Here."] * 4 and not bodies
 
 
 def test_agent_and_teacher_have_their_own_keys_and_options(api, tmp_path, monkeypatch):

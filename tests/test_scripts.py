@@ -178,6 +178,7 @@ def test_sft_resumes_to_the_same_weights(tiny, tmp_path, monkeypatch):
 
 NO_TORCH = """
 import os, runpy, sys
+assert "torch" not in sys.modules  # this Python has already imported most of our code
 sys.addaudithook(lambda event, args: os._exit(99) if event == "import" and args[0] == "torch" else None)
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
