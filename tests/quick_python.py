@@ -2,6 +2,7 @@
 
 It is a small program that hands its arguments, folder, variables and streams to a server, which has loaded the
 libraries. The server forks, so each command is a real process, with real signals and statuses.
+A script of this checkout also finds our modules loaded. Any other command imports its own.
 Give a test `sys.executable` instead if it is about what Python imports, its hash seed, or how it starts or shuts down.
 """
 
