@@ -55,11 +55,11 @@ def speed_up_transformers():
     transformers.PreTrainedConfig.__repr__ = object.__repr__  # each load spells the config out, for a log that is off
     loaded, load = {}, transformers.AutoTokenizer.from_pretrained
 
-    def load_once(source):
+    def load_once(source, *args, **options):
         """Folders whose files say the same get the same tokenizer."""
         names = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-        if not Path(source, "tokenizer.json").is_file():
-            return load(source)
+        if args or options or not Path(source, "tokenizer.json").is_file():
+            return load(source, *args, **options)
         content = tuple(path.exists() and path.read_bytes() for path in (Path(source, name) for name in names))
         if content not in loaded:
             loaded[content] = load(source)
