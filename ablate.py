@@ -288,7 +288,7 @@ def carry_out(waiting: list[TrainGrpo] | list[_ColdStart], folder: Run, flags: A
                     first, *later = commands(run, flags)
                     print(f"{run.out.parent}: started, {len(waiting)} more to go", flush=True)
                     busy[place] = _Job(run, start(first, run, place, flags), later)
-            time.sleep(0.02)
+            time.sleep(0.1)
             for place, job in list(busy.items()):
                 status = job.process.poll()  # None while it runs
                 if status and not folder.signals:

@@ -132,16 +132,13 @@ class Smithy(Benchmark):
         if self.change not in (None, *OPTIONS):
             raise UserError(f"{data}: there is no rule about {self.change!r}; change one of {', '.join(OPTIONS)}")
         self.step = 0
-        self._orders_of_split: dict[str, list[Task]] = {}
 
     def tasks(self, split: str) -> list[Task]:
         """Splits share their rules, but no pair of metal and item."""
         if split not in _SPLITS:
             raise UserError(f"the smithy has no split {split!r}: use train, valid or test")
         if self.worlds:
-            if split not in self._orders_of_split:
-                self._orders_of_split[split] = self._workshop_tasks(split)
-            return list(self._orders_of_split[split])
+            return self._workshop_tasks(split)
         quarters, customer_count = _SPLITS[split]
         tasks = []
         for metal, item in itertools.product(METALS, ITEMS):
