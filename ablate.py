@@ -24,13 +24,10 @@ import tyro
 
 import evaluate
 import train_grpo
-from pre_retire import PreRetire
+from forge import PreRetire
 from skillforge import ranks, saved
-from skillforge.command_line import launch
-from skillforge.errors import UserError
-from skillforge.flags import Common, settle
-from skillforge.prompt_form import PromptForm
-from skillforge.ranges import AtLeastOne, check_ranges
+from skillforge.config import AtLeastOne, Common, PromptForm, check_ranges, launch, settle
+from skillforge.episodes import UserError
 from skillforge.recipes.processes import count_gpus
 from skillforge.recipes.request import split_flags, words_of
 from skillforge.recipes.routing import flag_names

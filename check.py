@@ -20,29 +20,23 @@ import tyro
 
 import envs
 import evaluate
-import pre_retire
+import forge
 import train_grpo
 import train_sft
-from skillforge import inputs, ranks, saved, scores
-from skillforge.agent.local import ModelPlayer
-from skillforge.agent.playing import play_on_all_ranks
-from skillforge.agent.rollout import Job
-from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.episodes import Episode, Row
-from skillforge.errors import UserError
-from skillforge.flags import settle
-from skillforge.library.store import Library
-from skillforge.model import machine, policy
-from skillforge.model.meter import Meter
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import derive_seed
+from skillforge import machine, ranks, saved, stats
+from skillforge.benchmark import Benchmark, choose_tasks
+from skillforge.config import launch, settle
+from skillforge.episodes import Episode, Row, UserError
+from skillforge.learner import check_setup, load_learner, load_policy
+from skillforge.prompts import Tokens
 from skillforge.recipes.catalogue import RECIPES, SkillForge
-from skillforge.run_folder import provenance
-from skillforge.runs import Run
+from skillforge.rollout import Job, ModelPlayer, play_on_all_ranks
+from skillforge.runs import Meter, Run, load_library, provenance
+from skillforge.skills import Library
+from skillforge.stats import derive_seed
 
 if TYPE_CHECKING:
-    from skillforge.model.learner import Learner
+    from skillforge.learner import Learner
 
 MAX_UPDATES = 12
 TIMED_TURNS = 4
@@ -95,7 +89,7 @@ def _stages(flags: Check, benchmark: Benchmark) -> tuple[int, int, int]:
     """Beside GRPO's steps: the episodes that are played, the most that SFT learns from, and the models it leaves."""
     played = 0
     if flags.valid_every:
-        valid = inputs.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit)
+        valid = choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit)
         played += math.ceil(flags.steps / flags.valid_every) * len(valid)
     if flags.recipe is None:
         return played, 0, 0
@@ -106,14 +100,14 @@ def _stages(flags: Check, benchmark: Benchmark) -> tuple[int, int, int]:
     def parse(kind: Any, line: str) -> Any:
         return tyro.cli(kind, args=[*shlex.split(line), "--out", "unused"])
 
-    trial = parse(pre_retire.PreRetire, recipe.pre_retire)
+    trial = parse(forge.PreRetire, recipe.pre_retire)
     warm_up = parse(train_sft.TrainSft, recipe.warm_up)
     sft = parse(train_sft.TrainSft, recipe.sft)
     models = 2 if recipe.warm_up else 1
     played += trial.episodes
     for further in [recipe.evaluate_start] * models + [""]:
         test = parse(evaluate.Evaluate, f"{recipe.evaluate} {further}")
-        played += test.repeats * len(inputs.choose_tasks(benchmark, test.split or benchmark.test_split, test.limit))
+        played += test.repeats * len(choose_tasks(benchmark, test.split or benchmark.test_split, test.limit))
     return played, (warm_up.expert_episodes or 0) * warm_up.epochs + trial.episodes * sft.epochs, models
 
 
@@ -131,7 +125,8 @@ def _projection(
     flags: Check, benchmark: Benchmark, batch: list[Episode], updated: list[Episode], seconds: dict[str, float]
 ) -> dict[str, str]:
     """From the first turns of one batch, and an update on some of its groups."""
-    from skillforge.model import disk
+    from skillforge.learner import model_bytes, peak_bytes
+    from skillforge.model import free_bytes
 
     limit = flags.max_turns or benchmark.max_turns
     turns = [len(episode.turns) for episode in batch]
@@ -141,13 +136,13 @@ def _projection(
     step = len(batch) * (to_play + to_learn) + seconds["sync"] + seconds["save"] / flags.save_every
     played, imitated, models = _stages(flags, benchmark)
     total = flags.steps * step + played * to_play + imitated * to_learn
-    room = disk.peak_bytes(flags, flags.steps) + models * disk.model_bytes(flags)
+    room = peak_bytes(flags, flags.steps) + models * model_bytes(flags)
     sampling = sum(len(row.sampled) for row in _rows_of(batch)) / seconds["play"]
     learning = sum(len(row.ids) for row in _rows_of(updated)) / seconds["update"]
     return {
         "speed": f"{sampling:,.0f} tokens a second sampled, {learning:,.0f} in an update",
         "time": f"roughly {_duration(step)} a step and {_duration(total)} in all, if episodes run to {limit} turns",
-        "disk": f"{room / 1e9:.3g} GB at the peak, of {disk.free_bytes(flags.out) / 1e9:.3g} GB free",
+        "disk": f"{room / 1e9:.3g} GB at the peak, of {free_bytes(flags.out) / 1e9:.3g} GB free",
     }
 
 
@@ -155,11 +150,11 @@ def _setting(flags: Check) -> dict[str, str]:
     """The report's first lines."""
     import torch
 
-    from skillforge.model import loading
+    from skillforge.model import describe, pick_device, pick_dtype
 
     found = provenance()
     versions = ", ".join(f"{name} {version}" for name, version in sorted(found["versions"].items()))
-    device = loading.pick_device(flags.device)
+    device = pick_device(flags.device)
     card = "none in use"
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
@@ -167,7 +162,7 @@ def _setting(flags: Check) -> dict[str, str]:
     return {
         "run": f"{flags.recipe or 'GRPO alone'}: {flags.model} on {flags.env}, {flags.steps} steps",
         "versions": f"{versions}, commit {found['commit']}",
-        "machine": f"{platform.platform()}, {loading.describe(device, loading.pick_dtype(flags.precision, device))}",
+        "machine": f"{platform.platform()}, {describe(device, pick_dtype(flags.precision, device))}",
         "card": card,
     }
 
@@ -178,10 +173,10 @@ def _prove(
     """Adds to the report as it goes."""
     import torch
 
-    learner, sampler = policy.load_policy(flags, tokens)
+    learner, sampler = load_policy(flags, tokens)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     meter = Meter(learner.device)
-    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, ranks.count())
+    tasks = choose_tasks(benchmark, benchmark.train_split, ranks.count())
     tolerance = 1e-3 if learner.dtype == torch.float32 else flags.gap_warning
 
     def sample() -> list[Row]:
@@ -197,7 +192,7 @@ def _prove(
     jobs = train_grpo.draw_jobs(benchmark.tasks(benchmark.train_split), library, 1, flags)
     first_turns = replace(flags, max_turns=min(TIMED_TURNS, flags.max_turns or benchmark.max_turns))
     with meter.phase("play"):
-        batch = scores.scored(play_on_all_ranks(benchmark, jobs, player, first_turns))
+        batch = stats.scored(play_on_all_ranks(benchmark, jobs, player, first_turns))
     free_while_awake = _free_gb(learner)
     sampler.sleep()
     freed = _free_gb(learner) - free_while_awake
@@ -242,7 +237,7 @@ def _prove(
     straight = gap(learner, rows)
     del learner.model, learner.layers, learner.scorer, learner.trained, learner.optimizer
     gc.collect()
-    learner = policy.load_learner(flags, tokens, saved.checkpoints(run.folder)[0])
+    learner = load_learner(flags, tokens, saved.checkpoints(run.folder)[0])
     train(learner, fresh, advantage=1, lr=last_lr)
     resumed = gap(learner, rows)
     agree = abs(resumed - straight) < tolerance / 3
@@ -253,11 +248,11 @@ def main(flags: Check) -> None:
     settle(flags)
     run = Run(flags)
     benchmark = envs.from_flags(flags)
-    library = inputs.load_library(flags, benchmark)
+    library = load_library(flags, benchmark)
     tokens = Tokens(flags.model, flags.think)
-    inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    choose_tasks(benchmark, benchmark.train_split, None)
     _stages(flags, benchmark)  # so that a split that is missing shows now
-    policy.check_setup(flags)
+    check_setup(flags)
     if flags.dry_run:
         return
     run.start()

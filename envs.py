@@ -16,13 +16,11 @@ from typing import Any, Literal, TypeVar
 
 import tyro
 
-from skillforge import readers, tool_calls
 from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.errors import UserError
-from skillforge.flags import Common, settle
+from skillforge.config import AtLeastZero, ModelFlags, RunFlags, check_values, launch
+from skillforge.episodes import UserError
 from skillforge.guard import guard
-from skillforge.ranges import AtLeastZero
+from skillforge.tools import declarations
 
 B = TypeVar("B", bound=Benchmark)
 BUILT_IN = {  # each is imported only when it is asked for
@@ -71,9 +69,9 @@ def build(kind: type[B], data: str | Path | None, options: dict[str, Any]) -> B:
     return kind(Path(data).expanduser() if data else None, **options)
 
 
-def options(flags: "Common | Play") -> dict[str, str]:
+def options(pairs: tuple[str, ...]) -> dict[str, str]:
     chosen = {}
-    for option in flags.env_options:
+    for option in pairs:
         key, equals, value = option.partition("=")
         if not equals or key in ("name", "data"):
             raise UserError(f"--env-options has {key!r}: write the benchmark's own choices, each as KEY=VALUE")
@@ -81,15 +79,12 @@ def options(flags: "Common | Play") -> dict[str, str]:
     return chosen
 
 
-def from_flags(flags: "Common | Play") -> Benchmark:
-    benchmark = load(flags.env, flags.data, **options(flags))
-    if isinstance(flags, Common):
-        tool_calls.declarations(benchmark)  # so that a wrong one shows now
-        if flags.system_prompt:
-            readers.read_text(flags.system_prompt)
-        if flags.env not in BUILT_IN:
-            workers = flags.env_workers or (flags.concurrency if flags.concurrency > Common.concurrency else 1)
-            guard(benchmark, flags.env_timeout, workers)
+def from_flags(flags: RunFlags, concurrency: int = ModelFlags.concurrency) -> Benchmark:
+    benchmark = load(flags.env, flags.data, **options(flags.env_options))
+    declarations(benchmark)  # so that a wrong tool shows now
+    if flags.env not in BUILT_IN:
+        workers = flags.env_workers or (concurrency if concurrency > ModelFlags.concurrency else 1)
+        guard(benchmark, flags.env_timeout, workers)
     return benchmark
 
 
@@ -110,8 +105,8 @@ class Play:
 
 
 def play(flags: Play) -> None:
-    settle(flags)
-    benchmark = from_flags(flags)
+    check_values(flags)
+    benchmark = load(flags.env, flags.data, **options(flags.env_options))
     tasks = benchmark.tasks(flags.split or benchmark.train_split)
     if flags.task >= len(tasks):
         raise UserError(f"--task is {flags.task} and the split has {len(tasks)} tasks: give a lower number")

@@ -13,21 +13,20 @@ from statistics import fmean
 from typing import Any
 
 import envs
-from skillforge import files, inputs, intervals, locating, ranks, readers, scores
-from skillforge.agent import chat, troubles
-from skillforge.agent.journal import Journal
-from skillforge.agent.playing import play_each_once
-from skillforge.command_line import launch
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import Frozen, settle
-from skillforge.ranges import AtLeastOne
+from skillforge import files, ranks, saved, stats
+from skillforge.benchmark import choose_tasks
+from skillforge.chat import connect, frozen_agent
+from skillforge.config import AtLeastOne, ModelFlags, PromptFlags, RunFlags, launch, prompt_form, settle
+from skillforge.episodes import Episode, UserError
+from skillforge.journal import Journal
+from skillforge.rollout import play_each_once, require_complete, warn_of_cut_replies
 from skillforge.runs import Run
+from skillforge.skills import warn_of_stray_types
 from skillforge.stream_flags import Streaming
 
 
 @dataclass(kw_only=True)
-class Evaluate(Frozen, Streaming):
+class Evaluate(RunFlags, ModelFlags, PromptFlags, Streaming):
     MAIN_FLAGS = "out resume env data model api_model skills split limit repeats temperature"
 
     split: str | None = None
@@ -47,20 +46,19 @@ def _success_by_turn(episodes: list[Episode]) -> list[float]:
 
 def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict[str, Any], flags: Evaluate) -> Any:
     repeats = flags.repeats if flags.memory == "library" else flags.orders
-    results = intervals.with_interval(episodes, repeats) | more
+    results = stats.with_interval(episodes, repeats) | more
     results["incomplete"] = results["errors"] > 0
     results["reward"] = flags.reward
     if flags.repeats > 1:
         results["repeats"] = flags.repeats
-        results["per_seed"] = [scores.success_rate(part) for part in intervals.in_parts(episodes, flags.repeats)]
-    results["success_by_turn"] = _success_by_turn(scores.scored(episodes))
+        results["per_seed"] = [stats.success_rate(part) for part in stats.in_parts(episodes, flags.repeats)]
+    results["success_by_turn"] = _success_by_turn(stats.scored(episodes))
     per_type = {}
-    for name, group in scores.by_type(episodes).items():
-        per_type[name or "untyped"] = intervals.with_interval(group, repeats)
+    for name, group in stats.by_type(episodes).items():
+        per_type[name or "untyped"] = stats.with_interval(group, repeats)
     results["per_type"] = per_type
     results["mean_over_types"] = {key: fmean(row[key] for row in per_type.values()) for key in ("success", "score")}
-    settings = {name: getattr(flags, name) for name in ("api_model", "top_k", "temperature", "seed", "limit")}
-    results["evaluated"] = evaluated | settings
+    results["evaluated"] = evaluated
     files.write_jsonl(flags.out / "episodes.jsonl", map(Episode.readable, episodes))
     files.write_json(flags.out / "results.json", results)
     return results
@@ -93,9 +91,9 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
 def _is_up_to_date(run: Run, evaluated: dict[str, Any]) -> bool:
     """An evaluation is done again when its model has trained on or its judge changed, and completed after errors."""
     results = run.folder / "results.json"
-    if not results.exists() or readers.read_json(results)["errors"]:
+    if not results.exists() or files.read_json(results)["errors"]:
         return False
-    before = readers.read_json(results)["evaluated"]
+    before = files.read_json(results)["evaluated"]
     same_models = all(before.get(key) == evaluated[key] for key in ("model_step", "curator_step", "scored_by"))
     return same_models and run.finished(results.name)
 
@@ -107,13 +105,14 @@ def main(flags: Evaluate) -> None:
         raise UserError("a stream starts empty, and only a stream is curated: give --skills, or --memory and --curator")
     if streaming and flags.repeats > 1:
         raise UserError("a stream is repeated in other orders: use --orders in place of --repeats")
-    run = Run(flags)
-    benchmark = run.watch(envs.from_flags(flags))
+    form = prompt_form(flags, flags.model, flags.env)
+    run = Run(flags, form)
+    benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     split = flags.split or benchmark.test_split
-    tasks = inputs.choose_tasks(benchmark, split, flags.limit)
-    library = inputs.load_library(flags, benchmark)
+    tasks = choose_tasks(benchmark, split, flags.limit)
+    library = run.load_library(benchmark)
     if flags.limit is None and not streaming:
-        inputs.warn_of_stray_types(library, tasks)
+        warn_of_stray_types(library, tasks)
     judges_answers = bool(flags.judge) and not streaming and benchmark.name == "search"
     if flags.judge and not (streaming or judges_answers):
         ranks.say("warning: --judge is not asked: it judges search answers, or the attempts of a --memory stream")
@@ -121,24 +120,25 @@ def main(flags: Evaluate) -> None:
         "env": benchmark.name,
         "settings": dict(benchmark.settings),
         "split": split,
-        "model": locating.locate(flags.model),
+        "model": saved.locate(flags.model),
         "model_step": run.model_step,
-        "curator_step": locating.note(flags.curator).get("step") if flags.curator else None,
-        "skills": None if streaming else inputs.library_path(flags, benchmark),
+        "curator_step": saved.note(flags.curator).get("step") if flags.curator else None,
+        "skills": None if streaming else run.library_path(benchmark),
         "scored_by": "judge" if judges_answers else None,
     }
+    evaluated |= {name: run.settings[name] for name in ("api_model", "top_k", "temperature", "seed", "limit")}
     if _is_up_to_date(run, evaluated):
-        ranks.on_first(lambda: print_results(readers.read_json(run.folder / "results.json"), benchmark.score_name))
+        ranks.on_first(lambda: print_results(files.read_json(run.folder / "results.json"), benchmark.score_name))
         return
     journal = Journal(run.folder, about=[run.model_step, run.numbers()])
     curator = None
     if flags.curator:
-        curator = chat.connect("curator", flags.curator, flags.curator_model, flags, flags.think, journal)
-    judge = chat.connect("judge", flags.judge, flags.judge_model, flags) if flags.judge else None
+        curator = connect("curator", flags.curator, flags.curator_model, flags, form.think, journal)
+    judge = connect("judge", flags.judge, flags.judge_model, flags) if flags.judge else None
     if flags.dry_run:
         return
 
-    player, own_chat = chat.frozen_agent(flags, keeper=journal)
+    player, own_chat = frozen_agent(flags, form, keeper=journal)
     run.start()
     more: dict[str, Any] = {}
     if streaming:
@@ -148,10 +148,10 @@ def main(flags: Evaluate) -> None:
             benchmark, tasks, player, curator or own_chat, judge or own_chat, flags, journal
         )
         episodes = streams.episodes_of(played)
-        troubles.warn_of_cut_replies(scores.cut_replies(episodes))
+        warn_of_cut_replies(stats.cut_replies(episodes))
         more["stream"] = evaluation.stream_results(played, flags)
     else:
-        episodes = play_each_once(benchmark, tasks, library, player, flags, flags.repeats, journal.play)
+        episodes = play_each_once(benchmark, tasks, library, player, form, flags.seed, flags.repeats, journal.play)
     if judge and judges_answers:
         from skillforge.sesa import judging
 
@@ -162,7 +162,7 @@ def main(flags: Evaluate) -> None:
         if not results["incomplete"]:
             journal.clear()
     ranks.gather("written")  # a rank that fails takes the others with it
-    troubles.require_complete(episodes, flags.max_error_share)
+    require_complete(episodes, flags.max_error_share)
 
 
 if __name__ == "__main__":

@@ -1,93 +1,72 @@
 """The life of a skill (SkillForge, arXiv 2610.09832), and the commands that work on a library.
 
-    python forge.py pre-retire --env alfworld --model MODEL --skills FILE --out DIR       see pre_retire.py
-    python forge.py cycle --skills FILE --out FILE --max-mutations 0                      see one_cycle.py
+    python forge.py pre-retire --env alfworld --model MODEL --skills FILE --out DIR
+    python forge.py cycle --skills FILE --out FILE --max-mutations 0
     python forge.py show FILE
-    python forge.py seed ...       python forge.py evolve ...       without training: see evolve.py
+    python forge.py seed ...       python forge.py evolve ...       without training: see skillforge/frozen/
     python forge.py export FILE_OR_RUN --to {agent-skills,furnace} --out DIR
 
-A skill goes from trial to active to stable, and leaves only from active. train_grpo.py calls `cycle` as it trains.
+A skill goes from trial to active to stable, and leaves only from active. train_grpo.py runs `cycle` as it trains.
+The thresholds are flags: `Rules` in skillforge/config.py. Lift and the contest are ours: skillforge/trials.py.
 """
 
+import math
 import random
-import sys
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-from pre_retire import PreRetire, run_pre_retire
-from skillforge import ranks, show
-from skillforge.command_line import Elsewhere, launch
-from skillforge.flags import TeacherFlags
-from skillforge.library import contests, controls, growth, teacher
-from skillforge.library.evidence import Case, Evidence
-from skillforge.library.requests import cases_about, evidence_request, mutation_request
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.library.withholding import LiftThresholds
-from skillforge.randomness import derive_seed
-from skillforge.ranges import AtLeastZero, ZeroToOne
-from skillforge.replies import Chat, Reply
+import tyro
+
+import envs
+from skillforge import files, ranks, saved, stats, trials
+from skillforge.benchmark import Benchmark, choose_tasks
+from skillforge.chat import connect_teacher
+from skillforge.config import (
+    AtLeastOne,
+    AtLeastZero,
+    ModelFlags,
+    PromptFlags,
+    Rules,
+    RunFlags,
+    TeacherFlags,
+    ZeroToOne,
+    launch,
+    prompt_form,
+    settle,
+)
+from skillforge.episodes import Episode, UserError
+from skillforge.frozen import evolve, seed
+from skillforge.journal import Journal
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, ModelPlayer, require_complete
+from skillforge.runs import Run
+from skillforge.skills import Library, Skill, describe_events, describe_library, describe_winners, warn_of_stray_types
+from skillforge.stages import latest_library, pre_retirement_episodes
+from skillforge.stats import derive_seed, draw_tasks
+from skillforge.teacher import (
+    Case,
+    Evidence,
+    Teacher,
+    cases_about,
+    describe_replies,
+    evidence_request,
+    growth_requests,
+    mutation_request,
+    new_skill_requests,
+    to_correct,
+)
 
 Record = dict[str, Any]
 
 
-@dataclass(kw_only=True)
-class Rules(TeacherFlags, LiftThresholds, contests.ContestRules, controls.ParentRule):
-    """The thresholds of the forging cycle. A skill's uses are the episodes that retrieved it."""
-
-    HEADING = "forging"
-
-    fitness: Literal["ratio", "average", "lift"] = "ratio"
-    """ratio: the share of a skill's uses that succeeded. average: its moving average. lift: the skill's effect."""
-    min_uses: AtLeastZero = 5
-    """With fewer uses than this, a skill's fitness is 0.5 and it is not mutated."""
-    promote_uses: AtLeastZero = 10
-    """A skill on trial becomes active after this many uses."""
-    demote_below: ZeroToOne = 0.5
-    """A stable skill becomes active when its fitness falls below this."""
-    retire: bool = True
-    """Retire skills. --no-retire turns off both retirement and the cap."""
-    retire_below: ZeroToOne = 0.4
-    """An active skill is retired below this fitness, and may be mutated from it up to --stable-above."""
-    retire_seed_uses: AtLeastZero = 50
-    """The uses that a seed skill must have before it can be retired."""
-    retire_child_uses: AtLeastZero = 20
-    """The uses that a mutation's child must have before it can be retired."""
-    max_retirements: AtLeastZero = 3
-    """The most skills that one cycle retires, lowest fitness first."""
-    stable_above: ZeroToOne = 0.7
-    """An active skill becomes stable at this fitness or more, and is no longer mutated above it."""
-    stable_uses: AtLeastZero = 30
-    """The uses that a skill must have before it can become stable."""
-    max_mutations: AtLeastZero | None = None
-    """The most children of one cycle. Default: 5, or 2 under lift, where more would spread the evidence too thin."""
-    max_failures: AtLeastZero = 8
-    """Recent failed episodes that the teacher sees, each beside a win of the same task if there was one."""
-    teacher_request: Literal["evidence", "paper"] = "evidence"
-    """evidence: wins beside losses, the other skills and what was tried. paper: analyse failures, answer in JSON."""
-    new_skills: AtLeastZero | None = None
-    """Requests in a cycle for a new skill, from failures that no skill covers. Default: 0, or 1 with the contest."""
-    cap: AtLeastZero = 100
-    """With more live skills than this, the least fit of the active ones are retired."""
-
-    @property
-    def mutations(self) -> int:
-        default = 2 if self.fitness == "lift" else 5
-        return default if self.max_mutations is None else self.max_mutations
-
-    @property
-    def inventions(self) -> int:
-        default = 1 if self.promotion == "contest" and self.mutations else 0
-        return default if self.new_skills is None else self.new_skills
-
-    @property
-    def asks_teacher(self) -> bool:
-        return self.mutations + self.inventions > 0
-
-    def f(self, skill: Skill) -> float:
-        """The paper's f: the skill's fitness."""
-        return skill.fitness(self.min_uses, self.fitness == "average")
+def fitness(skill: Skill, rules: Rules) -> float:
+    """The paper's f."""
+    return skill.fitness(rules.min_uses, rules.fitness == "average")
 
 
 def promote(library: Library, rules: Rules, step: int) -> None:
@@ -98,7 +77,7 @@ def promote(library: Library, rules: Rules, step: int) -> None:
 
 def demote(library: Library, rules: Rules, step: int) -> None:
     for skill in library.in_state("stable"):
-        if rules.f(skill) < rules.demote_below:
+        if fitness(skill, rules) < rules.demote_below:
             library.move(skill, "active", step, "demoted")
 
 
@@ -106,15 +85,15 @@ def retire(library: Library, rules: Rules, step: int) -> None:
     failing = []
     for skill in library.in_state("active"):
         uses_needed = rules.retire_child_uses if skill.generation else rules.retire_seed_uses
-        if skill.uses >= uses_needed and rules.f(skill) < rules.retire_below:
+        if skill.uses >= uses_needed and fitness(skill, rules) < rules.retire_below:
             failing.append(skill)
-    for skill in sorted(failing, key=rules.f)[: rules.max_retirements]:
+    for skill in sorted(failing, key=lambda skill: fitness(skill, rules))[: rules.max_retirements]:
         library.move(skill, "retired", step, "low fitness")
 
 
 def stabilise(library: Library, rules: Rules, step: int) -> None:
     for skill in library.in_state("active"):
-        if rules.f(skill) >= rules.stable_above and skill.uses >= rules.stable_uses:
+        if fitness(skill, rules) >= rules.stable_above and skill.uses >= rules.stable_uses:
             library.move(skill, "stable", step, "stabilised")
 
 
@@ -138,38 +117,45 @@ def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Ski
     def middling(skill: Skill) -> bool:
         if rules.fitness == "lift":
             return skill.uses >= rules.stable_uses and skill.lift.harm <= rules.retire_harm
-        return skill.uses >= rules.min_uses and rules.retire_below <= rules.f(skill) <= rules.stable_above
+        return skill.uses >= rules.min_uses and rules.retire_below <= fitness(skill, rules) <= rules.stable_above
 
-    pool = [skill for skill in library.in_state("active") if middling(skill) and rules.f(skill) < 1]
-    if rules.parents != "weak":  # an ablation
-        return controls.draw_parents(library, pool, rules, rng)
+    def weight(skill: Skill) -> float:
+        """`weak` is the paper's rule, and the others are its ablations."""
+        f = fitness(skill, rules)
+        return {"weak": 1 - f, "inverse": 1 / max(f, 0.01), "uniform": 1, "uses": skill.uses}[rules.parents]
+
+    pool = [skill for skill in library.in_state("active") if middling(skill) and fitness(skill, rules) < 1]
+    if rules.parents == "uses":
+        pool = [skill for skill in library.live() if skill.uses]
     parents: list[Skill] = []
     while pool and len(parents) < rules.mutations:
-        parents += rng.choices(pool, weights=[1 - rules.f(skill) for skill in pool])
+        parents += rng.choices(pool, weights=[weight(skill) for skill in pool])
         pool.remove(parents[-1])
     return parents
 
 
-def mutate(library: Library, rules: Rules, step: int, chat: Chat, environment: str, evidence: Evidence) -> list[Record]:
+def mutate(
+    library: Library, rules: Rules, step: int, teacher: Teacher, environment: str, evidence: Evidence
+) -> list[Record]:
     """The parent stays. Its child starts on trial, or as a contender for its place."""
-    rng = random.Random(derive_seed(rules.seed, "parents", step))
+    rng = random.Random(derive_seed(teacher.seed, "parents", step))
     parents = draw_parents(library, rules, rng)
     if rules.promotion == "contest":
         if len(library.in_state("contender")) >= rules.contests:
             return []
-        parents = (growth.to_correct(library, evidence.cases) + parents)[: rules.mutations]
+        parents = (to_correct(library, evidence.cases) + parents)[: rules.mutations]
     requests = []
     for parent in parents:
         cases = cases_about(parent, evidence.cases)
         if rules.teacher_request == "paper":
-            text = mutation_request(environment, parent, rules.f(parent), evidence.of_skill.get(parent.id, []))
+            text = mutation_request(environment, parent, fitness(parent, rules), evidence.of_skill.get(parent.id, []))
         else:
             text = evidence_request(environment, library, evidence, cases, parent, rules.max_failures)
         requests.append((text, _born_of(parent, cases, rules)))
     if rules.inventions:
-        asked = growth.new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
+        asked = new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
         requests += [(text, _born_of(None, cases, rules)) for text, cases in asked]
-    return write_skills(library, rules, step, chat, requests, "mutation")
+    return teacher.write_skills(library, step, requests, "mutation")
 
 
 def _born_of(parent: Skill | None, cases: list[Case], rules: Rules) -> Record:
@@ -180,13 +166,15 @@ def _born_of(parent: Skill | None, cases: list[Case], rules: Rules) -> Record:
         fields |= {"parent": parent.id, "generation": parent.generation + 1}
         fields["extra"] = {key: value for key, value in parent.extra.items() if key == "examples"}
     if rules.promotion == "contest":
-        fields |= contests.entry_for(parent, [case["goal"] for case in cases])
+        fields |= trials.entry_for(parent, [case["goal"] for case in cases])
     return fields
 
 
 def cap(library: Library, rules: Rules, step: int) -> None:
+    def merit(skill: Skill) -> float:
+        return skill.lift.z if rules.fitness == "lift" else fitness(skill, rules)
+
     excess = max(0, len(library.live()) - rules.cap)
-    merit = (lambda skill: skill.lift.z) if rules.fitness == "lift" else rules.f
     for skill in sorted(library.in_state("active"), key=merit)[:excess]:
         library.move(skill, "retired", step, "cap")
 
@@ -195,14 +183,14 @@ def cycle(
     library: Library,
     rules: Rules,
     step: int,
-    chat: Chat | None = None,
+    teacher: Teacher | None = None,
     environment: str = "",
     evidence: Evidence | None = None,
 ) -> list[Record]:
     """The six operations, in the paper's order. Returns what the teacher was asked and what came of it."""
     promote(library, rules, step)
     if rules.promotion == "contest":
-        contests.settle(library, rules, step)
+        trials.settle_contests(library, rules, step)
     if rules.fitness == "lift":
         judge_by_lift(library, rules, step)
     else:
@@ -210,57 +198,210 @@ def cycle(
         if rules.retire:
             retire(library, rules, step)
         stabilise(library, rules, step)
-    exchanges = mutate(library, rules, step, chat, environment, evidence or Evidence()) if chat else []
+    exchanges = mutate(library, rules, step, teacher, environment, evidence or Evidence()) if teacher else []
     if rules.retire:
         cap(library, rules, step)
     if rules.promotion == "contest":
-        contests.replace_retired_rivals(library, rules)
+        trials.replace_retired_rivals(library, rules)
     return exchanges
 
 
 def append_only(
-    library: Library, rules: Rules, step: int, chat: Chat | None, environment: str, evidence: Evidence
+    library: Library, rules: Rules, step: int, teacher: Teacher | None, environment: str, evidence: Evidence
 ) -> list[Record]:
     """SkillRL's rule, as an ablation: a task type that is mostly lost gets up to three skills, and nothing leaves."""
     promote(library, rules, step)
-    requests = growth.growth_requests(environment, evidence, rules.retire_below, rules.mutations)
-    return write_skills(library, rules, step, chat, requests, "appended") if chat else []
+    requests = growth_requests(environment, evidence, rules.retire_below, rules.mutations)
+    return teacher.write_skills(library, step, requests, "appended") if teacher else []
 
 
-def write_skills(
-    library: Library, rules: TeacherFlags, step: int, chat: Chat, requests: list[tuple[str, Any]], reason: str
-) -> list[Record]:
-    """Add a skill for each usable reply that is no copy. A request is its text, and the new skill's default fields."""
+def forge_library(
+    run: Run,
+    library: Library,
+    rules: Rules,
+    step: int,
+    teacher: Teacher | None,
+    benchmark: Benchmark,
+    evidence: Evidence,
+    append: bool = False,
+) -> tuple[Library, dict[str, int]]:
+    """One cycle in the course of a run, printed and logged. Returns the library and counts of the teacher's replies."""
+    known = len(library.events)
+    evidence.instructions = benchmark.instructions
+    operations = append_only if append else cycle
+    exchanges = operations(library, rules, step, teacher, benchmark.name, evidence)
+    for line in describe_events(library, library.events[known:]):
+        ranks.say(line)
+    if exchanges:
+        ranks.say(describe_replies(exchanges))
 
-    def add_skill(defaults: Record, reply: Reply) -> Record:
-        fields = defaults | teacher.read_skill(reply)
-        known = [skill for skill in library.skills if not skill.tried_elsewhere(fields.get("parent"))]
-        if any(teacher.is_near_copy(fields["principle"], skill.principle) for skill in known):
-            return {"outcome": "copy"}
-        return {"outcome": "usable", "skill": library.add(step, reason, **fields).id}
+    rate = fmean(chain(*evidence.outcomes.values()))
+    retires_by_success = not append and rules.retire and rules.fitness != "lift"
+    if retires_by_success and library.skills and rate < rules.retire_below:
+        ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
+    return library, run.log_cycle(step, library, known, exchanges)
 
-    asked = []
-    for place, (text, defaults) in enumerate(requests):
-        seed = derive_seed(rules.seed, "teacher", step, place)
-        about = {"parent": defaults.get("parent")}
-        first_words = "{" if text.endswith(teacher.JSON_FORM) else teacher.FIRST_WORDS
-        asked.append(teacher.Request(text, seed, partial(add_skill, defaults), about, first_words))
-    exchanges = teacher.consult(chat, asked, rules)
-    errors = [request.error for request in asked if request.error]
-    if errors:
-        ranks.say(f"warning: the teacher failed {len(errors)} of {len(asked)} calls; the run goes on: {errors[0]}")
-    return exchanges
+
+# --- Pre-retirement: the untrained model tries the seed skills, and the worst ones leave ---
+
+
+@dataclass(kw_only=True)
+class PreRetire(RunFlags, ModelFlags, PromptFlags):
+    """Play training tasks with the seed library and retire its worst skills. The episodes feed train_sft.py."""
+
+    MAIN_FLAGS = "out resume env data model skills episodes"
+
+    episodes: AtLeastOne = 500
+    """Training episodes to play."""
+    pre_retire_below: ZeroToOne = 0.3
+    """A skill is retired only if the share of its uses that succeeded is below this."""
+    pre_retire_uses: AtLeastZero = 3
+    """A skill is retired only if it has at least this many uses."""
+    significance: ZeroToOne = 0.05
+    """A skill is retired only if it is below its task types' success at this level (one-sided binomial). 1: always."""
+    max_pre_retired: AtLeastZero | None = 3
+    """The most skills to retire, lowest first. None: no limit. 0: no pre-retirement."""
+    stable_above: ZeroToOne = 0.7
+    """A surviving skill starts stable if at least this share of its uses succeeded, and otherwise active."""
+
+
+def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> None:
+    """The two guards are ours: a weak model scores under 0.3 with every skill, and would empty the library."""
+    from scipy.stats import binomtest
+
+    wins: dict[str, float] = defaultdict(int)  # by skill id
+    chances = defaultdict(list)  # by skill id: for each of its episodes, the success rate of that task's type
+    for group in stats.by_type(episodes).values():
+        rate = stats.mean_outcome(group)
+        for episode in group:
+            for skill_id in episode.skill_ids:
+                wins[skill_id] += episode.outcome
+                chances[skill_id].append(rate)
+
+    def clearly_worse(skill: Skill) -> bool:
+        if not chances[skill.id]:
+            return flags.significance == 1
+        whole_wins = math.ceil(wins[skill.id])  # graded scores vary less than wins: the test errs towards keeping
+        test = binomtest(whole_wins, len(chances[skill.id]), fmean(chances[skill.id]), alternative="less")
+        return test.pvalue <= flags.significance
+
+    def ratio(skill: Skill) -> float:
+        return skill.fitness(min_uses=1)
+
+    tried = [skill for skill in library.live() if skill.uses >= flags.pre_retire_uses]
+    failing = [skill for skill in tried if ratio(skill) < flags.pre_retire_below and clearly_worse(skill)]
+    for skill in sorted(failing, key=ratio)[: flags.max_pre_retired]:
+        library.move(skill, "retired", 0, "pre-retirement")
+    for skill in library.live():
+        state = "stable" if ratio(skill) >= flags.stable_above else "active"
+        if state != skill.state:
+            library.move(skill, state, 0, "pre-retirement")
+
+
+def run_pre_retire(flags: PreRetire) -> None:
+    settle(flags)
+    form = prompt_form(flags, flags.model, flags.env)
+    run = Run(flags, form)
+    benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
+    library = run.load_library(benchmark)
+    train = choose_tasks(benchmark, benchmark.train_split, None)
+    tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "pre-retire"))
+    warn_of_stray_types(library, train)
+    if flags.dry_run or run.finished("summary.json"):
+        return
+    tokens = Tokens(flags.model, form.think)
+    from skillforge.sampler import load_sampler
+
+    player = ModelPlayer(load_sampler(flags, form), tokens, form.temperature)
+    run.start()
+
+    jobs = []
+    for number, skills in enumerate(library.retrieve_for_training(tasks, form.top_k)):
+        jobs.append(Job(tasks[number], skills, derive_seed(flags.seed, "pre-retire", number)))
+    journal = Journal(run.folder, about=run.numbers(), with_rows=True)
+    episodes = journal.play(benchmark, jobs, player, form, "pre-retirement")
+    require_complete(episodes, flags.max_error_share)
+    if ranks.rank() != 0:
+        return
+    known = len(library.events)
+    library.credit(episodes)
+    pre_retire(library, episodes, flags)
+
+    library.save(run.folder / saved.LIBRARY)
+    with_tokens = (episode.readable() | {"rows": [vars(row) for row in episode.rows]} for episode in episodes)
+    files.write_jsonl(run.folder / "episodes.jsonl", with_tokens)
+    files.write_json(run.folder / "summary.json", stats.figures(episodes) | {"vocabulary": tokens.fingerprint()})
+    journal.clear()
+    print(f"won {stats.success_rate(episodes):.1%} of {len(episodes)} training episodes")
+    print(f"{stats.cut_replies(episodes):.1%} of the replies were cut off")
+    print(*describe_events(library, library.events[known:]), sep="\n")
+
+
+# --- The other commands ---
+
+
+@dataclass(kw_only=True)
+class Cycle(Rules, TeacherFlags, ModelFlags):
+    """One forging cycle on a library file, by the counts that it holds."""
+
+    MAIN_FLAGS = "skills out env failures_from teacher max_mutations"
+
+    skills: Path
+    """The library to forge. It is not changed."""
+    out: Path
+    """A new file for the result. The teacher's replies go beside it."""
+    env: str = "an environment"
+    """The environment's name, as the teacher is told it."""
+    failures_from: Path | None = None
+    """A pre-retirement folder, whose failed episodes the teacher sees."""
+
+
+def run_cycle(flags: Cycle) -> None:
+    settle(flags)
+    library = Library.load(flags.skills)
+    if flags.out.exists():
+        raise UserError(f"--out {flags.out} exists: name a new file")
+    evidence = Evidence()
+    if flags.failures_from:
+        evidence.add(pre_retirement_episodes(flags.failures_from), flags.max_failures)
+    teacher = connect_teacher(flags, model_flags=flags) if flags.asks_teacher else None
+    known = len(library.events)
+    step = max((event["step"] for event in library.events), default=0) + 1
+    exchanges = cycle(library, flags, step, teacher, flags.env, evidence)
+    library.save(flags.out)
+    if exchanges:
+        files.append_jsonl(flags.out.with_suffix(".teacher.jsonl"), exchanges)
+    print("\n".join(describe_events(library, library.events[known:])) or "nothing changed")
+
+
+@dataclass
+class Show:
+    """Print a library, best first."""
+
+    file: tyro.conf.Positional[Path]
+    """A skills file, or a folder: a model's, a run's, or one of Agent Skills."""
+    events: bool = False
+    """Also print the library's history."""
+
+
+def run_show(flags: Show) -> None:
+    library = latest_library(flags.file)
+    print(*describe_library(library), *describe_winners(library), sep="\n")
+    if flags.events:
+        for event, line in zip(library.events, describe_events(library, library.events), strict=True):
+            print(f"step {event['step']:>4}{line}")
+
+
+def run_seed(flags: seed.Seed) -> None:
+    seed.main(flags, envs.from_flags)
+
+
+def run_evolve(flags: evolve.Evolve) -> None:
+    evolve.main(flags, envs.from_flags, forge_library)
 
 
 if __name__ == "__main__":
-    commands: dict[Any, Any] = {PreRetire: run_pre_retire, show.Show: show.run_show}
-    if sys.argv[1:2] in ([], ["-h"], ["--help"], ["export"]):  # no other command loads the exports
-        from skillforge.formats import exports
+    from skillforge.formats.exports import Export, run_export
 
-        commands[exports.Export] = exports.run_export
-    others = {
-        "cycle": Elsewhere("evolve", "One forging cycle on a library file, by the counts that it holds."),
-        "seed": Elsewhere("evolve", "Have a teacher write a first library, from episodes played without skills."),
-        "evolve": Elsewhere("evolve", "Improve a library for a frozen model."),
-    }
-    launch(commands, __doc__, others=others)
+    commands: dict[Any, Callable[..., None]] = {PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show}
+    launch(commands | {seed.Seed: run_seed, evolve.Evolve: run_evolve, Export: run_export}, __doc__)

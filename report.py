@@ -15,8 +15,8 @@ import tyro
 from slugify import slugify
 
 from skillforge import files
-from skillforge.command_line import launch
-from skillforge.errors import UserError
+from skillforge.config import launch
+from skillforge.episodes import UserError
 from skillforge.reporting import comparisons, page, reading
 from skillforge.reporting.pictures import CHARTS, Chart, draw_curves, draw_held_out
 

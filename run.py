@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.hints import as_typed
 from skillforge.recipes import catalogue, one_process, processes, runner
 from skillforge.recipes.request import read_request

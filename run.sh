@@ -15,7 +15,7 @@ fail() {
 }
 
 check_machine() { # warns of a driver, a compiler or headers that will not do
-  ! command -v nvidia-smi >/dev/null || "$1" -P "$root/skillforge/model/machine.py"
+  ! command -v nvidia-smi >/dev/null || "$1" -P "$root/skillforge/machine.py"
 }
 
 set_up() {

@@ -19,26 +19,20 @@ from typing import Any, Literal
 
 import envs
 import train_grpo
-from skillforge import files, inputs, ranks, saved, scores
-from skillforge.agent import chat
-from skillforge.agent.local import ModelPlayer, sampler_chat
-from skillforge.agent.troubles import warn_of_cut_replies
-from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import Frozen, settle
-from skillforge.library.store import Library
-from skillforge.model import policy
-from skillforge.model.meter import Meter
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import derive_seed
-from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
-from skillforge.replies import Chat
-from skillforge.runs import Run
+from skillforge import files, ranks, saved, stats
+from skillforge.benchmark import Benchmark, choose_tasks
+from skillforge.chat import connect, frozen_agent, sampler_chat
+from skillforge.config import AtLeastOne, AtLeastZero, Frozen, NotNegative, launch, settle
+from skillforge.episodes import Chat, Episode, UserError
+from skillforge.learner import check_setup, load_policy
+from skillforge.prompts import Tokens
+from skillforge.rollout import ModelPlayer, warn_of_cut_replies
+from skillforge.runs import Meter, Run
 from skillforge.skillos import analyses, curation, judge, streams, task_groups
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
+from skillforge.skills import Library
+from skillforge.stats import derive_seed
 from skillforge.stream_flags import Curating
 
 
@@ -203,7 +197,7 @@ def record_sample(run: Run, step: int, stream: Stream) -> None:
 
 
 def related_tasks(benchmark: Benchmark, tagger: Chat, flags: TrainCurator) -> task_groups.Draw:
-    tasks = inputs.choose_tasks(benchmark, benchmark.train_split, flags.tagged if flags.groups == "tags" else None)
+    tasks = choose_tasks(benchmark, benchmark.train_split, flags.tagged if flags.groups == "tags" else None)
     if flags.groups != "tags":
         return task_groups.by_type(tasks, flags.stream_length, mixed=flags.groups == "random")
     tags = ranks.on_first(lambda: task_groups.tag(tasks, tagger, flags.tags or flags.out / "tags.jsonl"))
@@ -224,29 +218,29 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
 
 def main(flags: TrainCurator) -> None:
     settle(flags)
-    policy.check_groups(flags.temperature, flags.group_size)
+    train_grpo.check_groups(flags.temperature, flags.group_size)
     if flags.skills or flags.stream_length < 2:
         raise UserError("a rollout starts empty and is scored from its second task: no --skills, --stream-length 2+")
     run = Run(flags)
     benchmark = run.watch(envs.from_flags(flags))
-    inputs.choose_tasks(benchmark, benchmark.train_split, None)
+    choose_tasks(benchmark, benchmark.train_split, None)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):
         return
     tokens = Tokens(flags.model, flags.think)
     judge_chat = judge.connect(flags)
-    policy.check_setup(flags)
+    check_setup(flags)
     if flags.dry_run:
-        chat.connect("executor", flags.agent(), flags.api_model, flags)
+        connect("executor", flags.agent(), flags.api_model, flags)
         return
 
     # A process has one vLLM engine, and that is the curator's.
     frozen = replace(flags, model=flags.agent(), sampler="transformers", load_in_4bit=False)
-    executor, executor_chat = chat.frozen_agent(frozen, "executor")
+    executor, executor_chat = frozen_agent(frozen, "executor")
     run.start()
     draw = related_tasks(benchmark, judge_chat or executor_chat, flags)
     limits = replace(flags, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
-    learner, sampler = policy.load_policy(limits, tokens, checkpoint)
+    learner, sampler = load_policy(limits, tokens, checkpoint)
     write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
     play = partial(streams.play_streams, benchmark, player=executor, memory=MEMORIES["curator"], write=write)
     if flags.outcome == "judged":
@@ -273,7 +267,7 @@ def main(flags: TrainCurator) -> None:
             rewards = [[reward(own_terms, flags) for own_terms in group] for group in terms]
 
             rollouts = [list(map(as_episode, group)) for group in groups]
-            metrics = scores.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
+            metrics = stats.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
             metrics |= analyses.figures(played)
             with meter.phase("update"):
                 sampler.sleep()

@@ -3,8 +3,12 @@
     python train_grpo.py --env alfworld --model runs/sft --out runs/grpo
     torchrun --nproc-per-node 8 train_grpo.py --env alfworld --model runs/sft --out runs/grpo
 
-Defaults are the paper's. Two things are ours: rows whose advantages are all zero are skipped, KL term included
-(--exact-kl keeps them), and a capped importance weight corrects for rounding between sampler and learner.
+The default numbers are the paper's. The method departs from it by default in these ways (docs/skillforge.md):
+- Rows whose advantages are all zero are skipped, KL term included. --exact-kl keeps them.
+- A capped importance weight corrects for rounding between sampler and learner. --importance-cap 0 drops it.
+- Retrieval is by BM25 plus fitness, and one place goes to the least-used skill. --no-explore gives that place back.
+- The policy is its own teacher, unless --teacher names another.
+- The teacher sees wins beside losses, and answers in a sentence. --teacher-request paper asks as the paper does.
 """
 
 from __future__ import annotations
@@ -18,57 +22,43 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import envs
 import forge
-from skillforge import inputs, ranks, readers, saved, scores
-from skillforge.agent import chat
-from skillforge.agent.local import ModelPlayer, sampler_chat
-from skillforge.agent.playing import play_each_once, play_on_all_ranks
-from skillforge.agent.rollout import Job
-from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.episodes import Episode, Row, Task
-from skillforge.flags import Common, Training, settle
-from skillforge.library import contests, controls, news, trials, withholding
-from skillforge.library.evidence import Evidence
-from skillforge.library.store import Library
-from skillforge.model import policy
-from skillforge.model.meter import Meter, Tally
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import derive_seed, draw_tasks
-from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative, ZeroToOne
-from skillforge.replies import Chat
-from skillforge.runs import Run
+from skillforge import files, ranks, saved, stats, trials
+from skillforge.benchmark import choose_tasks
+from skillforge.chat import connect_teacher, sampler_chat
+from skillforge.config import (
+    AtLeastOne,
+    AtLeastZero,
+    ModelFlags,
+    NotNegative,
+    PromptFlags,
+    Rules,
+    RunFlags,
+    TeacherFlags,
+    TrainingFlags,
+    ZeroToOne,
+    launch,
+    prompt_form,
+    settle,
+)
+from skillforge.episodes import Episode, Row, Task, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, ModelPlayer, play_each_once, play_on_all_ranks
+from skillforge.runs import Meter, Run
+from skillforge.skills import Library, warn_of_stray_types
+from skillforge.teacher import Evidence, Teacher
+
+if TYPE_CHECKING:
+    pass
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from skillforge.model.learner import Learner
+    from skillforge.learner import Learner
 
 
 @dataclass(kw_only=True)
-class Forging(Common, forge.Rules, withholding.Withholding, controls.Exploring):
-    """Playing groups and forging the library: the part that needs no training, and that `forge.py evolve` shares."""
-
-    HEADING = "forging"
-
-    steps: AtLeastOne = 200
-    """Steps to train for. Each plays one batch and learns from it."""
-    tasks_per_step: AtLeastOne = 16
-    """Tasks in a batch. Each is played by one group."""
-    group_size: AtLeastOne = 8
-    """Episodes in a group, which all play the same task."""
-    library: Literal["forge", "fixed", "append"] = "forge"
-    """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
-    forge_every: AtLeastOne = 10
-    """Steps between forging cycles."""
-    average_decay: ZeroToOne = 0.95
-    """Under --fitness average, the share of a skill's moving average that is kept from one episode to the next."""
-
-
-@dataclass(kw_only=True)
-class Grpo(Training):
+class Grpo:
     """The update, which train_curator.py and train_selfplay.py share."""
-
-    HEADING = "update"
 
     clip: NotNegative = 0.2
     """How far a token's probability ratio may move from 1 within a step."""
@@ -89,54 +79,38 @@ class Grpo(Training):
 
 
 @dataclass(kw_only=True)
-class TrainGrpo(Grpo, Forging):
-    HEADING = "reward"
+class TrainGrpo(RunFlags, ModelFlags, PromptFlags, TrainingFlags, Grpo, Rules, TeacherFlags):
     MAIN_FLAGS = "out resume env data model skills steps tasks_per_step group_size lr lora_rank teacher"
 
+    steps: AtLeastOne = 200
+    """Steps to train for. Each plays one batch and learns from it."""
+    tasks_per_step: AtLeastOne = 16
+    """Tasks in a batch. Each is played by one group."""
+    group_size: AtLeastOne = 8
+    """Episodes in a group, which all play the same task."""
+    library: Literal["forge", "fixed", "append"] = "forge"
+    """forge: the paper's cycle. fixed: the skills stay as they are. append: SkillRL's growth. For none, --top-k 0."""
+    forge_every: AtLeastOne = 10
+    """Steps between forging cycles."""
+    explore: bool = True
+    """In training, one of the --top-k places goes to the least-used skill. --no-explore fills them all by rank."""
     malformed_penalty: NotNegative = 0.0
     """Taken from an episode's reward, times the share of its replies that were malformed."""
     turn_advantage: bool = False
     """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
     gamma: ZeroToOne = 0.95
     """Under --turn-advantage, the discount of the reward for each turn before the last."""
-    pool_contests: bool = False
-    """Take advantages over both halves of a contest, also in groups of 8 or more. More rows are then trained on."""
     valid_every: AtLeastZero = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: AtLeastOne | None = None
     """Validate on only this many tasks. Default: on the whole split."""
 
 
-def draw_jobs(train: list[Task], library: Library, step: int, flags: Forging) -> list[Job]:
-    """The episodes of a group share their task and skills, and differ in their seed."""
+def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo, top_k: int) -> list[Job]:
+    """The step's tasks, each with its retrieved skills, as a group of jobs."""
     start = (step - 1) * flags.tasks_per_step
-    tasks = draw_tasks(train, start, flags.tasks_per_step, derive_seed(flags.seed, "grpo"))
-    library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
-    suspects = withholding.suspects(library.live(), flags) if flags.fitness == "lift" else set()
-    retrieved = library.retrieve_for_training(tasks, flags.top_k, flags.group_size, suspects, flags.explore)
-    groups: list[trials.Group] = [[(skills, [])] * flags.group_size for skills in retrieved]
-    if flags.fitness == "lift" or flags.promotion == "contest":  # ours: a group then also compares prompts
-        groups = trials.plan(library, tasks, retrieved, flags, derive_seed(flags.seed, "withhold", step))
-    jobs = []
-    for number, group in enumerate(groups):
-        for member, (shown, withheld) in enumerate(group):
-            jobs.append(Job(tasks[number], shown, derive_seed(flags.seed, "grpo", step, number, member), withheld))
-    return jobs
-
-
-def into_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
-    """An episode that ended in an error has no reward, and leaves its group."""
-    groups = [scores.scored(episodes[start : start + size]) for start in range(0, len(episodes), size)]
-    return [group for group in groups if group]
-
-
-def credit(library: Library, episodes: list[Episode], flags: Forging) -> None:
-    library.credit(episodes, flags.average_decay)
-    groups = into_groups(episodes, flags.group_size)
-    if flags.fitness == "lift":
-        withholding.measure(library.live(), groups, flags.lift_decay, in_halves=flags.split_share > 0)
-    if flags.promotion == "contest":
-        contests.measure(library, groups, flags)
+    tasks = stats.draw_tasks(train, start, flags.tasks_per_step, stats.derive_seed(flags.seed, "grpo"))
+    return trials.plan_jobs(library, tasks, flags, top_k, flags.group_size, flags.explore, flags.seed, step)
 
 
 def reward(episode: Episode, flags: TrainGrpo) -> float:
@@ -195,10 +169,7 @@ def rewards_of(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[float
 
 
 def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
-    contests_apart = flags.promotion == "contest" and not flags.pool_contests
-    has_halves = flags.split_share > 0 if flags.fitness == "lift" else contests_apart
-    if has_halves and flags.group_size >= 8:  # smaller halves would too often be flat
-        groups = trials.by_prompt(groups)
+    """The baseline is always the whole group's, also where a trial showed its halves different skills."""
     return weighted_rows(groups, rewards_of(groups, flags), flags, flags.gamma if flags.turn_advantage else None)
 
 
@@ -244,28 +215,30 @@ def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     return tally.figures() | {"grad_norm": grad_norm, "trained_rows": len(useful)}
 
 
-def forge_library(
-    run: Run, flags: Forging, step: int, library: Library, chat: Chat | None, benchmark: Benchmark, evidence: Evidence
-) -> tuple[Library, dict[str, int]]:
-    """One cycle. Rank 0 runs it, and all ranks take its library."""
-    known = len(library.events)
-    evidence.instructions = benchmark.instructions
-    operations = forge.append_only if flags.library == "append" else forge.cycle
-    exchanges = operations(library, flags, step, chat, benchmark.name, evidence)
-    for line in news.describe_events(library, library.events[known:]):
-        ranks.say(line)
-    if exchanges:
-        ranks.say(news.describe_replies(exchanges))
-    rate = fmean(chain(*evidence.outcomes.values()))
-    retires_by_success = flags.library == "forge" and flags.retire and flags.fitness != "lift"
-    if retires_by_success and library.skills and rate < flags.retire_below:
-        ranks.say(f"warning: at {rate:.0%} success even good skills fall below --retire-below; try --fitness lift")
-    return library, run.log_cycle(step, library, known, exchanges)
+class Tally:
+    """The loss, and means over tokens, across all micro-batches and ranks."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = defaultdict(float)
+
+    def add(self, weights: Any, losses: Any, **per_token: Any) -> None:
+        real = weights > 0  # not a filler row
+        self.sums["loss"] += (losses * weights).sum().item()
+        for name, values in (per_token | {"tokens": real}).items():
+            self.sums[name] += values[real].sum().item()
+
+    def figures(self) -> dict[str, float]:
+        parts = ranks.gather(dict(self.sums))
+        total = {name: sum(part[name] for part in parts) for name in self.sums}
+        tokens = total.pop("tokens")
+        return {name: value if name == "loss" else value / tokens for name, value in total.items()}
 
 
-def validate(benchmark: Benchmark, tasks: list[Task], library: Library, player: ModelPlayer, flags: TrainGrpo) -> float:
-    """Only the number comes back: held-out episodes never reach fitness or the teacher."""
-    return scores.mean_outcome(play_each_once(benchmark, tasks, library, player, flags))
+def check_groups(temperature: float, *sizes: int) -> None:
+    if temperature == 0 or min(sizes) < 2:
+        raise UserError(
+            "GRPO compares different episodes of a task: use --temperature above 0 and --group-size 2 or more"
+        )
 
 
 def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
@@ -288,29 +261,35 @@ def warn_of_gap(gap: float, flags: Grpo) -> None:
 def main(flags: TrainGrpo) -> None:
     # Everything that can be refused comes before any weights load.
     settle(flags)
-    policy.check_groups(flags.temperature, flags.group_size)
-    run = Run(flags)
-    benchmark = run.watch(envs.from_flags(flags))
-    train = inputs.choose_tasks(benchmark, benchmark.train_split, None)
-    valid = inputs.choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
+    form = prompt_form(flags, flags.model, flags.env)
+    check_groups(flags.temperature, flags.group_size)
+    run = Run(flags, form)
+    benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
+    train = choose_tasks(benchmark, benchmark.train_split, None)
+    valid = choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit) if flags.valid_every else []
     if run.trained_for(flags.steps):
         return
     checkpoint, done = run.last_checkpoint()
-    library = inputs.load_library(flags, benchmark, checkpoint)
-    inputs.warn_of_stray_types(library, train)
-    evidence = Evidence(**readers.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
-    forging = flags.library != "fixed" and flags.top_k > 0
-    teacher = chat.connect_teacher(flags) if forging and flags.asks_teacher and flags.teacher != "policy" else None
-    tokens = Tokens(flags.model, flags.think)
-    policy.check_setup(flags)
+    library = run.load_library(benchmark, checkpoint)
+    warn_of_stray_types(library, train)
+    evidence = Evidence(**files.read_json(checkpoint / "state.json")) if checkpoint else Evidence()
+    forging = flags.library != "fixed" and form.top_k > 0
+    has_own_teacher = forging and flags.asks_teacher and flags.teacher != "policy"
+    teacher = connect_teacher(flags, model_flags=flags) if has_own_teacher else None
+    Tokens(flags.model, form.think)  # refuses a model without a chat template
+
+    from skillforge.learner import check_setup, load_policy  # only now, since torch takes seconds to load
+
+    check_setup(flags, training=flags, out=flags.out, steps=flags.steps)
     if flags.dry_run:
         return
 
     run.start()
-    learner, sampler = policy.load_policy(flags, tokens, checkpoint)
-    player = ModelPlayer(sampler, tokens, flags.temperature)
+    learner, sampler = load_policy(flags, training=flags, form=form, checkpoint=checkpoint, reference=flags.kl > 0)
+    player = ModelPlayer(sampler, learner.tokens, form.temperature)
+    play = partial(play_on_all_ranks, out=flags.out)
     if flags.teacher == "policy":
-        teacher = sampler_chat(lambda: sampler, Tokens(flags.model))
+        teacher = Teacher(sampler_chat(lambda: sampler, Tokens(flags.model)), flags.teacher_tokens, flags.seed)
     if not done:
         run.save_snapshot(0, library)
 
@@ -320,31 +299,37 @@ def main(flags: TrainGrpo) -> None:
             benchmark.begin_step(step)
 
             # Draw tasks, retrieve, play, and credit the skills.
-            jobs = draw_jobs(train, library, step, flags)
+            jobs = draw_jobs(train, library, step, flags, form.top_k)
             with meter.phase("play"):
-                episodes = play_on_all_ranks(benchmark, jobs, player, flags)
-            credit(library, episodes, flags)
+                episodes = play(benchmark, jobs, player, form)
+            groups = stats.into_groups(episodes, flags.group_size)
+            trials.credit(library, groups, flags)
             evidence.add(episodes, flags.max_failures)
 
             # Compute advantages, update, and send the new weights to the sampler.
-            groups = into_groups(episodes, flags.group_size)
-            metrics = scores.figures(episodes) | reward_figures(rewards_of(groups, flags))
+            metrics = stats.figures(episodes) | reward_figures(rewards_of(groups, flags))
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= update(learner, training_rows(groups, flags), flags)
             with meter.phase("sync"):
                 sampler.sync(learner.weights())
 
+            # Forge. Rank 0 does it, and all ranks take its library.
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
-                    cycle = partial(forge_library, run, flags, step, library, teacher, benchmark, evidence)
+                    append = flags.library == "append"
+                    cycle = partial(
+                        forge.forge_library, run, library, flags, step, teacher, benchmark, evidence, append
+                    )
                     library, counts = ranks.on_first(cycle)
                 metrics |= counts
                 evidence.outcomes.clear()
 
+            # Validate. Only the number is kept: held-out episodes never reach fitness or the teacher.
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
-                    success = validate(benchmark, valid, library, player, flags)
+                    held_out = play_each_once(benchmark, valid, library, player, form, flags.seed, play_jobs=play)
+                    success = stats.mean_outcome(held_out)
                     metrics["valid_success"] = success
                     record = ranks.on_first(lambda: saved.note_in(run.folder / "best").get("valid_success", 0))
                     if success >= record:

@@ -17,35 +17,28 @@ from typing import TYPE_CHECKING, Any
 
 import envs
 import train_grpo
-from skillforge import inputs, ranks, scores
-from skillforge.agent.chat import connect_teacher
-from skillforge.agent.local import ModelPlayer, sampler_chat
-from skillforge.agent.playing import play_on_all_ranks
-from skillforge.agent.rollout import Job, Player, play
-from skillforge.command_line import launch
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import settle
-from skillforge.library import contests, news, trials
-from skillforge.library.store import Library
-from skillforge.model import policy
-from skillforge.model.meter import Meter
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import derive_seed, draw_tasks
-from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
-from skillforge.replies import Chat
-from skillforge.runs import Run
+from skillforge import ranks, stats, trials
+from skillforge.chat import connect_teacher, sampler_chat
+from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, launch, settle
+from skillforge.episodes import Chat, Episode, UserError
+from skillforge.learner import check_setup, load_learner, load_policy
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, ModelPlayer, Player, play, play_on_all_ranks
+from skillforge.runs import Meter, Run, load_library
+from skillforge.sampler import load_sampler
 from skillforge.sesa import cards, logs, posing
 from skillforge.sesa.judging import second_opinion
 from skillforge.sesa.posing import Posed, Question
 from skillforge.sesa.supplies import Waiting, read_targets
 from skillforge.skillos import judge
+from skillforge.skills import Library, describe_events
+from skillforge.stats import derive_seed, draw_tasks
 from skillforge.stream_flags import JudgeFlags
 from skillforge.tasks.search.benchmark import Corpus
 
 if TYPE_CHECKING:
-    from skillforge.model.learner import Learner
-    from skillforge.model.sampler import Sampler
+    from skillforge.learner import Learner
+    from skillforge.sampler import Sampler
 
 
 @dataclass(kw_only=True)
@@ -117,12 +110,12 @@ class Role:
 
 def load_roles(flags: TrainSelfplay, tokens: Tokens, checkpoint: Path | None) -> tuple[Role, Role]:
     """The challenger and the solver."""
-    solver = Role(*policy.load_policy(flags, tokens, checkpoint))
+    solver = Role(*load_policy(flags, tokens, checkpoint))
     solver.sampler.sleep()
-    learner = policy.load_learner(flags, tokens, checkpoint / "challenger" if checkpoint else None)
+    learner = load_learner(flags, tokens, checkpoint / "challenger" if checkpoint else None)
     learner.share_base(solver.learner)
     in_place = getattr(solver.sampler, "shared", False)  # it samples from the solver's own model, and cannot swap
-    sampler = policy.load_sampler(flags, learner.model) if in_place else solver.sampler
+    sampler = load_sampler(flags, learner.model) if in_place else solver.sampler
     return Role(learner, sampler), solver
 
 
@@ -175,7 +168,7 @@ def solve(
     corpus: Corpus, questions: list[Question], bank: Library, player: Player, step: int, flags: TrainSelfplay
 ) -> dict[Question, list[Episode]]:
     """Each question's attempts, without those that ended in an error."""
-    fixtures = contests.Fixtures(bank, flags.top_k, flags) if flags.promotion == "contest" else None
+    fixtures = trials.Fixtures(bank, flags.top_k, flags) if flags.promotion == "contest" else None
     rng = random.Random(derive_seed(flags.seed, "contest", step))
     jobs: list[Job] = []
     for question in questions:
@@ -184,13 +177,13 @@ def solve(
         prompts: trials.Group = [(retrieved, [])] * flags.group_size
         if fixture:  # ours: half of the attempts see a new card, and half do not
             contender, place = fixture
-            prompts = contests.plan_group(retrieved, contender, place, flags.group_size, rng, lift=None)
+            prompts = trials.plan_group(retrieved, contender, place, flags.group_size, rng, lift=None)
         for shown, withheld in prompts:
             jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))
     episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, flags)
     attempts = {}
     for number, question in enumerate(questions):
-        group = scores.scored(episodes[number * flags.group_size : (number + 1) * flags.group_size])
+        group = stats.scored(episodes[number * flags.group_size : (number + 1) * flags.group_size])
         if group:
             attempts[question] = group
     return attempts
@@ -227,16 +220,16 @@ def tend_bank(
     """Rank 0 does it, and all ranks take its bank and queue."""
     known = len(bank.events)
     if flags.promotion == "contest":
-        contests.settle(bank, flags, step)
+        trials.settle(bank, flags, step)
     exchanges = cards.distil(bank, queue, chat, flags, step) if chat else []
     cards.evict(bank, flags, step)
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
         ranks.say(f"warning: the teacher failed {len(failed)} calls, whose failures stay queued: {failed[0]}")
-    for line in news.describe_events(bank, bank.events[known:]):
+    for line in describe_events(bank, bank.events[known:]):
         ranks.say(line)
     if exchanges:
-        ranks.say(news.describe_replies(exchanges))
+        ranks.say(describe_replies(exchanges))
     return bank, queue, run.log_cycle(step, bank, known, exchanges)
 
 
@@ -251,7 +244,7 @@ def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
 
 def main(flags: TrainSelfplay) -> None:
     settle(flags)
-    policy.check_groups(flags.temperature, flags.group_size)
+    train_grpo.check_groups(flags.temperature, flags.group_size)
     if flags.questions_per_target < 2:
         raise UserError("GRPO compares the challenger's questions for a target: use --questions-per-target 2 or more")
     if flags.env != "search":
@@ -263,7 +256,7 @@ def main(flags: TrainSelfplay) -> None:
     if run.trained_for(flags.steps):
         return
     remembers = not flags.ssp and flags.top_k > 0
-    bank = inputs.load_library(flags, corpus, checkpoint)
+    bank = load_library(flags, corpus, checkpoint)
     if not checkpoint and not (remembers and flags.seed_bank):
         bank = Library(embedder=flags.embedder)
     bank.extra["retrieval"] = "relevance"
@@ -272,7 +265,7 @@ def main(flags: TrainSelfplay) -> None:
     chat = connect_teacher(flags) if teaching and flags.teacher != "policy" else None
     judge_chat = judge.connect(flags)
     tokens = Tokens(flags.model, flags.think)
-    policy.check_setup(flags, learners=2)
+    check_setup(flags, learners=2)
     if flags.dry_run:
         return
 
@@ -302,7 +295,7 @@ def main(flags: TrainSelfplay) -> None:
                 attempts = solve(corpus, questions, bank, player, step, flags)
                 answers = [(question, episode) for question, group in attempts.items() for episode in group]
                 second_opinion(answers, judge_chat, flags)
-            rates = {question: scores.success_rate(group) for question, group in attempts.items()}
+            rates = {question: stats.success_rate(group) for question, group in attempts.items()}
             waiting.buffer = list(dict.fromkeys(waiting.buffer + valid)) if step % flags.buffer_steps else []
 
             # Remember. The bank changes only now, after the step's play.
@@ -312,7 +305,7 @@ def main(flags: TrainSelfplay) -> None:
                     cards.credit(bank, group if question in valid else [])
                     cards.enqueue(waiting.queue, question, group, bank, flags.queue_size, retriever)
             if flags.promotion == "contest":
-                contests.measure(bank, attempts.values(), flags)
+                trials.measure(bank, attempts.values(), flags)
             metrics: dict[str, Any] = logs.question_figures(posed, rates)
             if remembers and step % flags.distil_every == 0:
                 with meter.phase("distil"):
@@ -327,11 +320,11 @@ def main(flags: TrainSelfplay) -> None:
                 metrics |= solver.learn(groups, rewards, flags)
                 learned = challenger.learn(*challenger_groups(posed, rates, flags), flags)
             metrics |= {f"challenger_{name}": value for name, value in learned.items()}
-            metrics["challenger_cut_replies"] = scores.cut_replies([entry.episode for entry in posed])
+            metrics["challenger_cut_replies"] = stats.cut_replies([entry.episode for entry in posed])
 
             episodes = list(chain(*groups))
             if episodes:
-                metrics |= scores.figures(episodes)
+                metrics |= stats.figures(episodes)
             metrics |= meter.figures(episodes) | {"skills": len(bank.live()), "queued": len(waiting.queue)}
             run.log("metrics.jsonl", step, metrics)
             run.log("samples.jsonl", step, *(group[0].readable() for group in groups[:2]))

@@ -13,7 +13,7 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -21,30 +21,37 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import tyro
 
 import envs
-from skillforge import files, inputs, ranks, readers, saved
-from skillforge.agent.players import ExpertPlayer
-from skillforge.agent.rollout import Job, play
+from skillforge import files, ranks, saved
 from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import Training, settle
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.prompt_form import PromptForm
-from skillforge.randomness import derive_seed, draw_tasks
-from skillforge.ranges import AtLeastOne
+from skillforge.config import (
+    REMEMBERED,
+    AtLeastOne,
+    ModelFlags,
+    PromptFlags,
+    PromptForm,
+    RunFlags,
+    TrainingFlags,
+    launch,
+    prompt_form,
+    settle,
+)
+from skillforge.episodes import Episode, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer, Job, play
 from skillforge.runs import Run
+from skillforge.skills import Library
+from skillforge.stages import pre_retirement_episodes, pre_retirement_flags, retirement_filter
+from skillforge.stats import derive_seed, draw_tasks
 
 if TYPE_CHECKING:
-    from skillforge.model.learner import Learner
+    from skillforge.learner import Learner
 
 FULL_LR = 1e-4
 LORA_LR = 3e-4
 
 
 @dataclass(kw_only=True)
-class TrainSft(Training):
+class TrainSft(RunFlags, ModelFlags, PromptFlags, TrainingFlags):
     MAIN_FLAGS = "out resume env data model source expert_episodes epochs episodes_per_step lr lora_rank"
 
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
@@ -62,40 +69,40 @@ class TrainSft(Training):
 
 
 def expert_episodes(
-    flags: TrainSft, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
+    flags: TrainSft, form: PromptForm, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
 ) -> list[Episode]:
     if flags.role == "curator":
         from skillforge.skillos import demonstrations as for_curator
 
-        return for_curator.demonstrations(benchmark, tokens, flags, count)
+        return for_curator.demonstrations(benchmark, tokens, form, flags.seed, count)
     if flags.role == "selfplay":
         from skillforge.sesa import demonstrations as for_selfplay
 
-        return for_selfplay.demonstrations(benchmark, library, tokens, flags, count)
+        return for_selfplay.demonstrations(benchmark, library, tokens, form, flags.seed, count)
     rng = random.Random(derive_seed(flags.seed, "practice"))
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
     jobs = []
-    for task, retrieved in zip(tasks, library.retrieve_for_training(tasks, flags.top_k), strict=True):
+    for task, retrieved in zip(tasks, library.retrieve_for_training(tasks, form.top_k), strict=True):
         task, skills = benchmark.practice(rng) or (task, retrieved)
         if skills is None:
-            skills = library.retrieve(task, flags.top_k)
-        jobs.append(Job(task, skills[: flags.top_k], rng.getrandbits(62)))
-    return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), flags)
+            skills = library.retrieve(task, form.top_k)
+        jobs.append(Job(task, skills[: form.top_k], rng.getrandbits(62)))
+    return play(benchmark, jobs, ExpertPlayer(benchmark, tokens), form)
 
 
-def with_form_of(folder: Path, flags: TrainSft) -> TrainSft:
+def with_form_of(folder: Path, form: PromptForm) -> PromptForm:
     """The prompts are already built, so the model learns, and must remember, the form that they were played in."""
     if saved.is_export(folder):
         from skillforge.formats import furnace
 
         played = furnace.played_with(folder)
     else:
-        played = inputs.pre_retirement_flags(folder)
-    form = {field.name: played[field.name] for field in fields(PromptForm) if field.name in played}
-    form.pop("max_turns", None)
-    if form["prompt"]:
-        form["prompt"] = folder / saved.WORDING
-    return replace(flags, **form)
+        played = pre_retirement_flags(folder)
+    values = {name: played[name] for name in REMEMBERED if name in played and name != "max_turns"}
+    for name, file in (("prompt", saved.WORDING), ("system_prompt", saved.SYSTEM_PROMPT)):
+        if values.get(name):
+            values[name] = folder / file if (folder / file).exists() else Path(values[name])
+    return replace(form, **values)
 
 
 def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
@@ -103,8 +110,8 @@ def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> lis
         from skillforge.formats import furnace
 
         episodes = furnace.sft_episodes(folder, tokens)
-    elif readers.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
-        episodes = inputs.pre_retirement_episodes(folder)
+    elif files.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():
+        episodes = pre_retirement_episodes(folder)
     else:
         raise UserError(
             f"the episodes in {folder} are in another model's tokens: train from their `forge.py export --to furnace`"
@@ -135,15 +142,15 @@ def _update(learner: Learner, batch: list[Episode]) -> dict[str, float]:
 
 
 def _train(run: Run, flags: TrainSft, episodes: list[Episode], library: Library, tokens: Tokens, lr: float) -> None:
-    from skillforge.model import disk, loading
-    from skillforge.model.learner import Learner
+    from skillforge.learner import Learner, check_room
+    from skillforge.model import describe_device
 
     checkpoint, done = run.last_checkpoint()
     order = draw_tasks(episodes, 0, flags.epochs * len(episodes), derive_seed(flags.seed, "sft"))
     steps = math.ceil(len(order) / flags.episodes_per_step)
-    ranks.on_first(lambda: disk.check_room(flags, steps))
-    learner = Learner(flags, tokens, lr, checkpoint=checkpoint)
-    ranks.say(f"{flags.model}: {loading.describe(learner.device, learner.dtype)}, no sampler")
+    check_room(flags, training=flags, out=flags.out, steps=steps)
+    learner = Learner(flags, training=flags, tokens=tokens, lr=lr, checkpoint=checkpoint)
+    ranks.say(f"{flags.model}: {describe_device(learner.device, learner.dtype)}, no sampler")
     progress = ranks.progress("SFT", done, steps)
     with run.catching_signals():
         for step in progress:
@@ -164,30 +171,31 @@ def main(flags: TrainSft) -> None:
     settle(flags)
     if (flags.source is None) == (flags.expert_episodes is None):
         raise UserError("give either --from, a pre-retirement folder or a furnace export, or --expert-episodes N")
+    form = prompt_form(flags, flags.model, flags.env)
     if flags.source and not flags.dry_run:
-        flags = with_form_of(flags.source, flags)
-    run = Run(flags)
-    benchmark = run.watch(envs.from_flags(flags))
+        form = with_form_of(flags.source, form)
+    run = Run(flags, form)
+    benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     if run.finished("final"):
         return
     if flags.skills or not flags.source:
-        library = inputs.load_library(flags, benchmark)
+        library = run.load_library(benchmark)
     elif not flags.dry_run:  # a recipe's dry run comes before --from has been made
         library = Library.load(flags.source / saved.LIBRARY)
     if flags.dry_run:
         return
 
-    from skillforge.model import disk, families
-    from skillforge.model.trainable import uses_lora
+    from skillforge.learner import check_room, uses_lora
+    from skillforge.model import check_loads
 
-    tokens = Tokens(flags.model, flags.think)
-    families.check_loads(flags.model, to_train=True)
-    ranks.on_first(lambda: disk.check_room(flags, steps=1))  # the least that it takes, before the episodes are made
+    tokens = Tokens(flags.model, form.think)
+    check_loads(flags.model, to_train=True)
+    check_room(flags, training=flags, out=flags.out, steps=1)  # the least that it takes, before the episodes are made
     if flags.source:
         played = recorded_episodes(flags.source, benchmark, tokens)
     else:
-        played = expert_episodes(flags, benchmark, library, tokens, flags.expert_episodes or 0)
-    kept = inputs.retirement_filter(played, library)
+        played = expert_episodes(flags, form, benchmark, library, tokens, flags.expert_episodes or 0)
+    kept = retirement_filter(played, library)
     if not kept:
         raise UserError(
             f"none of the {len(played)} episodes is a win to learn from: warm up with --expert-episodes first"
@@ -196,7 +204,7 @@ def main(flags: TrainSft) -> None:
     counts = shorten(", ".join(f"{count} {name}" for name, count in per_type.items() if name != "None"), 200)
     ranks.say(f"kept {len(kept)} of {len(played)} episodes" + (f": {counts}" if counts else ""))
 
-    default_lr = LORA_LR if uses_lora(flags) else FULL_LR
+    default_lr = LORA_LR if uses_lora(flags, training=flags) else FULL_LR
     run.start()
     ranks.on_first(lambda: files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, kept)))
     ranks.on_first(lambda: files.write_json(run.folder / "summary.json", {"played": len(played), "kept": per_type}))

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean
 from time import perf_counter
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.alfworld.benchmark import ALFWorld
 
 PLAYS = 3  # of each game, as the expert's search order is random

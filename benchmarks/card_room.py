@@ -13,11 +13,10 @@ from statistics import fmean
 from typing import Any
 
 import envs
-from skillforge import Episode, Library, Skill, files, intervals
-from skillforge.agent.chat import connect_teacher, frozen_agent
-from skillforge.agent.playing import play_each_once
-from skillforge.command_line import launch
-from skillforge.flags import Frozen, settle
+from skillforge import Episode, Library, Skill, files, stats
+from skillforge.chat import connect_teacher, frozen_agent
+from skillforge.config import Frozen, launch, settle
+from skillforge.rollout import play_each_once
 from skillforge.sesa import almanac, cards, posing
 from skillforge.tasks.search.benchmark import Corpus
 
@@ -82,7 +81,7 @@ def main(flags: CardRoom) -> None:
             "searches": fmean(len(posing.moves(episode, "search")) for episode in episodes),
             "words a query": fmean(len(query.split()) for query in queries) if queries else 0,
             "faults": Counter(fault(lost, questions[lost.task.goal]) for lost in episodes if not lost.success),
-            "against no card": str(intervals.paired([without], [episodes])),
+            "against no card": str(stats.paired([without], [episodes])),
         }
         print(name, results[name], flush=True)
         files.write_json(flags.out / "room.json", results)

@@ -10,12 +10,11 @@ import torch
 import tyro
 
 from benchmarks.speed import apart, timed
-from skillforge.flags import Compute
-from skillforge.library.skill import as_prompt
-from skillforge.library.store import Library
-from skillforge.model.packing import Pack, Tree
-from skillforge.model.policy import load_frozen_sampler
-from skillforge.model.tokens import Tokens
+from skillforge.config import Compute
+from skillforge.packing import Pack, Tree
+from skillforge.prompts import Tokens
+from skillforge.sampler import load_frozen_sampler
+from skillforge.skills import Library, as_prompt
 from skillforge.tasks.alfworld.benchmark import ALFWorld
 
 PROMPT_TOKENS = 550

@@ -12,17 +12,19 @@ from statistics import fmean
 from typing import Any
 
 import envs
-import evolve
-import seed_library
-from skillforge import Episode, Library, Skill, Task, as_prompt, files, inputs, intervals, readers, saved, scores
-from skillforge.agent.chat import ask_all, connect_teacher, frozen_agent
-from skillforge.agent.playing import play_each_once
-from skillforge.command_line import launch
-from skillforge.randomness import derive_seed
+from skillforge import Episode, Library, Skill, Task, as_prompt, files, saved, stats
+from skillforge.benchmark import choose_tasks
+from skillforge.chat import ask_all, connect_teacher, frozen_agent
+from skillforge.config import launch
+from skillforge.frozen.evolve import Evolve, held_out, run_evolve
+from skillforge.frozen.seed import Seed, run_seed
+from skillforge.rollout import play_each_once
+from skillforge.stages import read_episodes
+from skillforge.stats import derive_seed
 
 
 @dataclass(kw_only=True)
-class Intents(evolve.Evolve):
+class Intents(Evolve):
     env: str = "answers"
     env_options: tuple[str, ...] = ("question=text", "answer=category")
     think: bool = False
@@ -55,13 +57,13 @@ class Arms:
         self.validation: dict[str, float] = {}
 
     def play(self, name: str, split: str, library: Library, **changes: Any) -> list[Episode]:
-        tasks = inputs.choose_tasks(self.benchmark, split, self.flags.limit)
+        tasks = choose_tasks(self.benchmark, split, self.flags.limit)
         path = self.flags.out / "arms" / f"{split}-{name}.jsonl"
-        return evolve.held_out(path, self.benchmark, tasks, library, self.player, replace(self.flags, **changes))
+        return held_out(path, self.benchmark, tasks, library, self.player, replace(self.flags, **changes))
 
     def validate(self, name: str, library: Library, top_k: int) -> float:
         key = f"{name}-{top_k}"
-        self.validation[key] = scores.success_rate(self.play(key, "valid", library, top_k=top_k))
+        self.validation[key] = stats.success_rate(self.play(key, "valid", library, top_k=top_k))
         print(f"valid {key}: {self.validation[key]:.1%}", flush=True)
         return self.validation[key]
 
@@ -72,33 +74,33 @@ class Arms:
 
     def add(self, name: str, episodes: list[Episode], characters: float, **facts: Any) -> None:
         self.tests[name] = episodes
-        self.rows[name] = intervals.with_interval(episodes) | {"characters": round(characters)} | facts
+        self.rows[name] = stats.with_interval(episodes) | {"characters": round(characters)} | facts
         print(f"test {name}: {self.rows[name]['success']:.1%}", flush=True)
 
     def retrieval_alone(self, library: Library) -> float:
         """How often the first skill's label is right: what a program would get without asking the agent."""
-        tasks = inputs.choose_tasks(self.benchmark, "test", self.flags.limit)
+        tasks = choose_tasks(self.benchmark, "test", self.flags.limit)
         return fmean(self.benchmark.start(task).step(library.retrieve(task, 1)[0].title).success for task in tasks)
 
 
 def ours(arms: Arms) -> int:
     """Returns the agent's calls, but for those on the test file."""
     flags = arms.flags
-    seed_library.run_seed(as_flags(seed_library.Seed, flags, out=flags.out / "seed", episodes=SEED_EPISODES))
+    run_seed(as_flags(Seed, flags, out=flags.out / "seed", episodes=SEED_EPISODES))
     seeded = Library.load(flags.out / "seed")
     top_k = max(OUR_PLACES, key=lambda places: arms.validate("seeded", seeded, places))
     out = flags.out / "evolve"
-    evolve.run_evolve(as_flags(evolve.Evolve, flags, out=out, skills=flags.out / "seed" / saved.LIBRARY, top_k=top_k))
+    run_evolve(as_flags(Evolve, flags, out=out, skills=flags.out / "seed" / saved.LIBRARY, top_k=top_k))
 
-    comparison = readers.read_json(out / "comparison.json")
+    comparison = files.read_json(out / "comparison.json")
     last = f"after-{comparison['steps']:06d}" if comparison["accepted"] else "before"
     evolved = Library.load(out)
-    arms.add("no skills", inputs.read_episodes(out / "no-skills.jsonl"), 0)
-    arms.add("seed", inputs.read_episodes(out / "before.jsonl"), arms.length(seeded, top_k), top_k=top_k)
+    arms.add("no skills", read_episodes(out / "no-skills.jsonl"), 0)
+    arms.add("seed", read_episodes(out / "before.jsonl"), arms.length(seeded, top_k), top_k=top_k)
     facts = {"top_k": top_k, "retrieval_alone": arms.retrieval_alone(evolved)}
-    arms.add("ours", inputs.read_episodes(out / f"{last}.jsonl"), arms.length(evolved, top_k), **facts)
+    arms.add("ours", read_episodes(out / f"{last}.jsonl"), arms.length(evolved, top_k), **facts)
 
-    validations = (len(OUR_PLACES) + 2) * len(inputs.choose_tasks(arms.benchmark, "valid", flags.limit))
+    validations = (len(OUR_PLACES) + 2) * len(choose_tasks(arms.benchmark, "valid", flags.limit))
     return SEED_EPISODES + validations + comparison["steps"] * flags.tasks_per_step * flags.group_size
 
 
@@ -142,7 +144,7 @@ def optimised_prompt(arms: Arms, calls: int) -> str:
     flags = replace(arms.flags, system_prompt=arms.flags.out / "gepa-candidate.txt")
     teacher = connect_teacher(flags)
     train = arms.benchmark.tasks("train")
-    valid = inputs.choose_tasks(arms.benchmark, "valid", flags.limit)[::2]
+    valid = choose_tasks(arms.benchmark, "valid", flags.limit)[::2]
     by_goal = {task.goal: task for task in train + valid}
 
     def as_data(tasks: list[Task]) -> list[Any]:
@@ -180,7 +182,7 @@ def with_gepa(arms: Arms, calls: int) -> None:
     if not path.exists():
         files.write_text(path, optimised_prompt(arms, calls))
     episodes = arms.play("gepa", "test", Library(), system_prompt=path)
-    arms.add("GEPA", episodes, len(readers.read_text(path)), calls=calls)
+    arms.add("GEPA", episodes, len(files.read_text(path)), calls=calls)
 
 
 def main(flags: Intents) -> None:
@@ -190,7 +192,7 @@ def main(flags: Intents) -> None:
     with_gepa(arms, calls)
     rules_alone(arms)
     for name, row in arms.rows.items():
-        row["ours_minus_this"] = str(intervals.paired([arms.tests[name]], [arms.tests["ours"]]))
+        row["ours_minus_this"] = str(stats.paired([arms.tests[name]], [arms.tests["ours"]]))
         interval = "[{:.1%}, {:.1%}]".format(*row["interval"])
         print(
             f"{name:<32} {row['success']:6.1%} {interval} {row['characters']:>5} characters  {row['ours_minus_this']}"

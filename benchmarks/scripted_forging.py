@@ -14,17 +14,15 @@ from typing import Literal
 
 import envs
 import train_grpo
-from skillforge import inputs, intervals, scores
-from skillforge.agent.chat import connect_teacher
-from skillforge.agent.playing import play_each_once, play_on_all_ranks
-from skillforge.agent.rollout import RunningEpisode
+from skillforge import stats
 from skillforge.benchmark import Benchmark
-from skillforge.command_line import launch
-from skillforge.library.evidence import Evidence
-from skillforge.library.store import Library
-from skillforge.library.table import describe_winners
-from skillforge.replies import Reply
-from skillforge.runs import Run
+from skillforge.chat import connect_teacher
+from skillforge.config import launch
+from skillforge.episodes import Reply
+from skillforge.rollout import RunningEpisode, play_each_once, play_on_all_ranks
+from skillforge.runs import Run, load_library
+from skillforge.skills import Library, describe_winners
+from skillforge.teacher import Evidence
 
 TURN_LIMITS = (6, 9, 12, 20, 30, 50)
 
@@ -78,7 +76,7 @@ def success_by_limit(benchmark: Benchmark, library: Library, flags: ScriptedForg
 def main(flags: ScriptedForging) -> None:
     run = Run(flags)
     benchmark = envs.from_flags(flags)
-    library = inputs.load_library(flags, benchmark)
+    library = load_library(flags, benchmark)
     train = benchmark.tasks(benchmark.train_split)
     valid = benchmark.tasks(benchmark.valid_split)
     player = Obedient(benchmark)
@@ -91,15 +89,15 @@ def main(flags: ScriptedForging) -> None:
         episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
         train_grpo.credit(library, episodes, flags)
         evidence.add(episodes, flags.max_failures)
-        run.log("metrics.jsonl", step, scores.figures(episodes))
+        run.log("metrics.jsonl", step, stats.figures(episodes))
         if step % flags.forge_every == 0:
             teacher = chat if step < flags.steps else None
             train_grpo.forge_library(run, flags, step, library, teacher, benchmark, evidence)
     after = play_each_once(benchmark, valid, library, player, flags, repeats=3)
     print(f"after: {success_by_limit(benchmark, library, flags)}")
     print(*describe_winners(library), sep="\n")
-    print(f"{benchmark.valid_split}: before {scores.success_rate(before):.1%}, after {scores.success_rate(after):.1%}")
-    print(f"in points: {intervals.paired([before], [after])}")
+    print(f"{benchmark.valid_split}: before {stats.success_rate(before):.1%}, after {stats.success_rate(after):.1%}")
+    print(f"in points: {stats.paired([before], [after])}")
 
 
 if __name__ == "__main__":

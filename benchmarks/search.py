@@ -20,7 +20,7 @@ from statistics import mean
 
 import numpy as np
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.question_files import field, json_rows
 from skillforge.tasks.search.benchmark import Search
 from skillforge.tasks.search.passages import PASSAGE_WORDS, read_passages

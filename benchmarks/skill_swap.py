@@ -9,8 +9,8 @@ from pathlib import Path
 import tyro
 
 import evaluate
-from skillforge import locating, readers
-from skillforge.library.store import Library
+from skillforge import files, saved
+from skillforge.skills import Library
 from skillforge.tasks import smithy
 from skillforge.text import words
 
@@ -27,8 +27,8 @@ def main(model: str, out: Path) -> None:
     for name, changed in ("true", {}), ("false", false):
         path = out / f"{name}.json"
         Library([changed.get(skill.id, skill) for skill in seeds]).save(path)
-        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **locating.form_of(model, "smithy")))
-        types = readers.read_json(out / name / "results.json")["per_type"]
+        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **saved.form_of(model, "smithy")))
+        types = files.read_json(out / name / "results.json")["per_type"]
         rows = [types[metal] for metal in true]
         wins = sum(row["success"] * row["n"] for row in rows)
         count = sum(row["n"] for row in rows)

@@ -20,20 +20,16 @@ import tyro
 
 import envs
 import train_grpo
-from skillforge import locating
-from skillforge.agent import playing
-from skillforge.agent.local import ModelPlayer
-from skillforge.agent.players import ExpertPlayer
-from skillforge.agent.rollout import Job, play
+from skillforge import saved
 from skillforge.episodes import Episode, Row, Task
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.model import loading, policy
-from skillforge.model.learner import Learner
-from skillforge.model.meter import Meter
-from skillforge.model.policy import load_sampler
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import draw_tasks
+from skillforge.learner import Learner, load_policy
+from skillforge.model import pick_dtype
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, play, play_on_all_ranks
+from skillforge.runs import Meter
+from skillforge.sampler import load_sampler
+from skillforge.skills import Library, Skill
+from skillforge.stats import draw_tasks
 
 PROMPTS = 8
 GROUP = 8
@@ -62,7 +58,7 @@ class Speed:
     """Their turn limit. The expert needs about this many."""
 
     def flags(self, **changes: Any) -> train_grpo.TrainGrpo:
-        settings: Any = locating.form_of(self.model, "alfworld") | {"device": self.device, "micro_batch_tokens": 1100}
+        settings: Any = saved.form_of(self.model, "alfworld") | {"device": self.device, "micro_batch_tokens": 1100}
         settings |= {"precision": self.precision} | changes
         if self.device == "cuda":  # as TRL is set there
             settings |= {"micro_batch_tokens": 16384, "recompute": "off"}
@@ -94,7 +90,7 @@ def prompts(tokens: Tokens) -> list[str]:
 def our_step(speed: Speed) -> tuple[float, float]:
     flags = speed.flags()
     tokens = Tokens(speed.model)
-    learner, sampler = policy.load_policy(replace(flags, sampler="transformers"), tokens)
+    learner, sampler = load_policy(replace(flags, sampler="transformers"), tokens)
     batch = [tokens.encode(text) for text in prompts(tokens) for _ in range(GROUP)]
     positions = list(range(PROMPT_TOKENS, PROMPT_TOKENS + REPLY_TOKENS))
 
@@ -119,7 +115,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
         use_cpu=speed.device == "cpu",
-        bf16=loading.pick_dtype(speed.precision, torch.device(speed.device)) == torch.bfloat16,
+        bf16=pick_dtype(speed.precision, torch.device(speed.device)) == torch.bfloat16,
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows,
@@ -141,7 +137,7 @@ def trl_step(speed: Speed, rows: int, continuous: bool) -> tuple[float, float]:
         return [number % 2 for number in range(len(completions))]
 
     data = datasets.Dataset.from_dict({"prompt": prompts(Tokens(speed.model))})
-    return timed(trl.GRPOTrainer(locating.locate(speed.model), alternating, config, data).train, speed.device)
+    return timed(trl.GRPOTrainer(saved.locate(speed.model), alternating, config, data).train, speed.device)
 
 
 def against_trl(speed: Speed) -> None:
@@ -202,7 +198,7 @@ def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
 def passes(speed: Speed, rows: list[Row]) -> tuple[int, float, float]:
     """Forward and backward: ours on the rows, and plain transformers on as many tokens in rows of the same length."""
     learner = Learner(speed.flags(micro_batch_tokens=4096), Tokens(speed.model), 1e-6)
-    bare: Any = transformers.AutoModelForCausalLM.from_pretrained(locating.locate(speed.model), dtype=torch.float32)
+    bare: Any = transformers.AutoModelForCausalLM.from_pretrained(saved.locate(speed.model), dtype=torch.float32)
     distinct = len({hash(tuple(row.ids[: place + 1])) for row in rows for place in range(len(row.ids))})
     count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
     ids = torch.randint(100, 3000, (count, distinct // count), device=speed.device)
@@ -246,7 +242,7 @@ def play_time(speed: Speed, sampler: str, tasks: int, group: int, turns: int, ba
     episodes: list[Episode] = []
 
     def play_all() -> None:
-        episodes[:] = playing.play_on_all_ranks(benchmark, jobs, player, flags)
+        episodes[:] = play_on_all_ranks(benchmark, jobs, player, flags)
 
     seconds, memory = timed(play_all, speed.device)
     return seconds, memory, sum(len(episode.turns) for episode in episodes)

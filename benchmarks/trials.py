@@ -14,21 +14,20 @@ from typing import Any
 import envs
 import train_grpo
 from benchmarks.speed import timed
-from skillforge import inputs
-from skillforge.agent.local import ModelPlayer
-from skillforge.agent.playing import play_on_all_ranks
-from skillforge.command_line import launch
-from skillforge.library import contests
-from skillforge.library.store import Library
-from skillforge.model import policy
-from skillforge.model.tokens import Tokens
+from skillforge import trials
+from skillforge.config import launch
+from skillforge.learner import load_policy
+from skillforge.prompts import Tokens
+from skillforge.rollout import ModelPlayer, play_on_all_ranks
+from skillforge.runs import load_library
+from skillforge.skills import Library
 from train_grpo import TrainGrpo
 
 
 def with_contenders(library: Library) -> Library:
     library = deepcopy(library)
     for parent in random.Random(0).sample(library.live(), len(library.live())):  # the first ones play first
-        entry: dict[str, Any] = contests.entry_for(parent)
+        entry: dict[str, Any] = trials.entry_for(parent)
         reworded = f"Remember: {parent.principle}"
         library.add(0, "mutation", title=parent.title, principle=reworded, parent=parent.id, **entry)
     return library
@@ -37,9 +36,9 @@ def with_contenders(library: Library) -> Library:
 def main(flags: TrainGrpo) -> None:
     benchmark = envs.from_flags(flags)
     train = benchmark.tasks(benchmark.train_split)
-    library = inputs.load_library(flags, benchmark)
+    library = load_library(flags, benchmark)
     tokens = Tokens(flags.model, flags.think)
-    learner, sampler = policy.load_policy(replace(flags, lr=0.0), tokens)
+    learner, sampler = load_policy(replace(flags, lr=0.0), tokens)
     player = ModelPlayer(sampler, tokens, flags.temperature)
     ways = {
         "plain": (flags, library),

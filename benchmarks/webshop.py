@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import mean
 from time import perf_counter, process_time
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.webshop.benchmark import WebShop
 from skillforge.tasks.webshop.sources import Sources, find_sources, read_list, read_table
 

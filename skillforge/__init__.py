@@ -1,17 +1,12 @@
 """What the scripts share. Nothing here imports a script, and importing this loads no torch.
 
-The files at the top hold the records, the flags and the run folder. With library/, model/, agent/ and tasks/ they are
-the core. It never imports skillos/, sesa/, formats/, reporting/ or recipes/, so a reader of SkillForge can skip those.
+The flat files are the core. They never import a folder, so a reader of SkillForge can skip all folders but tasks/.
 """
 
-from skillforge import moved
 from skillforge.benchmark import Benchmark, Env, Slip
-from skillforge.episodes import Episode, Step, Task, Turn
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill, as_prompt
-from skillforge.library.store import Library
-from skillforge.prompt_form import PromptForm
-from skillforge.replies import Reply, after_thinking
+from skillforge.config import PromptForm
+from skillforge.episodes import Episode, Reply, Step, Task, Turn, UserError, after_thinking
+from skillforge.skills import Library, Skill, as_prompt
 
 __all__ = [
     "Benchmark",
@@ -29,5 +24,3 @@ __all__ = [
     "after_thinking",
     "as_prompt",
 ]
-
-moved.keep_old_names_working()

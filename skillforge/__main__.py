@@ -2,8 +2,10 @@
 
 import runpy
 import sys
+from pathlib import Path
 
-from skillforge.hints import SCRIPTS
+PACKAGE = Path(__file__).parent
+SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
 
 def main() -> None:

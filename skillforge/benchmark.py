@@ -6,11 +6,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from skillforge import tool_calls
-from skillforge.episodes import Episode, Step, Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
-from skillforge.replies import after_thinking
+from skillforge.episodes import Episode, Step, Task, UserError, after_thinking
+from skillforge.skills import Skill
+from skillforge.tools import read_action
 
 Expert = Callable[[Step], str]  # sees what a player sees, one step after another, and names the next action
 
@@ -80,7 +78,7 @@ class Benchmark:
         """The last tagged action after the reasoning, or a bare single line that was not cut off. Else None."""
         answer = after_thinking(reply)
         if self.calls_tools:
-            return tool_calls.read_action(answer, finished)
+            return read_action(answer, finished)
         if "</action>" in answer:
             _, opened, action = answer.rpartition("</action>")[0].rpartition("<action>")
             return action.strip() if opened and action.strip() else None
@@ -109,3 +107,22 @@ class Benchmark:
 
     def begin_step(self, step: int) -> None:
         """Told of each training step, for worlds that change."""
+
+
+def _check_task(task: Task, split: str) -> None:
+    """A value that JSON cannot hold would otherwise show only when the results are written."""
+    values = [getattr(task, "id", None), getattr(task, "goal", None)]
+    values += [value for value in (getattr(task, "type", None), getattr(task, "family", None)) if value is not None]
+    if not all(isinstance(value, str | int | float | tuple) for value in values):
+        raise UserError(f"the split {split!r} holds {task!r:.200}: give a skillforge.Task, with its fields as text")
+
+
+def choose_tasks(benchmark: Benchmark, split: str, limit: int | None) -> list[Task]:
+    """All tasks, or `limit` of them spread evenly: splits are often sorted by type."""
+    tasks = benchmark.tasks(split)
+    if not tasks:
+        raise UserError(f"the split {split!r} has no tasks: check --data, or name another")
+    for task in tasks:
+        _check_task(task, split)
+    count = min(limit or len(tasks), len(tasks))
+    return [tasks[place * len(tasks) // count] for place in range(count)]

@@ -1,14 +1,16 @@
 """Several processes under torchrun. With one process, every function here does nothing and torch is not loaded."""
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from itertools import chain
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from skillforge.errors import UserError
-from skillforge.joining import join, local_rank  # noqa: F401
+from skillforge.episodes import UserError
 
 T = TypeVar("T")
 
@@ -19,6 +21,26 @@ def rank() -> int:
 
 def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def join() -> None:
+    """Meet the other ranks. The time limit is long because they wait here for a slow teacher."""
+    if count() == 1:
+        return
+    import torch
+
+    if not torch.distributed.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(local_rank())
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        torch.distributed.init_process_group(backend, timeout=timedelta(hours=2))
+        # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down by
+        # then. Under FSDP2 they outlive destroy_process_group, so give them a moment.
+        atexit.register(time.sleep, 1)
 
 
 def gather(value: T) -> list[T]:

@@ -1,4 +1,4 @@
-"""Reading run folders, for `forge.py show`, the exports and the report. A run may still be going."""
+"""Reading run folders, for later stages, `forge.py show`, the exports and the report. A run may still be going."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from skillforge import locating, readers, saved
-from skillforge.library.store import Library
+from skillforge import files, saved
+from skillforge.episodes import Episode, UserError
+from skillforge.skills import Library, describe_library
+from skillforge.stats import Difference
 
 Record = dict[str, Any]
 PIPELINE = ("PreRetire", "TrainSft", "TrainGrpo")  # any other command counts as coming after these
@@ -25,7 +27,7 @@ class Stage:
 
     @classmethod
     def at(cls, folder: Path) -> Stage | None:
-        config = readers.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+        config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
         is_ours = isinstance(config, dict) and {"command", "flags"} <= set(config)  # a model has a config.json too
         if not is_ours or config["command"] == "Ablate":
             return None
@@ -37,7 +39,7 @@ class Stage:
         if not path.exists():
             return []
         lines = path.read_bytes().decode(errors="replace").split("\n")[:-1]
-        return [readers.parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+        return [files.parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
 
     @cached_property
     def metrics(self) -> list[Record]:
@@ -103,5 +105,70 @@ def latest_library(path: Path) -> Library:
         return Library.load(stage.folder / saved.LIBRARY)  # the one that it handed back
     if stage:
         return stage.snapshots[max(stage.snapshots)]
-    folder = Path(locating.locate(str(stages[-1].folder))) if stages else path
+    folder = Path(saved.locate(str(stages[-1].folder))) if stages else path
     return Library.load(folder / saved.LIBRARY if (folder / saved.LIBRARY).exists() else path)
+
+
+# --- Whether a run has finished, and its result in a few lines ---
+
+
+_METRICS = ("success", "reward", "loss", "valid_success", "skills")
+
+
+def _content(last: Path) -> dict[str, Any]:
+    return files.read_json(last) if last.suffix == ".json" and last.name != saved.LIBRARY else {}
+
+
+def is_complete(last: Path, steps: int = 0) -> bool:
+    """`last` is what the command writes last. It may say that it lacks episodes, or came after fewer steps."""
+    if not last.exists():
+        return False
+    content = _content(last)
+    return not content.get("incomplete") and content.get("steps", steps) >= steps
+
+
+def describe_result(last: Path) -> list[str]:
+    folder = last.parent
+    lines = []
+    if last.is_dir():  # a trained model
+        rows = list(files.read_jsonl(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
+        for row in rows[-1:]:
+            metrics = [f"{name} {row[name]:.3g}" for name in _METRICS if name in row]
+            lines.append("  ".join([f"step {row['step']}", *metrics]))
+        return [*lines, f"The model is {saved.locate(str(folder))}"]
+    if (folder / saved.LIBRARY).exists():
+        lines += describe_library(Library.load(folder / saved.LIBRARY))
+    content = _content(last)
+    for name, figures in ({"": content} | content).items():
+        if isinstance(figures, dict) and {"n", "success"} <= set(figures):
+            score = f", score {figures['score']:.3f}" if content.get("reward") == "score" else ""
+            lines.append(f"{name} won {figures['success']:.1%} of {figures['n']} episodes{score}".lstrip())
+    if "difference" in content:
+        lines.append(f"Paired difference: {Difference(**content['difference'])}")
+    return lines
+
+
+# --- The episodes of a pre-retirement ---
+
+
+def pre_retirement_flags(folder: Path) -> dict[str, Any]:
+    config = files.read_json(folder / "config.json") if (folder / "summary.json").exists() else {}
+    if config.get("command") != "PreRetire":
+        raise UserError(f"{folder} is not a finished pre-retirement: give the --out of `forge.py pre-retire`")
+    return config["flags"]
+
+
+def read_episodes(path: Path) -> list[Episode]:
+    return [Episode.from_json(record) for record in files.read_jsonl(path)]
+
+
+def pre_retirement_episodes(folder: Path) -> list[Episode]:
+    pre_retirement_flags(folder)  # no other folder will do: the episodes of an evaluation must never teach
+    return read_episodes(folder / "episodes.jsonl")
+
+
+def retirement_filter(episodes: list[Episode], library: Library) -> list[Episode]:
+    """The wins that owe nothing to a retired skill."""
+    retired = {skill.id for skill in library.in_state("retired")}
+    wins = [episode for episode in episodes if episode.success and episode.rows]
+    return [episode for episode in wins if retired.isdisjoint(episode.skill_ids)]

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from skillforge.flags import Common, Compute
-from skillforge.ranges import AtLeastOne
+from skillforge.config import AtLeastOne
 
 
 @dataclass(kw_only=True)
-class JudgeFlags(Compute):
-    HEADING = "judge"
-
+class JudgeFlags:
     judge: str | None = None
     """Who judges: a local model, or an OpenAI-compatible URL (with its key in OPENAI_API_KEY)."""
     judge_model: str | None = None
@@ -20,9 +17,7 @@ class JudgeFlags(Compute):
 
 
 @dataclass(kw_only=True)
-class Curating(Common, JudgeFlags):
-    HEADING = "memory"
-
+class Curating(JudgeFlags):
     curator_tokens: AtLeastOne = 4096
     """The curator's reply after each task is cut off after this many tokens."""
     curator_prompt_tokens: AtLeastOne = 16384

@@ -1,12 +1,7 @@
 """Tiny real models with random weights, and a scripted OpenAI-compatible server. Nothing here needs the network."""
 
-import compileall
-import contextlib
-import gc
 import json
 import os
-import shlex
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,34 +13,6 @@ os.environ.pop("SSL_CERT_FILE", None)  # no test speaks TLS, and each client wou
 os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
 import pytest
-import quick_libraries
-import quick_python
-
-quick_libraries.speed_up_python()
-
-
-def pytest_configure(config):
-    """What loads torch is imported in the fixtures, since the process that deals out the tests runs none."""
-    if hasattr(config, "workerinput"):
-        sys.executable = config.workerinput["python"]
-        return
-    compileall.compile_dir(config.rootpath / "skillforge", quiet=2)  # even where Python is told to keep no bytecode
-    stack = contextlib.ExitStack()
-    os.environ["SKILLFORGE_TEST_PYTHON"] = stack.enter_context(quick_python.served(quick_python.HEAVY))
-    os.environ["SKILLFORGE_TEST_LIGHT_PYTHON"] = stack.enter_context(quick_python.served(quick_python.LIGHT))
-    config.add_cleanup(stack.close)
-    if config.getoption("numprocesses", None):  # the workers start from it too
-        python = shlex.quote(os.environ["SKILLFORGE_TEST_PYTHON"])
-        config.option.tx = [f"popen//python={python}"] * len(config.option.tx)
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node):
-    node.workerinput["python"] = sys.executable
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import functools
-import os
 import random
 import socket
 import subprocess
@@ -7,7 +6,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import quick_libraries
 import tokenizers
 import torch
 import transformers
@@ -15,20 +13,15 @@ from safetensors.torch import load_file
 
 import evaluate
 import train_grpo
-from skillforge import readers
-from skillforge.episodes import Episode, Row, Task, Turn
-from skillforge.library.skill import describe
-from skillforge.library.store import Library
-from skillforge.model.learner import Learner
-from skillforge.model.tokens import Tokens
-from skillforge.replies import Reply
+from skillforge import files
+from skillforge.config import prompt_form
+from skillforge.episodes import Episode, Reply, Row, Task, Turn
+from skillforge.learner import Learner
+from skillforge.prompts import Tokens
+from skillforge.skills import Library, describe
 from skillforge.tasks.smithy import Smithy
 
-quick_libraries.speed_up_tyro()
-quick_libraries.speed_up_transformers()
 ROOT = Path(__file__).parents[1]
-PYTHON = os.environ.get("SKILLFORGE_TEST_PYTHON", sys.executable)  # see quick_python.py
-LIGHT_PYTHON = os.environ.get("SKILLFORGE_TEST_LIGHT_PYTHON", sys.executable)  # which has not loaded torch
 CPU = torch.device("cpu")
 SMALL = {
     "history": "all",
@@ -94,9 +87,13 @@ def grpo_flags(model, out="unused", **changes):
     return train_grpo.TrainGrpo(model=str(model), out=Path(out), **SMALL | small | changes)
 
 
+def form_of(flags):
+    return prompt_form(flags, flags.model, flags.env)
+
+
 def make_learner(model, **changes):
     flags = grpo_flags(model, **changes)
-    return Learner(flags, Tokens(str(model)), flags.lr, flags.temperature, reference=True)
+    return Learner(flags, flags, Tokens(str(model)), flags.lr, flags.temperature, reference=True)
 
 
 def random_rows(seed, count=6):
@@ -145,24 +142,24 @@ def as_args(**flags):
     return args
 
 
-def command(script, *args, ranks=1, python=PYTHON):
+def command(script, *args, ranks=1):
     launcher = []
     if ranks > 1:
         with socket.create_server(("127.0.0.1", 0)) as unused:  # torchrun can find a port too, but takes a second
             port = unused.getsockname()[1]
         launcher = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={ranks}"]
-    return [python, *launcher, str(ROOT / script), *map(str, args)]
+    return [sys.executable, *launcher, str(ROOT / script), *map(str, args)]
 
 
-def run(script, *args, ranks=1, check=True, python=PYTHON, **options):
-    line = command(script, *args, ranks=ranks, python=python)
+def run(script, *args, ranks=1, check=True, **options):
+    line = command(script, *args, ranks=ranks)
     result = subprocess.run(line, capture_output=True, text=True, timeout=900, **options)
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-5000:]
     return result
 
 
 def rows_of(path):
-    return list(readers.read_jsonl(Path(path)))
+    return list(files.read_jsonl(Path(path)))
 
 
 def weights_of(folder):
@@ -179,7 +176,7 @@ def logprobs_of(model, ids, positions, temperature=1.0):
 def evaluated(out, **flags):
     """Runs evaluate.py, and returns its results and episodes."""
     evaluate.main(evaluate.Evaluate(out=out, **{"think": False, "resume": True} | flags))
-    return readers.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
+    return files.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
 
 
 def environment(folder, step, more="", tasks=8):

@@ -14,10 +14,8 @@ import tyro
 
 import forge
 import train_grpo
-from skillforge.episodes import Episode, Task
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.replies import Reply
+from skillforge.episodes import Episode, Reply, Task
+from skillforge.skills import Library, Skill
 
 EASE = {f"type{n}": 1.0 - 0.5 * n for n in range(6)}  # in log-odds, as are the effects
 EFFECTS = (-0.7, 0.0, 0.0, 0.5, 0.5)

@@ -13,10 +13,11 @@ from helpers import grpo_flags, make_learner, random_rows
 import check
 import train_grpo
 from skillforge import files, ranks
-from skillforge.episodes import Row
-from skillforge.errors import UserError
-from skillforge.model import policy, weights
-from skillforge.model.tokens import Tokens
+from skillforge.episodes import Row, UserError
+from skillforge.learner import load_policy
+from skillforge.model import whole
+from skillforge.prompts import Tokens
+from skillforge.sampler import load_sampler
 
 FORGING = {"forge_every": 1, "retire_below": 0.0, "device": "cpu", "max_mutations": 1, "top_k": 1}
 CASES = {
@@ -42,7 +43,7 @@ def gradients(model):
         found[name] = seen = []
 
         def record(*_, learner=learner, seen=seen):
-            seen.append(torch.cat([weights.whole(weight.grad).flatten() for weight in learner.trained.values()]))
+            seen.append(torch.cat([whole(weight.grad).flatten() for weight in learner.trained.values()]))
 
         learner.optimizer = torch.optim.SGD(learner.trained.values(), lr=0.1)  # Adam would magnify rounding
         learner.optimizer.register_step_pre_hook(record)
@@ -85,7 +86,7 @@ def resume_broken(model, out, teacher):
 
 def stale_vllm(model, out):
     """The gap after a large change: with no sync, with no reset of the prefix cache, and with both."""
-    learner, sampler = policy.load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
+    learner, sampler = load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
     prompt = list(range(2, 402))  # long enough to fill some blocks of the cache
 
     def gap(prompts=(prompt,) * 4):
@@ -125,7 +126,7 @@ def sampled_gap(learner, sampler):
 
 def vllm_follows(model):
     """One engine takes an adapter, then another, and then all weights. The gaps before and after each sync."""
-    adapted, sampler = policy.load_policy(grpo_flags(model, sampler="vllm", lora_rank=4), Tokens(model))
+    adapted, sampler = load_policy(grpo_flags(model, sampler="vllm", lora_rank=4), Tokens(model))
     gaps = []
     for learner in adapted, adapted, make_learner(model):
         shake(learner)
@@ -145,7 +146,7 @@ def vllm_plays_a_saved_adapter_on_4_bits(model, out):
     learner = make_learner(model, lora_rank=4, load_in_4bit=True)
     shake(learner)
     learner.save_model(Path(out))
-    sampler = policy.load_sampler(grpo_flags(out, sampler="vllm", load_in_4bit=True))
+    sampler = load_sampler(grpo_flags(out, sampler="vllm", load_in_4bit=True))
     assert sampler.adapter and sampled_gap(learner, sampler) < 1e-3
 
 

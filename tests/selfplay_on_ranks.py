@@ -10,10 +10,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 
 import train_selfplay
-from skillforge import ranks
-from skillforge.agent.local import ModelPlayer
-from skillforge.command_line import launch
-from skillforge.model import weights
+from skillforge import model, ranks
+from skillforge.config import launch
+from skillforge.rollout import ModelPlayer
 from skillforge.sesa import almanac
 
 FACTS = almanac.draw_facts("main")
@@ -57,7 +56,7 @@ def recording_roles(gradients, real=train_selfplay.load_roles):
             trained = role.learner.trained.values()
 
             def record(*_, name=name, trained=trained):
-                whole = [weights.whole(weight.grad).flatten() for weight in trained]
+                whole = [model.whole(weight.grad).flatten() for weight in trained]
                 gradients.setdefault(name, []).append(torch.cat(whole))
 
             role.learner.optimizer = torch.optim.SGD(trained, lr=0.01)  # Adam would magnify rounding

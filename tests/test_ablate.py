@@ -8,12 +8,11 @@ from statistics import fmean
 
 import pytest
 import tyro
-from helpers import PYTHON, SMALL, as_args, command, rows_of, weights_of
+from helpers import SMALL, as_args, command, rows_of, weights_of
 
 import ablate
-from skillforge import intervals, readers
-from skillforge.episodes import Episode, Task
-from skillforge.errors import UserError
+from skillforge import files, stats
+from skillforge.episodes import Episode, Task, UserError
 
 
 def played(outcomes):
@@ -25,12 +24,12 @@ def played(outcomes):
 
 def test_a_difference_is_paired_by_task_and_leaves_out_errors():
     before, after = played([0] * 20 + [1] * 20 + [None, 1]), played([1] * 10 + [0] * 10 + [1] * 20 + [1, None])
-    difference = intervals.paired([before], [after[::-1]])
+    difference = stats.paired([before], [after[::-1]])
     assert difference.mean == 0.25 and difference.high == pytest.approx(
         0.25 + 2.01 * (7.5 / 39 / 40 + 1 / 1600) ** 0.5, abs=1e-3
     )
-    assert str(difference).endswith("better") and str(intervals.paired([after], [before])).endswith("worse")
-    assert str(intervals.paired([played([0, 0])], [played([1, 1])])).endswith("within noise")
+    assert str(difference).endswith("better") and str(stats.paired([after], [before])).endswith("worse")
+    assert str(stats.paired([played([0, 0])], [played([1, 1])])).endswith("within noise")
 
 
 def test_luck_with_the_seeds_is_called_noise():
@@ -39,7 +38,7 @@ def test_luck_with_the_seeds_is_called_noise():
     def runs():
         return [played([rng.random() < rate for _ in range(100)]) for rate in [rng.gauss(0.6, 0.1) for _ in range(3)]]
 
-    assert fmean("within noise" in str(intervals.paired(runs(), runs())) for _ in range(200)) >= 0.92
+    assert fmean("within noise" in str(stats.paired(runs(), runs())) for _ in range(200)) >= 0.92
 
 
 def test_variants_change_only_their_own_flags_and_survive_the_command_line():
@@ -94,8 +93,8 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys,
         assert process.wait(120) == 143 and not (tmp_path / "summary.json").exists()
     flags = ablate.Ablate(variants=("fixed", "lift"), seeds=(7,), **small)
     ablate.main(flags)
-    table, runs = readers.read_json(tmp_path / "summary.json"), [tmp_path / name / "seed-7" for name in flags.variants]
-    fixed, lift = (readers.read_json(run / "test/results.json")["success"] for run in runs)
+    table, runs = files.read_json(tmp_path / "summary.json"), [tmp_path / name / "seed-7" for name in flags.variants]
+    fixed, lift = (files.read_json(run / "test/results.json")["success"] for run in runs)
     assert table["lift"]["success"] == lift and table["lift"]["difference"]["mean"] == pytest.approx(lift - fixed)
     assert [row["step"] for row in rows_of(runs[1] / "grpo/metrics.jsonl")] == [1, 2, 3, 4]
     assert weights_of(runs[1] / "grpo/final") and not list(tmp_path.glob("*/*/grpo/checkpoints"))
@@ -114,7 +113,7 @@ def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys,
 
 def test_a_difference_counts_every_repeat_of_a_task():
     before, after = played([1, 1]) + played([0, 0]), played([1, 1]) + played([1, 0])
-    assert intervals.paired([before], [after]).mean == 0.25
+    assert stats.paired([before], [after]).mean == 0.25
 
 
 @pytest.mark.parametrize(

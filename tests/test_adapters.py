@@ -5,13 +5,17 @@ import torch
 from helpers import grpo_flags, make_learner, make_model, random_rows
 
 import train_grpo
+from skillforge import learner as policy
+from skillforge import model as loading
 from skillforge import ranks
-from skillforge.model import loading, policy, vllm_sampler
+from skillforge import sampler as vllm_sampler
+from skillforge.learner import LORA_LR, machine
+from skillforge.sampler import VllmSampler, load_sampler
 
 
 def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
     """With -s it prints the manual's figures: the weights' change in the sampler, against the true one."""
-    learner = make_learner(make_model(tmp_path, "qwen2", dtype=torch.bfloat16), lora_rank=32, lr=policy.LORA_LR, kl=0)
+    learner = make_learner(make_model(tmp_path, "qwen2", dtype=torch.bfloat16), lora_rank=32, lr=LORA_LR, kl=0)
     base = dict(learner.weights().base())
     for step in range(1, 51):
         train_grpo.update(learner, random_rows(step), learner.flags)
@@ -39,9 +43,9 @@ def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
 def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeypatch, in_4bit):
     learner = make_learner(tiny, lora_rank=4, lr=1e-3, precision="bf16", load_in_4bit=in_4bit, sampler="transformers")
     train_grpo.update(learner, random_rows(0), learner.flags)
-    shared = policy.load_sampler(learner.flags, learner.model)
+    shared = load_sampler(learner.flags, learner.model)
     monkeypatch.setattr(ranks, "count", lambda: 2)
-    separate = policy.load_sampler(learner.flags, learner.model)
+    separate = load_sampler(learner.flags, learner.model)
 
     def sample(sampler):
         sampler.forget()  # a cached prompt is computed in other pieces, which round differently
@@ -55,11 +59,11 @@ def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeyp
 def test_4_bits_for_vllm_are_made_on_the_card(tiny, monkeypatch):
     places = []
     monkeypatch.setattr(policy, "wants_vllm", lambda _: True)
-    monkeypatch.setattr(policy.machine, "compiler_fault", lambda: None)
+    monkeypatch.setattr(machine, "compiler_fault", lambda: None)
     monkeypatch.setattr(loading, "pick_device", torch.device)
     monkeypatch.setattr(loading, "describe", lambda *_: "")
     monkeypatch.setattr(loading, "load_model", lambda _, dtype, place, in_4bit: places.append(place))
     monkeypatch.setattr(vllm_sampler, "start_engine", lambda *_: None)
-    monkeypatch.setattr(vllm_sampler.VllmSampler, "sync", lambda *_: None)
-    policy.load_sampler(grpo_flags(tiny, device="cuda", precision="bf16", load_in_4bit=True))
+    monkeypatch.setattr(VllmSampler, "sync", lambda *_: None)
+    load_sampler(grpo_flags(tiny, device="cuda", precision="bf16", load_in_4bit=True))
     assert places == [torch.device("cuda")]

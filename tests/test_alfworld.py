@@ -14,9 +14,8 @@ import pytest
 from alfworld_games import GAMES, write_game, write_games
 from test_alfworld_drills import drills
 
-from skillforge.episodes import Task
-from skillforge.errors import UserError
-from skillforge.model.tokens import Tokens
+from skillforge.episodes import Task, UserError
+from skillforge.prompts import Tokens
 from skillforge.tasks.alfworld.archive import download
 from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld
 

@@ -5,11 +5,10 @@ import random
 import pytest
 from alfworld_games import write_game, write_games
 
-from skillforge.agent.players import ExpertPlayer
-from skillforge.agent.rollout import Job, play
-from skillforge.errors import UserError
-from skillforge.model.tokens import Tokens
-from skillforge.prompt_form import PromptForm
+from skillforge.config import PromptForm
+from skillforge.episodes import UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer, Job, play
 from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld
 
 

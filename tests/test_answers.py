@@ -11,8 +11,8 @@ import pytest
 from helpers import evaluated, rows_of
 
 import envs
-import seed_library
 from skillforge import Library, UserError, as_prompt
+from skillforge.frozen.seed import Seed, run_seed
 from skillforge.tasks.answers import is_right
 
 WORDS = {"Billing": "invoice", "Lost card": "wallet", "Travel": "airport"}
@@ -98,7 +98,7 @@ def test_seed_gives_each_label_a_skill_with_training_examples(api, tmp_path):
     api.answer = agent
     data = write(tmp_path / "a.csv", ROWS)
     same = {"env": "answers", "data": data, "model": api.url}
-    seed_library.run_seed(seed_library.Seed(out=tmp_path / "seed", episodes=6, think=False, **same))
+    run_seed(Seed(out=tmp_path / "seed", episodes=6, think=False, **same))
     library = Library.load(tmp_path / "seed")
     train, _, test = splits(data)
     assert sorted(skill.title for skill in library.skills) == list(WORDS)

@@ -10,12 +10,11 @@ from test_selfplay import RIGHT, WRONG, bank_of, cache, data, failures, flags_of
 
 import evaluate
 import train_selfplay
-from skillforge import files, readers
-from skillforge.agent.local import ModelPlayer
-from skillforge.library import contests
-from skillforge.library.store import Library
-from skillforge.replies import Reply
+from skillforge import files, trials
+from skillforge.episodes import Reply
+from skillforge.rollout import ModelPlayer
 from skillforge.sesa import almanac, cards
+from skillforge.skills import Library
 from skillforge.tasks.search.benchmark import Corpus
 
 CARD = "Rule: Copy the name of the person letter by letter."
@@ -54,8 +53,8 @@ def test_a_card_gets_in_only_if_it_helps(data, with_card, result):  # noqa: F811
         assert {len(episode.skill_ids) for group in attempts.values() for episode in group} == {flags.top_k}
         for group in attempts.values():
             cards.credit(bank, group)
-        contests.measure(bank, attempts.values(), flags)
-        contests.settle(bank, flags, step)
+        trials.measure(bank, attempts.values(), flags)
+        trials.settle(bank, flags, step)
         cards.evict(bank, flags, step)
     assert cards.net_score(card) < 0
     assert (card.contest.result, card in bank.live()) == (result, result == "won")
@@ -108,7 +107,7 @@ def test_evaluation_scores_search_answers_by_a_judge_as_training_does(tmp_path, 
     def results(**judge):
         flags = SMALL | {"env": "search", "data": tmp_path / "data", "resume": True} | judge
         evaluate.main(evaluate.Evaluate(model=api.url, out=tmp_path / "out", **flags))
-        return readers.read_json(tmp_path / "out/results.json")
+        return files.read_json(tmp_path / "out/results.json")
 
     api.answer = answer
     assert results()["success"] == 0.25

@@ -20,12 +20,10 @@ from test_report import page_of, write_stage
 
 import ablate
 import forge
-import pre_retire
 import train_grpo
 import train_sft
-from skillforge import Library, Skill, files, intervals, readers
-from skillforge.episodes import Episode, Task
-from skillforge.errors import UserError
+from skillforge import Library, Skill, files, stats
+from skillforge.episodes import Episode, Task, UserError
 
 pytestmark = pytest.mark.usefixtures("drawn")
 
@@ -36,7 +34,7 @@ def evaluation(folder, wins, scores=None, goal="Go.", results=None, **flags):
     episodes = [Episode(Task(str(n), goal), success=n < wins, score=scores[n]) for n in range(40)]
     write_stage(folder, "Evaluate", **{"seed": 0} | flags)
     files.write_jsonl(folder / "episodes.jsonl", map(Episode.readable, episodes))
-    files.write_json(folder / "results.json", intervals.with_interval(episodes) | (results or {}))
+    files.write_json(folder / "results.json", stats.with_interval(episodes) | (results or {}))
     return folder
 
 
@@ -68,7 +66,7 @@ def test_graded_scores_are_compared_only_when_both_say_so(tmp_path, first, words
 def test_a_scores_interval_does_not_depend_on_its_unit():
     def difference(unit):
         sides = [[[Episode(Task(str(n), ""), score=unit * (n % 3 + gain)) for n in range(9)]] for gain in (0, 1)]
-        return intervals.paired(*sides, "score")
+        return stats.paired(*sides, "score")
 
     assert difference(100).low == pytest.approx(10_000 * difference(0.01).low) and difference(0.01).low > 0
 
@@ -101,7 +99,7 @@ def test_luck_with_other_seeds_is_called_noise():
         rates = [rng.gauss(0.6, 0.1) for _ in range(count)]
         return [[Episode(Task(str(n), ""), success=rng.random() < rate) for n in range(60)] for rate in rates]
 
-    differences = [intervals.paired(runs(3), runs(4), same_seeds=False) for _ in range(100)]
+    differences = [stats.paired(runs(3), runs(4), same_seeds=False) for _ in range(100)]
     assert fmean(difference.low < 0 < difference.high for difference in differences) >= 0.92
 
 
@@ -167,23 +165,23 @@ QUICK = {"steps": 1, "tasks_per_step": 1, "valid_every": 0, "limit": 8, "resume"
 def test_a_sweep_writes_a_csv_and_a_narrower_resume_drops_nothing(warm, tmp_path, commands_run_here):
     flags = ablate.Ablate(model=warm, out=tmp_path, sweep=("temperature", "0.5", "2"), seeds=(0, 1), **SMALL | QUICK)
     ablate.main(flags)
-    table, text = readers.read_json(tmp_path / "summary.json"), (tmp_path / "summary.csv").read_text()
+    table, text = files.read_json(tmp_path / "summary.json"), (tmp_path / "summary.csv").read_text()
     cool, hot = csv.DictReader(text.splitlines())
     assert (hot["flag"], hot["value"], hot["seeds"], hot["baseline"]) == ("temperature", "2", "2", "temperature-0.5")
-    rates = [readers.read_json(path)["success"] for path in tmp_path.glob("temperature-0.5/*/test/results.json")]
+    rates = [files.read_json(path)["success"] for path in tmp_path.glob("temperature-0.5/*/test/results.json")]
     assert float(cool["success"]) == fmean(rates) and cool["difference"] == ""
     assert float(hot["low"]) < float(hot["success"]) - fmean(rates) < float(hot["high"])
 
     ablate.main(replace(flags, sweep=("temperature", "2"), seeds=(1,)))
-    assert readers.read_json(tmp_path / "summary.json") == table and (tmp_path / "summary.csv").read_text() == text
+    assert files.read_json(tmp_path / "summary.json") == table and (tmp_path / "summary.csv").read_text() == text
     ablate.main(replace(flags, sweep=(), variants=("fixed",), seeds=(1,)))
-    assert list(readers.read_json(tmp_path / "summary.json")) == [*table, "fixed"]
+    assert list(files.read_json(tmp_path / "summary.json")) == [*table, "fixed"]
 
 
 def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, tmp_path, commands_run_here):
     made = tmp_path / "made"
     strict = {"pre_retire_below": 1.0, "significance": 1.0, "pre_retire_uses": 1, "max_pre_retired": 6}
-    pre_retire.run_pre_retire(pre_retire.PreRetire(model=warm, out=made / "pre", episodes=192, **SMALL | strict))
+    forge.run_pre_retire(forge.PreRetire(model=warm, out=made / "pre", episodes=192, **SMALL | strict))
     train_sft.main(train_sft.TrainSft(model=warm, source=made / "pre", out=made / "sft", epochs=1, lr=1e-5))
     sft = Path(shutil.move(made, tmp_path / "moved")) / "sft"
     variants = ("forge", "no-pre-retirement", "no-forging", "longer=--epochs 2")
@@ -195,7 +193,7 @@ def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, t
     played = rows_of(sft.with_name("pre") / "episodes.jsonl")
     assert rows_of(starts / "max-pre-retired-0/pre-retire/episodes.jsonl") == played
     assert len(rows_of(starts / "max-pre-retired-0/sft/episodes.jsonl")) == sum(row["success"] for row in played)
-    again = readers.read_json(starts / "epochs-2/sft/config.json")["flags"]
+    again = files.read_json(starts / "epochs-2/sft/config.json")["flags"]
     assert (again["epochs"], again["lr"], again["source"]) == (2, 1e-5, str(sft.with_name("pre")))
     libraries = [
         Library.load(path) for name in variants[:3] for path in flags.out.glob(f"{name}/*/grpo/final/sk*s.json")

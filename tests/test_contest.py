@@ -11,14 +11,13 @@ import pytest
 from contest_simulation import contest_of
 from helpers import SMALL, episode, grpo_flags, rows_of
 
-import evolve
 import forge
 import report
 import train_grpo
-from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, readers, show
+from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, trials
 from skillforge.formats import exports
-from skillforge.library import contests, growth, withholding
-from skillforge.library.evidence import Evidence
+from skillforge.frozen.evolve import Evolve, run_evolve
+from skillforge.teacher import Evidence, to_correct
 
 TASKS = [Task(f"t{number}", "polish the silver") for number in range(8)]
 
@@ -33,7 +32,7 @@ def seeds():
 
 
 def enter(library, principle, parent=None):
-    entry = contests.entry_for(parent)
+    entry = trials.entry_for(parent)
     return library.add(0, "mutation", title="New", principle=principle, parent=parent and parent.id, **entry)
 
 
@@ -79,7 +78,7 @@ def test_a_new_skill_plays_against_its_absence_or_the_skill_that_it_pushes_out()
 
 def test_a_narrow_child_plays_only_the_tasks_that_its_parent_speaks_of():
     library = seeds()
-    entry = contests.entry_for(library.skills[0], ["melt the silver", "cast the silver"])
+    entry = trials.entry_for(library.skills[0], ["melt the silver", "cast the silver"])
     child = library.add(0, "mutation", title="New", principle="Rub it with chalk.", **entry)
     tasks = [Task("a", "sell the silver"), Task("b", "sell the gold")]
     jobs = train_grpo.draw_jobs(tasks, library, 1, forging(top_k=4))
@@ -141,7 +140,7 @@ def test_few_contests_at_a_time_and_none_blocks_its_place_for_ever():
     waiting = enter(library, "Rub it with chalk.", library.skills[0])
     flags = forging(contests=1, retire=False, top_k=2)
     assert forge.cycle(library, flags, 0, lambda *_: 1 / 0) == []  # the teacher is not asked
-    play(library, flags, lambda ids: True, steps=contests.MAX_IDLE // 4)
+    play(library, flags, lambda ids: True, steps=trials.MAX_IDLE // 4)
     assert (unfit.contest.result, unfit.contest.groups, waiting.contest.groups) == ("undecided", 0, 0)
     assert any(waiting.id in ids for group in prompts(library, flags) for ids in group)
 
@@ -164,8 +163,8 @@ def test_without_a_gain_the_odds_are_a_fair_bet_whatever_the_task(size):
             odds = []
             for shown in itertools.combinations(range(size), half):
                 group = [Episode(TASKS[0], ["c"] * (member in shown), success=member < wins) for member in range(size)]
-                sums = withholding.group_sums(group, "c")
-                odds.append(math.exp(contests.GAIN * sums.extra_wins - contests.GAIN**2 / 2 * sums.variance))
+                sums = trials.group_sums(group, "c")
+                odds.append(math.exp(trials.GAIN * sums.extra_wins - trials.GAIN**2 / 2 * sums.variance))
             by_half.append(fmean(odds))
         assert fmean(by_half) <= 1 + 1e-9
 
@@ -173,7 +172,7 @@ def test_without_a_gain_the_odds_are_a_fair_bet_whatever_the_task(size):
 def test_in_a_group_of_odd_size_either_side_may_be_short():
     library = seeds()
     child = enter(library, "Rub it with chalk.", library.skills[0])
-    plans = [contests.plan_group(library.skills[:2], child, 0, 3, random.Random(seed), None) for seed in range(400)]
+    plans = [trials.plan_group(library.skills[:2], child, 0, 3, random.Random(seed), None) for seed in range(400)]
     assert fmean(sum(child in shown for shown, _ in plan) for plan in plans) == pytest.approx(1.5, abs=0.06)
 
 
@@ -234,11 +233,11 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     Library([Skill("s1", "Bronze", "Quench bronze in oil.")]).save(tmp_path / "seeds.json")
     where = {"env": str(tmp_path / "bronze.py"), "skills": tmp_path / "seeds.json", "out": tmp_path / "out"}
     sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 3, "concurrency": 1, "withhold": 4}
-    evolve.run_evolve(evolve.Evolve(model=api.url, **SMALL | where | sizes))
-    compared = readers.read_json(tmp_path / "out/comparison.json")
+    run_evolve(Evolve(model=api.url, **SMALL | where | sizes))
+    compared = files.read_json(tmp_path / "out/comparison.json")
     assert (compared["before"]["success"], compared["after"]["success"]) == (0, 1)
     capsys.readouterr()
-    show.run_show(show.Show(tmp_path / "out"))
+    forge.run_show(forge.Show(tmp_path / "out"))
     assert "  was: Bronze: Quench bronze in oil.\n  now: Bronze: For bronze, quench in " in capsys.readouterr().out
     report.main(report.Report([tmp_path / "out"]))
     assert "wins with it" in (tmp_path / "out/report.html").read_text()
@@ -257,5 +256,5 @@ def test_a_retired_skill_waits_for_its_own_tasks_until_the_cases_are_many():
     library = Library([Skill("s1", "Bell", "Shape the bell with the file.")])
     library.move(library.skills[0], "retired", 0, "pre-retirement")
     other, own = ({"goal": f"Make one {item}.", "type": None, "win": "Actions: heat"} for item in ("axe", "bell"))
-    assert growth.to_correct(library, [other] * 8) == []
-    assert growth.to_correct(library, [other, own]) == growth.to_correct(library, [other] * 64) == library.skills
+    assert to_correct(library, [other] * 8) == []
+    assert to_correct(library, [other, own]) == to_correct(library, [other] * 64) == library.skills

@@ -8,16 +8,13 @@ from pathlib import Path
 import pytest
 from helpers import Scripted
 
-from skillforge import stream_flags
-from skillforge.episodes import Task
-from skillforge.errors import UserError
-from skillforge.library import skill_folders
-from skillforge.library.store import Library
-from skillforge.replies import Reply
+from skillforge import agent_skills, stream_flags
+from skillforge.episodes import Reply, Task, UserError
 from skillforge.skillos import curation, judge, streams, task_groups
 from skillforge.skillos.curation import DELETE, INSERT, UPDATE, write_call
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream
+from skillforge.skills import Library
 from skillforge.tasks import smithy
 
 SHOPS = smithy.Smithy(worlds=2)
@@ -98,7 +95,7 @@ def test_no_name_writes_outside_the_repository(tmp_path):
     streams.write_repository(stream, folder := tmp_path / "deep" / "repository")
     assert [path.name for path in (*tmp_path.iterdir(), *folder.parent.iterdir())] == ["deep", "repository"]
     assert len(list(folder.glob("*/SKILL.md"))) == len(names)
-    assert skill_folders.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
+    assert agent_skills.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
 
 
 def obedient(live):

@@ -13,11 +13,10 @@ import report
 import train_curator
 import train_grpo
 import train_sft
-from skillforge import files, readers
-from skillforge.agent import chat
-from skillforge.errors import UserError
-from skillforge.model.tokens import Tokens
-from skillforge.replies import Reply
+from skillforge import chat, files
+from skillforge.chat import frozen_agent
+from skillforge.episodes import Reply, UserError
+from skillforge.prompts import Tokens
 from skillforge.reporting import figures
 from skillforge.reporting.curation import draw_analyses
 from skillforge.reporting.reading import Run
@@ -94,9 +93,9 @@ def writing(monkeypatch):
 
 
 def test_only_the_curator_is_trained(shallow, warm, tmp_path, api, writing, monkeypatch):
-    executors, rows, real_agent, real_update = [], [], chat.frozen_agent, train_grpo.update
+    executors, rows, real_agent, real_update = [], [], frozen_agent, train_grpo.update
     monkeypatch.setattr(
-        "skillforge.agent.chat.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0]
+        "skillforge.chat.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0]
     )
     monkeypatch.setattr(train_grpo, "update", lambda *args: rows.extend(args[1]) or real_update(*args))
     api.answer = lambda messages: "Yes."
@@ -199,7 +198,7 @@ def test_the_warm_up_shows_valid_calls_of_each_kind(shallow):
 
 def stream(model, out, **changes):
     evaluate.main(evaluate.Evaluate(model=model, out=out, **SMALL | WORLDS | {"judge_tokens": 2} | changes))
-    return readers.read_json(out / "results.json")
+    return files.read_json(out / "results.json")
 
 
 def test_every_memory_meets_the_same_streams(warm, tmp_path, api):

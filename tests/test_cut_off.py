@@ -7,11 +7,10 @@ from helpers import CHATML, make_model
 
 import forge
 from skillforge import Library, PromptForm, Reply
-from skillforge.agent.local import ModelPlayer, sampler_chat
-from skillforge.agent.players import ChatPlayer
-from skillforge.agent.rollout import Job, play
+from skillforge.chat import ChatPlayer, sampler_chat
 from skillforge.formats import furnace, labels
-from skillforge.model.tokens import Tokens
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, ModelPlayer, play
 from skillforge.tasks.smithy import Smithy
 
 MUSING = " Okay, it fails often. Perhaps <action>heat</action> would do.\nRule: Heat it first. But wait, the"

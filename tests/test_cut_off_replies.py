@@ -11,14 +11,13 @@ from test_selfplay import LONG, cache, data, failures, flags_of, played  # noqa:
 
 import train_curator
 import train_selfplay
-from skillforge.episodes import Task
-from skillforge.library.store import Library
-from skillforge.replies import Reply
+from skillforge.episodes import Reply, Task
 from skillforge.sesa import cards
 from skillforge.sesa.posing import Question
 from skillforge.skillos import judge, streams, task_groups
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
+from skillforge.skills import Library
 from skillforge.stream_flags import Curating
 from skillforge.tasks.search.benchmark import Corpus
 

@@ -6,7 +6,7 @@ from helpers import SMALL, grpo_flags, rows_of
 import evaluate
 import train_curator
 import train_grpo
-from skillforge import readers
+from skillforge import files
 from skillforge.recipes.catalogue import RECIPES
 
 
@@ -16,7 +16,7 @@ def test_a_step_and_a_result_show_the_share(warm, tmp_path, capsys, limit, share
     train_grpo.main(grpo_flags(warm, tmp_path / "grpo", steps=1, **changes))
     evaluate.main(evaluate.Evaluate(model=warm, out=tmp_path / "test", limit=4, **changes))
     assert rows_of(tmp_path / "grpo/metrics.jsonl")[0]["cut_replies"] == share
-    assert readers.read_json(tmp_path / "test/results.json")["cut_replies"] == share
+    assert files.read_json(tmp_path / "test/results.json")["cut_replies"] == share
     printed = capsys.readouterr().out
     assert f"cut {share:4.0%}" in printed and f" {share:.1%} cut off" in printed
     assert printed.count("raise --max-reply-tokens") == 2 * share

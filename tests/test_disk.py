@@ -11,8 +11,10 @@ from helpers import SMALL, grpo_flags, make_learner, random_rows, weights_of
 import train_grpo
 import train_sft
 from skillforge import files, saved
-from skillforge.errors import UserError
-from skillforge.model import disk, loading, policy
+from skillforge import learner as disk
+from skillforge import model as loading
+from skillforge.episodes import UserError
+from skillforge.learner import check_setup, peak_bytes
 from skillforge.runs import Run
 
 
@@ -62,9 +64,9 @@ def test_too_little_room_is_refused_before_weights_load(tiny, tmp_path, monkeypa
         train_grpo.main(grpo_flags(tiny, tmp_path / "grpo", dry_run=True))
     with pytest.raises(UserError, match="will take"):
         train_sft.main(train_sft.TrainSft(model=tiny, out=tmp_path / "sft", expert_episodes=2, **SMALL))
-    policy.check_setup(grpo_flags(tiny, tmp_path / "lora", lora_rank=2))
+    check_setup(grpo_flags(tiny, tmp_path / "lora", lora_rank=2))
     (tmp_path / "checkpoint").write_bytes(bytes(3 * 10**6))  # a resumed run has that much already
-    policy.check_setup(grpo_flags(tiny, tmp_path))
+    check_setup(grpo_flags(tiny, tmp_path))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -81,7 +83,7 @@ def test_the_stated_peak_is_the_real_one(warm, tmp_path, monkeypatch, dtype):
     flags = grpo_flags(warm, tmp_path, steps=4, save_every=2, valid_every=1)
     train_grpo.main(flags)
     assert len(sizes) == 2  # four best models, and no checkpoint for their sake
-    assert disk.peak_bytes(flags, 4) < max(sizes) < disk.peak_bytes(flags, 4) + 600_000  # the rest is small files
+    assert peak_bytes(flags, 4) < max(sizes) < peak_bytes(flags, 4) + 600_000  # the rest is small files
     assert {weight.dtype for weight in weights_of(tmp_path / "final").values()} == {dtype}
     assert {weight.dtype for weight in weights_of(saved.checkpoints(tmp_path)[0]).values()} == {torch.float32}
 
@@ -100,4 +102,4 @@ def test_the_manuals_sum_for_a_7b_model(tmp_path, monkeypatch):
     shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
     transformers.Qwen2Config(num_attention_heads=28, num_key_value_heads=4, **shape).save_pretrained(tmp_path)
     monkeypatch.setattr(loading, "pick_device", lambda _: torch.device("cuda"))
-    assert round(disk.peak_bytes(grpo_flags(tmp_path, precision="bf16"), 200) / 1e9) == 137
+    assert round(peak_bytes(grpo_flags(tmp_path, precision="bf16"), 200) / 1e9) == 137

@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, rows_of
 
 import evaluate
-from skillforge import readers
+from skillforge import files
 from skillforge.recipes.catalogue import RECIPES
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -41,7 +41,7 @@ def start(script, args, monkeypatch):
     def stop(_):
         raise Parsed
 
-    monkeypatch.setattr("skillforge.command_line.check_ranges", stop)  # the first thing after parsing
+    monkeypatch.setattr("skillforge.config.check_ranges", stop)  # the first thing after parsing
     monkeypatch.setattr(sys, "argv", [script, *args])
     runpy.run_path(str(ROOT / script), run_name="__main__")
 
@@ -91,7 +91,7 @@ def play_example(number, api, folder):
         re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/environments.md"], re.S)[number]
     )
     evaluate.main(evaluate.Evaluate(env=str(folder / "own.py"), model=api.url, out=folder / "out"))
-    return readers.read_json(folder / "out/results.json")
+    return files.read_json(folder / "out/results.json")
 
 
 def test_the_first_environment_runs(api, tmp_path):

@@ -7,11 +7,11 @@ import pytest
 from helpers import SMALL, rows_of, run
 
 import envs
-import evolve
-from skillforge import files, readers
-from skillforge.agent.api import api_chat
-from skillforge.errors import UserError
-from skillforge.library.store import Library
+from skillforge import files
+from skillforge.api import api_chat
+from skillforge.episodes import UserError
+from skillforge.frozen.evolve import Evolve, Seed, run_evolve, run_seed
+from skillforge.skills import Library
 
 DOORS = """
 from skillforge.episodes import Benchmark, Step, Task
@@ -60,8 +60,8 @@ def settings(api, tmp_path):
 
 def evolved(settings, **changes):
     small = {"skills": settings["out"].with_name("skills.json"), "steps": 4, "tasks_per_step": 4, "forge_every": 2}
-    evolve.run_evolve(evolve.Evolve(**settings | small | changes))
-    return readers.read_json((settings | changes)["out"] / "comparison.json")
+    run_evolve(Evolve(**settings | small | changes))
+    return files.read_json((settings | changes)["out"] / "comparison.json")
 
 
 def test_evolve_retires_the_harmful_skill_and_shows_the_gain(settings, api, capsys):
@@ -118,12 +118,12 @@ def test_calls_run_at_once(api):
 
 
 def test_seed_distils_wins_and_failures_of_training_tasks(settings, api):
-    flags = evolve.Seed(episodes=12, general=2, per_type=1, **settings)
+    flags = Seed(episodes=12, general=2, per_type=1, **settings)
     api.answer = lambda messages: 500 if messages[0]["content"].startswith("An agent") else agent(messages)
     with pytest.raises(UserError, match="no usable skill"):
-        evolve.run_seed(flags)
+        run_seed(flags)
     api.answer, api.requests = agent, []
-    evolve.run_seed(flags)
+    run_seed(flags)
     requests = [request["messages"][0]["content"] for request in api.requests[1:]]
     assert len(requests) == 4 and all(
         "Won with: It was left" in x and "Actions: right" in x and "SECRET" not in x for x in requests
@@ -140,8 +140,8 @@ def test_evolve_needs_skills(settings):
 
 def test_a_local_model_evolves_its_own_library(warm, tmp_path):
     small = {"steps": 2, "tasks_per_step": 2, "limit": 5, "teacher_tokens": 4, "forge_every": 1, "stable_uses": 1}
-    evolve.run_evolve(evolve.Evolve(model=warm, out=tmp_path, **SMALL | small))
-    usage = readers.read_json(tmp_path / "usage.json")
+    run_evolve(Evolve(model=warm, out=tmp_path, **SMALL | small))
+    usage = files.read_json(tmp_path / "usage.json")
     assert usage["prompt_tokens"] > usage["reply_tokens"] >= usage["calls"] >= 42 and not usage["uncounted_calls"]
     assert any(skill.lift.b for skill in Library.load(tmp_path / "skills.json").skills)
 

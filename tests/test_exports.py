@@ -10,25 +10,20 @@ from pathlib import Path
 import pytest
 import skills_ref
 from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
+from skillforge.moved import unused
 
-import pre_retire
+import forge
 import train_grpo
 import train_sft
-from skillforge import files, readers, saved, stages
-from skillforge.agent.players import ExpertPlayer
-from skillforge.agent.rollout import Job, play
-from skillforge.errors import UserError
-from skillforge.formats import agent_skills, exports, furnace, history
+from skillforge import agent_skills, files, saved
+from skillforge.config import PromptForm
+from skillforge.episodes import Reply, UserError
+from skillforge.formats import exports, furnace, history
 from skillforge.formats.labels import MENU, QUESTIONS
-from skillforge.inputs import pre_retirement_episodes
-from skillforge.library import skill_folders
-from skillforge.library.lift import Lift
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.moved import unused
-from skillforge.prompt_form import PromptForm
-from skillforge.replies import Reply
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer, Job, play
+from skillforge.skills import Library, Lift, Skill
+from skillforge.stages import Stage, pre_retirement_episodes
 from skillforge.tasks import smithy
 
 NASTY = [
@@ -61,12 +56,12 @@ def make_recipe(model, folder, steps=5, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pre_retire.ModelPlayer", obedient)
         patch.setattr(train_grpo, "ModelPlayer", obedient)
-        patch.setattr("skillforge.agent.chat.connect_teacher", lambda flags: inventive)
+        patch.setattr("skillforge.chat.connect_teacher", lambda flags: inventive)
         with patch.context() as briefly:
-            briefly.setattr("skillforge.model.policy.load_sampler", lambda flags: None)
+            briefly.setattr("skillforge.sampler.load_sampler", lambda flags: None)
             shared = SMALL | {"model": model, "top_k": 4}
             strict = {"max_pre_retired": 2, "significance": 1, "pre_retire_below": 0.6, "pre_retire_uses": 20}
-            pre_retire.run_pre_retire(pre_retire.PreRetire(out=folder / "pre", episodes=80, **shared | strict))
+            forge.run_pre_retire(forge.PreRetire(out=folder / "pre", episodes=80, **shared | strict))
         train_sft.main(train_sft.TrainSft(source=folder / "pre", out=folder / "sft", model=model, epochs=1))
         rules = {"forge_every": 2, "teacher": "scripted", "fitness": "lift", "retire_harm": 0.1, "stable_uses": 5}
         train_grpo.main(grpo_flags(folder / "sft", folder / "grpo", steps=steps, top_k=4, **rules | changes))
@@ -80,7 +75,7 @@ def recipe(tiny, tmp_path_factory):
 
 def export(source, out, to="furnace", **flags):
     exports.run_export(exports.Export(source=source, to=to, out=out, **flags))
-    return {path.name: readers.read_json(path) for path in out.glob("*.json")}
+    return {path.name: files.read_json(path) for path in out.glob("*.json")}
 
 
 def export_skills(folder, *skills):
@@ -136,10 +131,10 @@ def test_a_persons_edits_are_what_is_imported(condition):
     skill = Skill("s1", "Heat", "Heat it.\r\nThen wait.", condition, uses=7)
     text = agent_skills.render(skill, "heat")
     front, _, body = text.rpartition("---")
-    edited = skill_folders.parse(f"{front}---{body.replace('wait', 'strike')}")[0]
+    edited = agent_skills.parse(f"{front}---{body.replace('wait', 'strike')}")[0]
     assert edited == replace(skill, principle="Heat it.\nThen strike.")
     lines = ["description: At dawn." if line.startswith("description:") else line for line in text.split("\n")]
-    assert skill_folders.parse("\r\n".join(lines))[0] == replace(skill, when_to_apply="At dawn.")
+    assert agent_skills.parse("\r\n".join(lines))[0] == replace(skill, when_to_apply="At dawn.")
 
 
 def test_skills_that_people_wrote_load_after_the_exported_ones(tmp_path):
@@ -198,7 +193,7 @@ def test_a_furnace_holds_the_whole_run_even_after_a_move(recipe, tmp_path):
     assert {x["label_source"] for x in events} == {None} and "no labels" in whole["summary.json"]["lacks"][0]
 
     moved = Path(shutil.copytree(recipe, tmp_path / "moved"))
-    assert exports.cold_start(stages.Stage.at(moved / "grpo")) == moved / "pre"
+    assert exports.cold_start(Stage.at(moved / "grpo")) == moved / "pre"
     assert export(moved / "grpo", tmp_path / "stage") == whole
 
 
@@ -206,7 +201,7 @@ def test_a_furnace_says_what_a_run_lacks(recipe, tmp_path, capsys):
     assert export(recipe / "pre", tmp_path / "pre")[saved.TRAJECTORIES]
     assert "only snapshot 0" in capsys.readouterr().out
     alone = Path(shutil.copytree(recipe / "grpo", tmp_path / "alone"))
-    config = readers.read_json(alone / "config.json")
+    config = files.read_json(alone / "config.json")
     files.write_json(alone / "config.json", config | {"flags": config["flags"] | {"model": "some/hub-model"}})
     assert export(alone, tmp_path / "out")[saved.TRAJECTORIES] == []
     assert "no SFT episodes" in capsys.readouterr().out
@@ -343,7 +338,7 @@ def test_sft_from_an_export_equals_sft_from_pre_retirement(recipe, tiny, tmp_pat
     train_sft.main(flags)
     for name in ("model.safetensors", saved.LIBRARY, saved.NOTE):
         assert (tmp_path / "sft" / "final" / name).read_bytes() == (recipe / "sft" / "final" / name).read_bytes()
-    assert exports.cold_start(stages.Stage.at(tmp_path / "sft")) == tmp_path / "export"
+    assert exports.cold_start(Stage.at(tmp_path / "sft")) == tmp_path / "export"
 
     path = tmp_path / "export" / saved.TRAJECTORIES
     path.write_text(json.dumps([trajectories[0] | {"task": vars(smithy.Smithy().tasks("test")[0])}]))

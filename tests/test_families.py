@@ -12,13 +12,16 @@ from helpers import CHATML, ROOT, grpo_flags, logprobs_of, make_model
 import check
 import evaluate
 import train_grpo
-from skillforge.agent import chat
-from skillforge.episodes import Row
-from skillforge.errors import UserError
-from skillforge.flags import Compute
-from skillforge.model import families, policy, vllm_sampler
-from skillforge.model.packing import is_packed
-from skillforge.model.tokens import Tokens
+from skillforge import learner as policy
+from skillforge import sampler as vllm_sampler
+from skillforge.chat import local_chat
+from skillforge.config import Compute
+from skillforge.episodes import Row, UserError
+from skillforge.learner import load_policy
+from skillforge.model import PACKED, SYNCED_TO_VLLM
+from skillforge.packing import is_packed
+from skillforge.prompts import Tokens
+from skillforge.sampler import load_sampler, start_engine
 
 TABLE = {}  # family -> plays, trains, shares prefixes, trains with vLLM
 for line in (ROOT / "docs/gpus.md").read_text().splitlines():
@@ -44,8 +47,8 @@ def forbid_weights(monkeypatch):
 
 
 def test_the_table_has_each_family_that_the_code_names():
-    assert set(TABLE) == set(SETTINGS) >= {*families.PACKED, *families.SYNCED_TO_VLLM}
-    assert {family for family, row in TABLE.items() if row[3]} == set(families.SYNCED_TO_VLLM)
+    assert set(TABLE) == set(SETTINGS) >= {*PACKED, *SYNCED_TO_VLLM}
+    assert {family for family, row in TABLE.items() if row[3]} == set(SYNCED_TO_VLLM)
 
 
 @pytest.mark.parametrize("family", SETTINGS)
@@ -53,7 +56,7 @@ def test_a_family_works_or_is_refused_before_its_weights_load(tmp_path, monkeypa
     plays, trains, packs, syncs = TABLE[family]
     model = make_family(tmp_path / "model", family)
     if plays:
-        sampler = policy.load_sampler(grpo_flags(model, device="cpu"))
+        sampler = load_sampler(grpo_flags(model, device="cpu"))
         auto = transformers.AutoModelForImageTextToText if family in NESTED else transformers.AutoModelForCausalLM
         plain = auto.from_pretrained(model, attn_implementation="eager")
         for row in sampled_rows(sampler):
@@ -61,7 +64,7 @@ def test_a_family_works_or_is_refused_before_its_weights_load(tmp_path, monkeypa
         assert is_packed(sampler.model) == packs
     for rank in (0, 4) if trains else ():
         flags = grpo_flags(model, lora_rank=rank, lr=1e-2, sampler="transformers")
-        learner, sampler = policy.load_policy(flags, Tokens(model))
+        learner, sampler = load_policy(flags, Tokens(model))
         before = sampled_rows(sampler)
         train_grpo.update(learner, check.rewarded(before, -1), flags)
         sampler.sync(learner.weights())
@@ -70,10 +73,10 @@ def test_a_family_works_or_is_refused_before_its_weights_load(tmp_path, monkeypa
     forbid_weights(monkeypatch)
     for works, attempt in [
         (plays, lambda: evaluate.main(evaluate.Evaluate(model=model, out=tmp_path / "out", sampler="transformers"))),
-        (plays, lambda: chat.local_chat(model, Compute())),
+        (plays, lambda: local_chat(model, Compute())),
         (trains, lambda: train_grpo.main(grpo_flags(model, tmp_path / "out"))),
         (syncs, lambda: train_grpo.main(grpo_flags(model, tmp_path / "out", sampler="vllm"))),
-        (syncs, lambda: policy.load_sampler(grpo_flags(model, sampler="vllm", load_in_4bit=True))),
+        (syncs, lambda: load_sampler(grpo_flags(model, sampler="vllm", load_in_4bit=True))),
     ]:
         if not works:
             with pytest.raises(UserError, match=f"of the family {family}"):
@@ -84,7 +87,7 @@ def test_vllm_finds_the_context_length_in_nested_settings(tmp_path, monkeypatch)
     monkeypatch.setattr("os.environ", {})
     monkeypatch.setitem(sys.modules, "vllm", type("vllm", (), {"LLM": lambda _, **options: options}))
     model = make_family(tmp_path, "gemma3")
-    options = vllm_sampler.start_engine(model, torch.bfloat16, torch.device("cuda"), grpo_flags(model), lora_rank=24)
+    options = start_engine(model, torch.bfloat16, torch.device("cuda"), grpo_flags(model), lora_rank=24)
     assert (options["max_model_len"], options["max_lora_rank"]) == (8192, 32)
 
 

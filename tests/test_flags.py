@@ -13,21 +13,18 @@ from helpers import as_args, random_rows
 
 import ablate
 import evaluate
-import evolve
-import one_cycle
-import pre_retire
+import forge
 import train_curator
 import train_grpo
 import train_selfplay
 import train_sft
-from skillforge import readers
-from skillforge.command_line import launch
-from skillforge.errors import UserError
-from skillforge.flags import LearnerFlags, SamplerFlags, settle
-from skillforge.model.learner import Learner
-from skillforge.model.policy import load_sampler
-from skillforge.model.tokens import Tokens
-from skillforge.ranges import range_in
+from skillforge import files
+from skillforge.config import LearnerFlags, SamplerFlags, launch, range_in, settle
+from skillforge.episodes import UserError
+from skillforge.frozen.evolve import Evolve, Seed
+from skillforge.learner import Learner
+from skillforge.prompts import Tokens
+from skillforge.sampler import load_sampler
 
 KINDS = [
     train_grpo.TrainGrpo,
@@ -35,10 +32,10 @@ KINDS = [
     train_curator.TrainCurator,
     train_selfplay.TrainSelfplay,
     evaluate.Evaluate,
-    evolve.Seed,
-    evolve.Evolve,
-    pre_retire.PreRetire,
-    one_cycle.Cycle,
+    Seed,
+    Evolve,
+    forge.PreRetire,
+    forge.Cycle,
     ablate.Ablate,
 ]
 
@@ -97,7 +94,7 @@ def test_python_is_refused_what_the_parser_would_refuse(tmp_path, changes, words
 
 def test_a_path_may_be_text_and_a_model_a_path(warm, tmp_path):
     evaluate.main(evaluate.Evaluate(model=Path(warm), out=str(tmp_path), limit=1))
-    assert readers.read_json(tmp_path / "config.json")["flags"]["history"] == "all"
+    assert files.read_json(tmp_path / "config.json")["flags"]["history"] == "all"
 
 
 def test_a_flag_of_your_own_without_a_range_may_be_negative():
@@ -123,7 +120,7 @@ def test_flags_may_be_made_before_their_model_and_changed_after(warm, tmp_path):
     flags.top_k = 1
     (tmp_path / "later").symlink_to(warm)
     evaluate.main(flags)
-    recorded = readers.read_json(tmp_path / "out/config.json")["flags"]
+    recorded = files.read_json(tmp_path / "out/config.json")["flags"]
     assert (recorded["history"], recorded["max_reply_tokens"], recorded["top_k"]) == ("all", 6, 1)
 
 

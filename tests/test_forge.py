@@ -7,13 +7,9 @@ import pytest
 from helpers import episode, rows_of, run
 
 import forge
-import pre_retire
-from skillforge.episodes import Task
-from skillforge.library import teacher
-from skillforge.library.evidence import Evidence
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.replies import Reply
+from skillforge.episodes import Reply, Task
+from skillforge.skills import Library, Skill
+from skillforge.teacher import ASK, Evidence, read_skill
 
 RULES = forge.Rules()
 
@@ -150,7 +146,7 @@ def test_the_teacher_sees_goal_actions_and_outcome():
         (Reply('{"title": "half a'), "unusable"),
         (Reply("<think>Let me see what to write"), "unusable"),
         (Reply("Quench the iron in the", finished=False), "unusable"),
-        (Reply(teacher.ASK), "unusable"),
+        (Reply(ASK), "unusable"),
         (Reply("word " * 500), "unusable"),
         (Reply("OLD rule 0!"), "copy"),
         (ConnectionError("down"), "failed"),
@@ -173,7 +169,7 @@ def test_a_bad_reply_leaves_the_library_whole(reply, outcome):
 )
 def test_forms_of_a_usable_reply(text):
     expected = {"title": "Oil", "principle": "Quench iron in oil.", "when_to_apply": "Iron is hot."}
-    assert teacher.read_skill(Reply(text)) == expected
+    assert read_skill(Reply(text)) == expected
 
 
 def test_append_only_grows_the_weak_types_and_removes_nothing():
@@ -210,7 +206,7 @@ def pre_retired(records, others=(0, 0), **changes):
     played = [episode(n < wins, [f"s{s}"]) for s, (wins, uses) in enumerate(records) for n in range(uses)]
     played += [episode(n < others[0]) for n in range(others[1])]
     library.credit(played)
-    pre_retire.pre_retire(library, played, pre_retire.PreRetire(out=Path("unused"), **changes))
+    forge.pre_retire(library, played, forge.PreRetire(out=Path("unused"), **changes))
     assert [(skill.successes, skill.uses) for skill in library.skills] == records
     return states(library)
 

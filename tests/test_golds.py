@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow.parquet
 import pytest
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.questions import Questions
 from skillforge.tasks.reasoning import Reasoning, is_right
 from skillforge.tasks.search.answers import exact_match

@@ -12,10 +12,9 @@ from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
-from skillforge import locating, readers, saved
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
+from skillforge import files, saved
+from skillforge.episodes import UserError
+from skillforge.skills import Library, Skill
 from skillforge.tasks import smithy
 
 FLAGS = grpo_flags("unused")
@@ -113,7 +112,7 @@ def test_a_flat_step_still_measures_the_gap(tiny):
 
 
 def test_a_stale_sampler_gets_a_warning(warm, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("skillforge.model.sampler.TransformersSampler.sync", lambda *_: None)
+    monkeypatch.setattr("skillforge.sampler.TransformersSampler.sync", lambda *_: None)
     train(warm, tmp_path, steps=3, top_k=0, precision="bf16", lr=0.05)
     assert "WARNING: sampler and learner disagree" in capsys.readouterr().out
 
@@ -161,7 +160,7 @@ def test_resume_refuses_other_settings_and_extends_a_finished_run(warm, tmp_path
     with pytest.raises(UserError, match="--group-size 8"):
         train(warm, tmp_path, resume=True, group_size=4)
     assert len(train(warm, tmp_path, resume=True)) == 2 and "already finished" in capsys.readouterr().out
-    assert len(train(warm, tmp_path, resume=True, steps=3)) == 3 == locating.note(str(tmp_path))["step"]
+    assert len(train(warm, tmp_path, resume=True, steps=3)) == 3 == saved.note(str(tmp_path))["step"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -179,8 +178,8 @@ def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, mon
     scores = iter([0.2, 0.6, 0.4])
     monkeypatch.setattr(train_grpo, "validate", lambda *_: next(scores))
     train(warm, tmp_path, steps=3, valid_every=1, forge_every=1)
-    assert Path(locating.locate(str(tmp_path))).name == "best" and locating.note(str(tmp_path))["step"] == 2
-    assert readers.read_json(tmp_path / "best" / "skills.json") == readers.read_json(
+    assert Path(saved.locate(str(tmp_path))).name == "best" and saved.note(str(tmp_path))["step"] == 2
+    assert files.read_json(tmp_path / "best" / "skills.json") == files.read_json(
         tmp_path / "libraries" / "step-000002.json"
     )
 

@@ -12,9 +12,9 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import PYTHON, ROOT, as_args
+from helpers import ROOT, as_args
 
-from skillforge import hints, readers
+from skillforge import files, hints
 
 
 def run(line, folder, check=True, **variables):
@@ -71,7 +71,7 @@ def test_an_installed_copy_trains_and_its_hints_work(make, activated, warm, tmp_
     name = "skillforge" if activated else shlex.quote(str(programs / "skillforge"))
     sizes = {"expert_episodes": 40, "episodes": 96, "steps": 1, "tasks_per_step": 2, "limit": 2, "valid_limit": 2}
     printed = typed(f"{name} run {shlex.join(as_args(model=warm, out='my run', top_k=0, teacher='policy', **sizes))}")
-    assert readers.read_json(work / "my run/summary.json")["grpo"]["n"] == 2
+    assert files.read_json(work / "my run/summary.json")["grpo"]["n"] == 2
     assert printed.count(f"\n$ {name} ") == printed.count("\n$ ") == 7
 
     assert "Quench" in typed(re.search("The skills: (.*)", printed)[1])

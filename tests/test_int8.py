@@ -3,11 +3,12 @@ import torch
 from helpers import CPU, make_model, random_rows
 from test_sampler import gap
 
-from skillforge.agent.chat import local_chat
-from skillforge.errors import UserError
-from skillforge.flags import Compute
-from skillforge.model import int8, loading
-from skillforge.model.policy import load_frozen_sampler
+from skillforge import int8
+from skillforge import model as loading
+from skillforge.chat import local_chat
+from skillforge.config import Compute
+from skillforge.episodes import UserError
+from skillforge.sampler import load_frozen_sampler
 
 pytestmark = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs an x86 CPU")
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import PYTHON, ROOT, SMALL, as_args, grpo_flags
+from helpers import ROOT, SMALL, as_args, grpo_flags
 
 import train_grpo
 from skillforge.runs import Run
@@ -39,7 +39,7 @@ def test_a_step_with_forging_calls_into_at_most_3000_lines(warm, tmp_path, monke
 
     monkeypatch.setattr("skillforge.tasks.smithy.Smithy.begin_step", trace)
     monkeypatch.setattr(Run, "end_step", end_step_and_trace)
-    monkeypatch.setattr("skillforge.library.teacher.read_skill", lambda reply: {"principle": "Try the sand."})
+    monkeypatch.setattr("skillforge.teacher.read_skill", lambda reply: {"principle": "Try the sand."})
     forging = {"forge_every": 1, "retire_below": 0.0, "valid_every": 1, "valid_limit": 2}
     try:
         train_grpo.main(grpo_flags(warm, tmp_path, steps=1, **forging))

@@ -6,13 +6,10 @@ import torch
 import transformers
 from helpers import grpo_flags, logprobs_of, make_learner, make_model, random_rows
 
-from skillforge.episodes import Row
-from skillforge.errors import UserError
-from skillforge.model import loading
-from skillforge.model.attention import Span, into_blocks
-from skillforge.model.batching import split_rows
-from skillforge.model.packing import Pack
-from skillforge.model.trainable import uses_lora
+from skillforge.episodes import Row, UserError
+from skillforge.learner import split_rows, uses_lora
+from skillforge.model import pick_dtype
+from skillforge.packing import Pack, Span, into_blocks
 
 
 def gradient(learner, rows):
@@ -33,8 +30,8 @@ def train(learner, steps=1):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("skillforge.model.scorer.LOGIT_CHUNK", 7)
-    monkeypatch.setattr("skillforge.model.packing.PIECE", 9)
+    monkeypatch.setattr("skillforge.learner.LOGIT_CHUNK", 7)
+    monkeypatch.setattr("skillforge.packing.PIECE", 9)
     model = make_model(tmp_path, kind, initializer_range=0.1, attention_dropout=0.5)
     for seed in range(3):
         rows = random_rows(seed, 12)
@@ -167,7 +164,7 @@ def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monke
 )
 def test_a_cpu_computes_in_bf16_only_where_that_is_faster(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
-    assert loading.pick_dtype("auto", torch.device("cpu")) == dtype
+    assert pick_dtype("auto", torch.device("cpu")) == dtype
 
 
 def test_frozen_layers_stay_as_they_are_and_the_others_get_the_same_gradient(tiny, tmp_path):

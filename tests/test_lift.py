@@ -10,13 +10,11 @@ from lift_simulation import World
 import forge
 import train_grpo
 from benchmarks.trials import with_contenders
-from skillforge import files, readers, show
-from skillforge.errors import UserError
-from skillforge.library import withholding
-from skillforge.library.lift import Lift
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
+from skillforge import files
+from skillforge.episodes import UserError
+from skillforge.skills import Library, Lift, Skill
 from skillforge.tasks.smithy import Smithy
+from skillforge.trials import measure, plan_group
 
 RULES = forge.Rules(fitness="lift")
 
@@ -37,10 +35,10 @@ def group(shown, withheld):
 def test_the_sums_equal_a_case_worked_out_on_paper():
     one = Skill("s1", "Title", "Rule")
     harmful = group([True] * 2 + [False] * 4, [True] * 2)  # 1/3 with it and 1 without
-    withholding.measure([one], [harmful], 0.97)
+    measure([one], [harmful], 0.97)
     assert vars(one.lift) == pytest.approx({"a": -1, "b": 1.5, "v": 3 / 7, "harm": 0.7 - 0.245 * 3 / 7})
     assert one.lift.interval()[0] == pytest.approx(-2 / 3)
-    withholding.measure([one], [group([True] * 6, [False] * 2)], 0.97)
+    measure([one], [group([True] * 6, [False] * 2)], 0.97)
     assert vars(one.lift) == pytest.approx({"a": 0.53, "b": 2.955, "v": 0.97**2 * 3 / 7 + 9 / 28, "harm": 0})
 
 
@@ -48,7 +46,7 @@ def test_little_evidence_is_called_so():
     one = Skill("s1", "Title", "Rule")
     assert one.lift.describe() == "not measured"
     for outcomes in (group([True] * 6, [True] * 2), group([True] * 6, [False] * 2), group([], [True])):
-        withholding.measure([one], [outcomes], 0.97)
+        measure([one], [outcomes], 0.97)
         _, low, high = one.lift.interval()
         assert one.lift.verdict() == "not enough evidence" and high - low > 0.9
 
@@ -175,7 +173,7 @@ def test_in_halves_a_useless_skill_is_not_blamed_for_a_strong_neighbour():
         library = Library([Skill(name, "Title", "Rule") for name in ("strong", "useless")])
         for _ in range(12):
             played = []
-            for withheld in withholding.plan_group(library.skills, 8, rng, flags):
+            for withheld in plan_group(library.skills, 8, rng, flags):
                 played.append(episode("strong" not in withheld, {"strong", "useless"} - set(withheld)))
                 played[-1].withheld_ids = withheld
             train_grpo.credit(library, played, flags)
@@ -197,7 +195,7 @@ def test_intervals_cover_a_large_constant_effect():
         one = Skill("s1", "Title", "Rule")
         for _ in range(40):
             ease = rng.uniform(0.1, 0.7)
-            withholding.measure(
+            measure(
                 [one],
                 [group([rng.random() < ease + 0.2 for _ in range(6)], [rng.random() < ease for _ in range(2)])],
                 0.97,
@@ -216,8 +214,8 @@ def test_lift_finds_the_planted_skills_where_fitness_does_not():
 def test_lift_is_saved_shown_and_checked(tmp_path, capsys):
     library, path = Library([skill(a=10), Skill("s2", "Other", "Rule")]), tmp_path / "skills.json"
     library.save(path)
-    assert Library.load(path) == library and "lift" not in readers.read_json(path)["skills"][1]
-    show.run_show(show.Show(path))
+    assert Library.load(path) == library and "lift" not in files.read_json(path)["skills"][1]
+    forge.run_show(forge.Show(path))
     assert "50/100  +0.20 [+0.12, +0.28] helps" in capsys.readouterr().out
     for bad in ("high", {"v": -1}, {"c": 1}, {"a": "1"}, {"a": float("nan")}):
         files.write_json(path, [{"title": "T", "principle": "P", "lift": bad}])

@@ -8,9 +8,9 @@ import sys
 import pytest
 from helpers import ROOT, evaluated
 
-import seed_library
 from skillforge import Library, Skill, UserError
-from skillforge.formats.logs import read_logs
+from skillforge.frozen.logs import read_logs
+from skillforge.frozen.seed import Seed, run_seed
 
 
 def test_the_manuals_logs_give_a_library_without_an_environment(api, tmp_path):
@@ -20,7 +20,7 @@ def test_the_manuals_logs_give_a_library_without_an_environment(api, tmp_path):
     lost, won = read_logs(logs)
     assert (lost.success, won.success, won.task.goal) == (False, True, "Refund order 9.")
 
-    seed_library.run_seed(seed_library.Seed(source=logs, teacher=api.url, general=1, out=tmp_path / "out"))
+    run_seed(Seed(source=logs, teacher=api.url, general=1, out=tmp_path / "out"))
     request = api.requests[-1]["messages"][0]["content"]
     assert all(words in request for words in (lost.feedback, lost.turns[0].action, won.turns[0].action))
     assert len(Library.load(tmp_path / "out").skills) == 1

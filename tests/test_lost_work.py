@@ -4,12 +4,12 @@ import pytest
 from helpers import SMALL, Scripted, as_args, environment, evaluated, rows_of, run
 
 import envs
-import evolve
-import pre_retire
-import seed_library
-from skillforge import Library, PromptForm, Skill, UserError, readers
-from skillforge.agent import troubles
-from skillforge.agent.rollout import Job, play
+import forge
+from skillforge import Library, PromptForm, Skill, UserError, files
+from skillforge.frozen import evolve, seed
+from skillforge.frozen.evolve import Evolve
+from skillforge.frozen.seed import Seed
+from skillforge.rollout import Job, play, report
 
 TWO_TURNS = (
     "self.turns = getattr(self, 'turns', 0) + 1\nreturn Step('On.', done=self.turns == 2, success=self.number % 2)"
@@ -25,15 +25,15 @@ def run_evaluate(out, **flags):
 
 
 def run_seed(out, **flags):
-    seed_library.run_seed(seed_library.Seed(out=out, episodes=8, general=2, **flags))
+    seed.run_seed(Seed(out=out, episodes=8, general=2, **flags))
     return Library.load(out), rows_of(out / "episodes.jsonl")
 
 
 def run_evolve(out, **flags):
     Library([Skill("s1", "Calm", "Be calm.")]).save(out.with_name("skills.json"))
     small = {"steps": 2, "tasks_per_step": 2, "group_size": 2, "skills": out.with_name("skills.json")}
-    evolve.run_evolve(evolve.Evolve(out=out, **small | flags))
-    return Library.load(out), readers.read_json(out / "comparison.json")["after"]
+    evolve.run_evolve(Evolve(out=out, **small | flags))
+    return Library.load(out), files.read_json(out / "comparison.json")["after"]
 
 
 @pytest.mark.parametrize("status", [400, 503])
@@ -60,7 +60,7 @@ def test_errors_mark_the_result_keep_a_traceback_and_are_played_again(api, tmp_p
     args = as_args(env=environment(tmp_path, step), model=api.url, out=tmp_path / "out", think=False, resume=True)
     broken = run("evaluate.py", *args, check=False)
     assert broken.returncode and "INCOMPLETE" in broken.stdout and "6 of 8" in broken.stderr
-    assert readers.read_json(tmp_path / "out/results.json")["incomplete"]
+    assert files.read_json(tmp_path / "out/results.json")["incomplete"]
     assert 'own_environment.py", line' in (tmp_path / "out/traceback.txt").read_text()
 
     (tmp_path / ".mended").touch()
@@ -97,7 +97,7 @@ def test_pre_retirement_plays_only_what_is_missing(warm, tmp_path):
     flags = {"env": environment(tmp_path, step), "skills": tmp_path / "skills.json", "episodes": 8, "batch_size": 1}
 
     def played(out):
-        pre_retire.run_pre_retire(pre_retire.PreRetire(model=warm, out=out, resume=True, **SMALL | flags))
+        forge.run_pre_retire(forge.PreRetire(model=warm, out=out, resume=True, **SMALL | flags))
         return [row | {"rows": [tokens["ids"] for tokens in row["rows"]]} for row in rows_of(out / "episodes.jsonl")]
 
     whole = played(tmp_path / "whole")
@@ -120,5 +120,5 @@ def test_skills_that_do_not_fit_are_dropped_whole_and_get_no_credit(tmp_path, ca
     prompt = player.prompts[0][0]["content"]
     assert [skill.uses for skill in library.skills] == [1, 1, 0, 0, 0, 0]
     assert [(skill.principle in prompt, skill.title in prompt) for skill in library.skills[1:3]] == [(1, 1), (0, 0)]
-    troubles.report(episodes, None)
+    report(episodes, None)
     assert "s2, s3, s4, s5" in capsys.readouterr().out

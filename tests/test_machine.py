@@ -15,9 +15,12 @@ import check
 import evaluate
 import train_grpo
 import train_sft
-from skillforge.episodes import Episode, Row, Task, Turn
-from skillforge.errors import UserError
-from skillforge.model import loading, machine, policy
+from skillforge import learner as policy
+from skillforge import machine
+from skillforge import model as loading
+from skillforge.episodes import Episode, Row, Task, Turn, UserError
+from skillforge.model import _check_for_idle_card, pick_device
+from skillforge.sampler import load_sampler
 from skillforge.tasks.smithy import Smithy
 
 
@@ -28,30 +31,30 @@ def card(tmp_path, monkeypatch):
     def install(driver):
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}\necho {driver}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
-        loading._check_for_idle_card.cache_clear()
+        _check_for_idle_card.cache_clear()
 
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     yield install
-    loading._check_for_idle_card.cache_clear()
+    _check_for_idle_card.cache_clear()
 
 
 @pytest.mark.parametrize(("driver", "words"), [("570.86.10", "570.86.10.*580 or later"), ("580.65", "given a card")])
 def test_a_card_that_torch_cannot_use_stops_the_run(card, monkeypatch, driver, words):
     card(driver)
     with pytest.raises(UserError, match=f"{words}.*--device cpu"):
-        loading.pick_device("auto")
-    assert loading.pick_device("cpu").type == "cpu"
+        pick_device("auto")
+    assert pick_device("cpu").type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert loading.pick_device("auto").type != "cuda"
+    assert pick_device("auto").type != "cuda"
 
 
 def test_a_torch_for_the_cpu_is_warned_of_once(card, monkeypatch, capsys):
     card("580.65")
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert {loading.pick_device("auto").type for _ in range(2)} != {"cuda"}
+    assert {pick_device("auto").type for _ in range(2)} != {"cuda"}
     assert capsys.readouterr().out.count("built for the CPU") == 1
 
 
@@ -75,7 +78,7 @@ def test_vllm_is_refused_without_a_compiler_or_headers(tiny, tmp_path, monkeypat
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(UserError, match=r"C compiler.*--sampler transformers"):
-        policy.load_sampler(grpo_flags(tiny, device="cuda"))
+        load_sampler(grpo_flags(tiny, device="cuda"))
     monkeypatch.setenv("CC", "mine")
     assert "has no Python.h" in machine.compiler_fault()
     (tmp_path / "Python.h").touch()

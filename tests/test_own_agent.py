@@ -6,9 +6,10 @@ import pytest
 from helpers import CHATML, Scripted, environment, evaluated, make_model
 
 import envs
-from skillforge import PromptForm, UserError, tool_calls
-from skillforge.agent.rollout import Job, play
-from skillforge.model.tokens import Tokens
+from skillforge import PromptForm, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, play
+from skillforge.tools import as_text, declarations, read_action
 
 STEP = """
 call = json.loads(action)
@@ -62,7 +63,7 @@ def test_an_api_gets_the_tools_and_an_answer_to_each_call(api, tmp_path, system)
 def prompts_of_a_local_agent(tmp_path, template, system):
     tokens = Tokens(make_model(tmp_path / "model", template=template), False)
     benchmark = envs.load(environment(tmp_path, STEP, TOOLS))
-    replies = [tool_calls.as_text("price", {"item": "tea"}), tool_calls.as_text("pay", {"total": 6})]
+    replies = [as_text("price", {"item": "tea"}), as_text("pay", {"total": 6})]
     player = Scripted(lambda live: replies[len(live.episode.turns)], tokens)
     form = PromptForm(history="all", think=False, system_prompt=system)
     (played,) = play(benchmark, [Job(benchmark.tasks("test")[0], [], 0)], player, form)
@@ -72,7 +73,7 @@ def prompts_of_a_local_agent(tmp_path, template, system):
 
 def test_a_local_model_gets_what_its_chat_template_would_write(tmp_path, system):
     tokens, player = prompts_of_a_local_agent(tmp_path, WITH_TOOLS, system)
-    tools = tool_calls.declarations(envs.load(tmp_path / "own_environment.py"))
+    tools = declarations(envs.load(tmp_path / "own_environment.py"))
     assert [message["role"] for message in player.prompts[1]] == ["system", "user", "assistant", "tool"]
     for messages, ids in zip(player.prompts, player.ids, strict=True):
         expected = tokens.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
@@ -89,9 +90,9 @@ def test_what_a_template_has_no_place_for_is_said_in_words(tmp_path, system, tem
 def test_calls_are_read_in_any_wrapping_but_never_from_a_broken_one():
     one = '{"name": "pay", "arguments": {"total": 6}}'
     for reply in (one, f"Sure.<tool_call>\n{one}\n</tool_call>", one.replace("arguments", "parameters"), f"[{one}]"):
-        assert tool_calls.read_action(reply, finished=True) == one
-    assert tool_calls.read_action(f"<tool_call>{one[:-5]}", finished=True) is None
-    assert tool_calls.read_action("It is six.", finished=True) == "It is six."
+        assert read_action(reply, finished=True) == one
+    assert read_action(f"<tool_call>{one[:-5]}", finished=True) is None
+    assert read_action("It is six.", finished=True) == "It is six."
 
 
 def test_a_tool_without_a_name_or_a_missing_system_prompt_is_refused_before_any_call(api, tmp_path):

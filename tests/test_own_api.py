@@ -5,10 +5,9 @@ import time
 import pytest
 from helpers import environment, evaluated
 
-import seed_library
-from skillforge.agent import api as api_module
-from skillforge.agent.api import Access, api_chat
-from skillforge.errors import UserError
+from skillforge.api import RATE_LIMIT_SECONDS, Access, _Batch, api_chat
+from skillforge.episodes import UserError
+from skillforge.frozen.seed import Seed, run_seed
 
 HELLO = [[{"role": "user", "content": "Hello."}]]
 
@@ -41,7 +40,7 @@ def test_a_rejected_field_shows_the_flag_that_mends_it(api):
 
 def test_a_minute_of_rate_limits_is_waited_out_as_the_server_asks(api, monkeypatch):
     waits = []
-    batch = api_module._Batch()
+    batch = _Batch()
     monkeypatch.setattr(batch.abandoned, "wait", waits.append)
     monkeypatch.setattr(time, "monotonic", lambda: batch.last_answer + sum(waits))
     chat = connect(api)
@@ -50,7 +49,7 @@ def test_a_minute_of_rate_limits_is_waited_out_as_the_server_asks(api, monkeypat
 
     waits.clear()
     api.answer = lambda messages: (429, {}, {"Retry-After": "100"})
-    assert isinstance(chat.ask(HELLO[0], {}, batch), ConnectionError) and sum(waits) <= api_module.RATE_LIMIT_SECONDS
+    assert isinstance(chat.ask(HELLO[0], {}, batch), ConnectionError) and sum(waits) <= RATE_LIMIT_SECONDS
 
 
 def test_content_may_be_parts_among_which_reasoning_is_no_text(api):
@@ -73,8 +72,8 @@ def test_agent_and_teacher_have_their_own_keys_and_options(api, tmp_path, monkey
     env = environment(tmp_path, "return Step('Over.', done=True, success=self.number % 2)")
     agent = {"model": api.url, "api_key_variable": "AGENT_KEY", "api_options": '{"user": "agent"}'}
     teacher = {"teacher": api.url, "teacher_key_variable": "TEACHER_KEY", "teacher_options": '{"user": "teacher"}'}
-    flags = seed_library.Seed(env=env, out=tmp_path / "out", episodes=4, general=1, concurrency=1, **agent, **teacher)
-    seed_library.run_seed(flags)
+    flags = Seed(env=env, out=tmp_path / "out", episodes=4, general=1, concurrency=1, **agent, **teacher)
+    run_seed(flags)
     used = {(request["user"], key) for request, key in zip(api.requests, api.keys, strict=True)}
     assert used == {("agent", "Bearer first-secret"), ("teacher", "Bearer second-secret")}
     assert not any(b"-secret" in path.read_bytes() for path in flags.out.rglob("*") if path.is_file())

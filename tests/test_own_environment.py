@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, as_args, environment, evaluated, grpo_flags, rows_of, run
 
 import train_grpo
-from skillforge import UserError, readers
+from skillforge import UserError, files
 
 
 @pytest.mark.parametrize("flags", [{"concurrency": 32}, {"env_workers": 8}])
@@ -81,5 +81,5 @@ def test_a_real_textarena_game_is_won_by_halving(api, tmp_path):
     args = as_args(env=ROOT / "examples/gym_games.py", model=api.url, history="all", limit=6, out=tmp_path)
     options = ["--env-options", "package=textarena", "game=GuessTheNumber-v0"]
     run("evaluate.py", *args, *options, python=os.environ["SKILLFORGE_TEST_VLLM"])
-    results = readers.read_json(tmp_path / "results.json")
+    results = files.read_json(tmp_path / "results.json")
     assert (results["n"], results["success"]) == (6, 1) and 1 < results["turns"] <= 5

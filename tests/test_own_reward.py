@@ -3,9 +3,9 @@
 import pytest
 from helpers import environment, evaluated, grpo_flags, rows_of
 
-import evolve
 import train_grpo
-from skillforge import Library, Skill, UserError, readers
+from skillforge import Library, Skill, UserError, files
+from skillforge.frozen.evolve import Evolve, run_evolve
 
 GRADED = "return Step('Marked.', done=True, score=0.8 if action == 'long' else 0.2, feedback='Too CURT.')"
 
@@ -22,8 +22,8 @@ def evolved(api, tmp_path, **flags):
     Library([Skill("s1", "Style", "Be brief.")]).save(tmp_path / "skills.json")
     given = {"env": environment(tmp_path, GRADED), "skills": tmp_path / "skills.json", "out": tmp_path / "out"}
     small = {"steps": 8, "tasks_per_step": 4, "forge_every": 2, "stable_uses": 8, "think": False}
-    evolve.run_evolve(evolve.Evolve(model=api.url, reward="score", **given | small | flags))
-    return Library.load(tmp_path / "out"), readers.read_json(tmp_path / "out/comparison.json")
+    run_evolve(Evolve(model=api.url, reward="score", **given | small | flags))
+    return Library.load(tmp_path / "out"), files.read_json(tmp_path / "out/comparison.json")
 
 
 def test_a_score_decides_fitness_contests_and_the_comparison_where_nothing_is_ever_won(api, tmp_path):

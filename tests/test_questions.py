@@ -7,7 +7,7 @@ import unicodedata
 import pyarrow.parquet
 import pytest
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks import questions
 from skillforge.tasks.question_files import MAX_BYTES, SUFFIXES, find_files
 from skillforge.tasks.questions import Questions

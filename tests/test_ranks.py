@@ -10,8 +10,8 @@ import torch
 from families import make_family
 from helpers import SMALL, as_args, rows_of, run, weights_of
 
-from skillforge import readers
-from skillforge.model.families import SYNCED_TO_VLLM
+from skillforge import files
+from skillforge.model import SYNCED_TO_VLLM
 
 VLLM = os.environ.get("SKILLFORGE_TEST_VLLM")
 needs_vllm = pytest.mark.skipif(not VLLM, reason="SKILLFORGE_TEST_VLLM is not set")
@@ -39,7 +39,7 @@ def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
 
 def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api):
     run("tests/on_ranks.py", "train_whole_and_broken", warm, tmp_path, api.url, ranks=2)
-    first, second = readers.read_json(tmp_path / "libraries.json")["whole"]
+    first, second = files.read_json(tmp_path / "libraries.json")["whole"]
     assert first == second and len(first) == len({skill[0] for skill in first}) > 18
     shutil.copytree(tmp_path / "broken", tmp_path / "alone")
     run("tests/on_ranks.py", "resume_broken", warm, tmp_path / "broken", api.url, ranks=2)
@@ -50,7 +50,7 @@ def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api)
         resumed = weights_of(tmp_path / folder / "final")
         assert moved > 0 and sum((whole[name] - resumed[name]).abs().sum() for name in whole) <= tolerance * moved
         assert rows_of(tmp_path / folder / "samples.jsonl") == rows_of(tmp_path / "whole" / "samples.jsonl")
-        assert readers.read_json(tmp_path / folder / "final/skills.json") == readers.read_json(
+        assert files.read_json(tmp_path / folder / "final/skills.json") == files.read_json(
             tmp_path / "whole/final/skills.json"
         )
 
@@ -78,7 +78,7 @@ def test_real_vllm_trains_on_two_ranks(warm, tmp_path, mode):
 @needs_vllm
 def test_vllm_is_stale_without_the_sync_or_the_reset(tiny, tmp_path):
     run("tests/on_ranks.py", "stale_vllm", tiny, tmp_path / "found.json", python=VLLM, env=VLLM_ENV)
-    found = readers.read_json(tmp_path / "found.json")
+    found = files.read_json(tmp_path / "found.json")
     gaps = found["gaps"]
     assert max(gaps["more than one batch"], gaps["start"], gaps["synced"]) < 1e-3, gaps
     assert min(gaps["no sync"], gaps["no reset"]) > 0.05, gaps
@@ -91,7 +91,7 @@ def test_vllm_follows_the_learner_in_each_family(tmp_path):
     for family in SYNCED_TO_VLLM:
         make_family(tmp_path / family, family)
     run("tests/on_ranks.py", "vllm_follows_each", tmp_path, *SYNCED_TO_VLLM, python=VLLM, env=VLLM_ENV)
-    for family, gaps in readers.read_json(tmp_path / "gaps.json").items():
+    for family, gaps in files.read_json(tmp_path / "gaps.json").items():
         stale, synced, by_adapter = zip(*gaps, strict=True)
         assert max(synced) < 1e-3 and min(stale) > 0.02 and by_adapter == (True, True, False), (family, gaps)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from skillforge.errors import UserError
-from skillforge.library.store import Library
+from skillforge.episodes import UserError
+from skillforge.skills import Library
 from skillforge.tasks.reasoning import Reasoning, is_right
 
 

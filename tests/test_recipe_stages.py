@@ -20,7 +20,7 @@ from helpers import as_args, rows_of
 
 import run
 import train_sft
-from skillforge import readers
+from skillforge import files
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import RECIPES, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import shared_flags, value_of
@@ -93,7 +93,7 @@ def env_of(name):
 
 
 def flags_of(out, folder):
-    return readers.read_json(out / folder / "config.json")["flags"]
+    return files.read_json(out / folder / "config.json")["flags"]
 
 
 def stages_with(out, name, value):
@@ -114,7 +114,7 @@ def run_recipe(name, out, capsys, **flags):
 
 def sizes_in_table(out):
     assert (out / "report.html").exists()
-    return {name: row["n"] for name, row in readers.read_json(out / "summary.json").items()}
+    return {name: row["n"] for name, row in files.read_json(out / "summary.json").items()}
 
 
 def test_each_recipe_is_of_a_method_that_is_tested_here():
@@ -170,7 +170,7 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
     tests = [f"test-{row}" for row in rows]
     assert folders == [*training, *tests]
     assert sizes_in_table(tmp_path) == dict.fromkeys(rows, 2)
-    assert set(readers.read_json(tmp_path / "summary.json")["curator"]["against"]) == {"no-memory", rows[-2]}
+    assert set(files.read_json(tmp_path / "summary.json")["curator"]["against"]) == {"no-memory", rows[-2]}
     assert stages_with(tmp_path, "judge", api.url) == {"curator"}
     assert stages_with(tmp_path, "curator_tokens", 4) == {"curator", *tests}
     assert stages_with(tmp_path, "curator", str(tmp_path / "curator")) == {"test-curator"}
@@ -194,7 +194,7 @@ def test_a_sesa_recipe(name, shallow, data_of, tmp_path, capsys):
     without_cards = ["test-sesa-off", "test-ssp", "test-warm-start"]
     assert folders == [*training, "test-sesa-on", *without_cards]
     assert sizes_in_table(tmp_path) == dict.fromkeys(["warm-start", "ssp", "sesa-off", "sesa-on"], 2)
-    assert set(readers.read_json(tmp_path / "summary.json")["sesa-on"]["against"]) == {"warm-start", "ssp", "sesa-off"}
+    assert set(files.read_json(tmp_path / "summary.json")["sesa-on"]["against"]) == {"warm-start", "ssp", "sesa-off"}
     assert stages_with(tmp_path, "top_k", 0) == set(without_cards)
     assert stages_with(tmp_path, "ssp", True) == {"ssp"}
     assert stages_with(tmp_path, "data", flags_of(tmp_path, "sesa")["data"]) == set(folders) - {"warm-up"}
@@ -232,7 +232,7 @@ def test_an_ablation(data_of, winner_of, tmp_path, monkeypatch, capsys):
     folders = run_recipe("search-cpu", tmp_path, capsys, **flags)
 
     assert folders == ["warm-up", "pre-retire", "sft", "ablation"]
-    table = readers.read_json(tmp_path / "ablation" / "summary.json")
+    table = files.read_json(tmp_path / "ablation" / "summary.json")
     assert (table["no-kl"]["n"], table["no-kl"]["seeds"]) == (2, [5])
     trained = flags_of(tmp_path, "ablation/no-kl/seed-5/grpo")
     tested = flags_of(tmp_path, "ablation/no-kl/seed-5/test")

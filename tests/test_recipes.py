@@ -11,13 +11,13 @@ import time
 import zipfile
 
 import pytest
-from helpers import PYTHON, ROOT, SMALL, as_args, rows_of
+from helpers import ROOT, SMALL, as_args, rows_of
 
 import check
-from skillforge import readers
-from skillforge.errors import UserError
-from skillforge.library.store import Library
+from skillforge import files
+from skillforge.episodes import UserError
 from skillforge.recipes.catalogue import RECIPES
+from skillforge.skills import Library
 
 
 def shell(*args, **options):
@@ -109,7 +109,7 @@ def test_a_recipe_from_the_wheel_survives_sigterm_and_requeueing_offline(site, w
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("is already finished") == 3 and "skillforge train_grpo" in result.stdout
     assert [row["step"] for row in rows_of(out / "grpo" / "metrics.jsonl")] == list(range(1, 11))
-    assert {name: row["n"] for name, row in readers.read_json(out / "summary.json").items()} == dict.fromkeys(
+    assert {name: row["n"] for name, row in files.read_json(out / "summary.json").items()} == dict.fromkeys(
         ["warm-up", "sft", "grpo"], 9
     )
     assert {json.loads(path.read_text())["flags"]["seed"] for path in out.glob("*/config.json")} == {3}

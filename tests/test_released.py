@@ -11,19 +11,19 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from helpers import LIGHT_PYTHON, PYTHON, ROOT, SMALL, as_args, rows_of
+from helpers import ROOT, SMALL, as_args, rows_of
+from skillforge.moved.old_module import new_homes
+from skillforge.moved.table import MOVED
 
 import run
 import train_grpo
-from skillforge import Library, Skill, files, readers
-from skillforge.command_line import launch
-from skillforge.library.lift import Lift
-from skillforge.model import sampler
-from skillforge.moved.old_module import new_homes
-from skillforge.moved.table import MOVED
+from skillforge import Library, Skill, files
+from skillforge.config import launch
 from skillforge.recipes.plans import make_plan
 from skillforge.recipes.request import read_request
 from skillforge.recipes.routing import Router
+from skillforge.sampler import PREFILL_TOKENS
+from skillforge.skills import Lift
 
 RELEASE = "a7a5746"
 # Runs scripts one after another in one process, since loading torch takes longer than these runs do.
@@ -65,14 +65,14 @@ def test_another_projects_module_of_the_same_name_is_left_alone(tmp_path):
 
 
 def test_patching_an_old_path_reaches_the_code(monkeypatch):
-    before = sampler.PREFILL_TOKENS
+    before = PREFILL_TOKENS
     with mock.patch("skillforge.sampler.PREFILL_TOKENS", 7):
-        assert sampler.PREFILL_TOKENS == 7
-    assert before == sampler.PREFILL_TOKENS
+        assert PREFILL_TOKENS == 7
+    assert before == PREFILL_TOKENS
     monkeypatch.setattr("skillforge.sampler.PREFILL_TOKENS", 8)
-    assert sampler.PREFILL_TOKENS == 8
+    assert PREFILL_TOKENS == 8
     monkeypatch.undo()
-    assert before == sampler.PREFILL_TOKENS
+    assert before == PREFILL_TOKENS
 
 
 def test_lift_keeps_its_old_field_names_in_code_and_in_files(tmp_path):
@@ -82,7 +82,7 @@ def test_lift_keeps_its_old_field_names_in_code_and_in_files(tmp_path):
     assert (lift.a, lift.b, lift.v) == (lift.extra_wins, lift.weight, lift.variance) == (2, 4, 3)
     assert vars(replace(lift, a=7)) == {"a": 7, "b": 4, "v": 3, "harm": 0}
     Library([Skill("s1", "Look", "Look first.", lift=lift)]).save(tmp_path / "skills.json")
-    assert readers.read_json(tmp_path / "skills.json")["skills"][0]["lift"] == {"a": 2, "b": 4, "v": 3, "harm": 0}
+    assert files.read_json(tmp_path / "skills.json")["skills"][0]["lift"] == {"a": 2, "b": 4, "v": 3, "harm": 0}
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,12 @@ import pytest
 from helpers import SMALL, episode, run
 from test_exports import export, recipe  # noqa: F401 - recipe is a fixture
 
-import evolve
 import report
-from skillforge import files, readers
-from skillforge.errors import UserError
-from skillforge.library.lift import Lift
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
+from skillforge import files
+from skillforge.episodes import UserError
+from skillforge.frozen.evolve import Evolve, run_evolve
 from skillforge.reporting.page import changes
+from skillforge.skills import Library, Lift, Skill
 
 MARKUP = '"><script>alert(1)</script>'
 
@@ -66,7 +64,7 @@ def test_a_recipes_page_shows_what_happened(recipe, drawn, tmp_path):  # noqa: F
     write_results(folder / "test-grpo", 0.75, model=str(folder / "grpo"))
     write_results(folder / "test-sft", 0.5, model=str(folder / "sft"))
     page, library = page_of(folder), Library.load(folder / "grpo" / "final" / "skills.json")
-    metrics = list(readers.read_jsonl(folder / "grpo" / "metrics.jsonl"))
+    metrics = list(files.read_jsonl(folder / "grpo" / "metrics.jsonl"))
 
     assert page.text.index("test-sft 50.0% 30.0% to 60.0%") < page.text.index("test-grpo 75.0% 55.0% to 85.0%")
     for title, key in [("Training success", "success"), ("Sampler gap (log-probability)", "gap")]:
@@ -81,7 +79,7 @@ def test_a_recipes_page_shows_what_happened(recipe, drawn, tmp_path):  # noqa: F
     for skill in library.in_state("retired"):
         event = [event for event in library.events if event["skill"] == skill.id][-1]
         assert f"{skill.principle} {event['reason']} 0 {event['step']}" in page.text
-    last = list(readers.read_jsonl(folder / "grpo" / "samples.jsonl"))[-1]
+    last = list(files.read_jsonl(folder / "grpo" / "samples.jsonl"))[-1]
     seen = page.text.rpartition(last["task"]["goal"])[2].partition("Turns")[0].split()
     assert [word for word in seen if word in {x.id for x in library.skills}] == last["skill_ids"] + last["withheld_ids"]
     for stage in ("pre", "sft", "test-sft"):
@@ -146,8 +144,8 @@ def test_an_ablation_is_drawn_by_variant_with_the_metrics_that_it_has(drawn, tmp
 def test_evolve_shows_its_comparison_once_it_has_one(api, drawn, tmp_path):
     api.answer = lambda messages: ["heat", "use press", "quench in oil"][min(len(messages) // 2, 2)]
     settings = {"steps": 2, "tasks_per_step": 2, "group_size": 2, "limit": 8, "max_mutations": 0}
-    evolve.run_evolve(evolve.Evolve(model=api.url, out=tmp_path / "run", **SMALL | settings))
-    compared, page = readers.read_json(tmp_path / "run" / "comparison.json"), page_of(tmp_path / "run")
+    run_evolve(Evolve(model=api.url, out=tmp_path / "run", **SMALL | settings))
+    compared, page = files.read_json(tmp_path / "run" / "comparison.json"), page_of(tmp_path / "run")
     assert f"run after {compared['after']['success']:.1%}" in page.text and "within noise" in page.text
     assert "run finished" in page.text and "Lift, with 95% intervals" in " ".join(page.pictures())
     assert {row["step"] for row in export(tmp_path / "run", tmp_path / "out")["library_snapshots.json"]} == {0, 2}

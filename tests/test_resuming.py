@@ -9,19 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from helpers import PYTHON, ROOT, SMALL, as_args, grpo_flags, run
+from helpers import ROOT, SMALL, as_args, grpo_flags, run
 
 import ablate
 import evaluate
-import evolve
-import pre_retire
+import forge
 import train_curator
 import train_grpo
 import train_selfplay
 import train_sft
-from skillforge import files, readers
-from skillforge.errors import UserError
-from skillforge.resuming import fingerprints
+from skillforge import files, fingerprints
+from skillforge.episodes import UserError
+from skillforge.frozen.evolve import Evolve, Seed, run_evolve, run_seed
 from skillforge.runs import Run
 
 ENV = """
@@ -117,7 +116,7 @@ def test_told_to_go_on_a_finished_evaluation_is_played_again_and_the_old_one_kep
     edit(own, "skills.json", "left", "west")
     api.answer = lambda messages: "west"
     evaluate.main(replace(own, accept_changes=True))
-    assert [readers.read_json(own.out / name / "results.json")["success"] for name in ("earlier-1", "")] == [1, 0]
+    assert [files.read_json(own.out / name / "results.json")["success"] for name in ("earlier-1", "")] == [1, 0]
     api.requests.clear()
     evaluate.main(own)
     assert not api.requests
@@ -126,7 +125,7 @@ def test_told_to_go_on_a_finished_evaluation_is_played_again_and_the_old_one_kep
 def test_an_incomplete_result_is_not_finished(own):
     evaluate.main(own)
     assert Run(own).finished("results.json")
-    files.write_json(own.out / "results.json", readers.read_json(own.out / "results.json") | {"incomplete": True})
+    files.write_json(own.out / "results.json", files.read_json(own.out / "results.json") | {"incomplete": True})
     assert not Run(own).finished("results.json")
 
 
@@ -148,11 +147,11 @@ def test_training_goes_on_when_told_to_and_the_change_stays_on_record(warm, tmp_
 def test_the_other_commands_print_their_result_again(own, warm, api, tmp_path, capsys):
     api.answer = lambda messages: "Rule: Take the left door." if "An agent plays" in messages[0]["content"] else "left"
     frozen = {"env": own.env, "model": api.url, "resume": True}
-    pre = pre_retire.PreRetire(model=warm, out=tmp_path / "pre", episodes=4, resume=True, **SMALL)
+    pre = forge.PreRetire(model=warm, out=tmp_path / "pre", episodes=4, resume=True, **SMALL)
     commands = [
-        (evolve.run_seed, evolve.Seed(out=tmp_path / "seed", episodes=2, general=1, **frozen), "Take the left door."),
-        (evolve.run_evolve, evolve.Evolve(out=tmp_path / "evolve", steps=1, **frozen), "after won 100.0% of 2"),
-        (pre_retire.run_pre_retire, pre, "% of 4 episodes"),
+        (run_seed, Seed(out=tmp_path / "seed", episodes=2, general=1, **frozen), "Take the left door."),
+        (run_evolve, Evolve(out=tmp_path / "evolve", steps=1, **frozen), "after won 100.0% of 2"),
+        (forge.run_pre_retire, pre, "% of 4 episodes"),
     ]
     for main, flags, words in commands:
         main(flags)
@@ -163,7 +162,7 @@ def test_the_other_commands_print_their_result_again(own, warm, api, tmp_path, c
 
 
 @dataclass(kw_only=True)
-class WithYourFlags(evolve.Seed):
+class WithYourFlags(Seed):
     notes: Path | None = None
 
 
@@ -281,7 +280,7 @@ def test_a_second_process_is_refused_and_a_dead_one_blocks_nothing(own, tmp_path
         with pytest.raises(UserError, match="another process has used"):
             begun_together.start()
         evaluate.main(own)
-    assert readers.read_json(own.out / "results.json")["n"] == 2
+    assert files.read_json(own.out / "results.json")["n"] == 2
 
 
 FROM_PYTHON = """

@@ -5,20 +5,16 @@ import torch
 from helpers import CPU, SMALL, THINKING, Scripted, grpo_flags, make_learner, make_model
 
 import train_grpo
-from skillforge import scores
-from skillforge.agent.local import ModelPlayer
-from skillforge.agent.players import ExpertPlayer
-from skillforge.agent.rollout import Job, play
+from skillforge import stats
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Step, Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
-from skillforge.model import loading
-from skillforge.model.sampler import TransformersSampler
-from skillforge.model.tokens import Tokens
-from skillforge.prompt_form import PromptForm
-from skillforge.randomness import draw_tasks
-from skillforge.replies import Reply
+from skillforge.config import PromptForm
+from skillforge.episodes import Reply, Step, Task, UserError
+from skillforge.model import load_model
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, play
+from skillforge.sampler import TransformersSampler
+from skillforge.skills import Skill
+from skillforge.stats import draw_tasks
 from skillforge.tasks.smithy import Smithy
 
 TRANSCRIPT = {"history": "all", "think": False, "show_actions": False}
@@ -159,7 +155,7 @@ def test_sft_and_rl_build_the_same_ids(tmp_path, think, history):
 def test_a_malformed_reply_costs_a_turn_and_moves_nothing(reply):
     corridor = Corridor()
     played = play(corridor, jobs(), Scripted(lambda live: "on" if live.episode.turns[1:] else reply), PromptForm())
-    assert corridor.actions == ["on"] * 6 and scores.figures(played)["malformed"] == 2 / 8
+    assert corridor.actions == ["on"] * 6 and stats.figures(played)["malformed"] == 2 / 8
 
 
 def test_an_error_is_not_a_loss_and_every_environment_is_closed():
@@ -168,12 +164,12 @@ def test_an_error_is_not_a_loss_and_every_environment_is_closed():
         corridor, jobs(5), Scripted(lambda live: "crash" if live.job.seed == 1 else "on"), PromptForm(), batch_size=3
     )
     assert [episode.error for episode in played] == [None, "ZeroDivisionError: division by zero", None, None, None]
-    assert (scores.figures(played)["n"], scores.figures(played)["errors"]) == (4, 1)
+    assert (stats.figures(played)["n"], stats.figures(played)["errors"]) == (4, 1)
     assert corridor.closed == 5 and corridor.batches[:2] == [3, 3]
 
 
 def test_members_turns_and_runs_get_their_own_seeds(tiny):
-    player = ModelPlayer(TransformersSampler(loading.load_model(tiny, torch.float32, CPU)), Tokens(tiny), 1.0)
+    player = ModelPlayer(TransformersSampler(load_model(tiny, torch.float32, CPU)), Tokens(tiny), 1.0)
     form = grpo_flags(tiny, **SMALL | {"history": 0})
     first, again = (
         [turn.reply for x in play(Corridor(), jobs(3), player, form, size) for turn in x.turns] for size in (3, 1)

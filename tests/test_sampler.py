@@ -8,18 +8,16 @@ import transformers
 from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows, rows_of, weights_of
 
 import train_grpo
-from skillforge.agent.local import sampler_chat
-from skillforge.flags import Compute
-from skillforge.model import loading
-from skillforge.model.packing import is_packed
-from skillforge.model.policy import load_frozen_sampler, load_sampler
-from skillforge.model.sampler import TransformersSampler, draw
-from skillforge.model.tokens import Tokens
-from skillforge.model.vllm_sampler import VllmSampler
+from skillforge.chat import sampler_chat
+from skillforge.config import Compute
+from skillforge.model import load_model
+from skillforge.packing import is_packed
+from skillforge.prompts import Tokens
+from skillforge.sampler import TransformersSampler, VllmSampler, draw, load_frozen_sampler, load_sampler
 
 
 def sampler_of(model):
-    return TransformersSampler(loading.load_model(model, torch.float32, CPU))
+    return TransformersSampler(load_model(model, torch.float32, CPU))
 
 
 def gap(model, prompts, samples, temperature):
@@ -44,7 +42,7 @@ def test_rows_with_the_same_tokens_share_their_logits(tiny):
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 8}), ("gpt2", {})],
 )
 def test_log_probabilities_are_those_of_plain_transformers_across_turns(tmp_path, monkeypatch, kind, settings):
-    monkeypatch.setattr("skillforge.model.sampler.PREFILL_TOKENS", 100)
+    monkeypatch.setattr("skillforge.sampler.PREFILL_TOKENS", 100)
     settings = settings | ({"head_dim": 16} if kind == "gpt2" else {})
     model = make_model(tmp_path, kind, initializer_range=0.2, **settings)
     sampler, prompts = sampler_of(model), [row.ids for row in random_rows(0, 12)]
@@ -132,9 +130,9 @@ def test_a_failed_call_leaves_nothing_false_in_the_cache(tiny, error):
 def test_a_batch_over_the_budget_goes_in_parts_with_the_same_result(tiny, monkeypatch, pack):
     prompts = [[first, *range(2, 100)] for first in range(40)]
     expected = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)).sample(prompts, range(40), 5, 1.0, [])
-    monkeypatch.setattr("skillforge.model.machine.MAIN_MEMORY", 3 * 1000 * 1024)  # a token takes 1,024 bytes
+    monkeypatch.setattr("skillforge.machine.MAIN_MEMORY", 3 * 1000 * 1024)  # a token takes 1,024 bytes
     sampler, rows = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)), []
-    monkeypatch.setattr("skillforge.model.sampler.draw", lambda *args: rows.append(len(args[0])) or draw(*args))
+    monkeypatch.setattr("skillforge.sampler.draw", lambda *args: rows.append(len(args[0])) or draw(*args))
     samples = sampler.sample(prompts, range(40), 5, 1.0, [])
     assert [sample.ids for sample in samples] == [sample.ids for sample in expected]
     assert sampler.budget == 1000 and max(rows) == 5

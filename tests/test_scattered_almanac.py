@@ -8,10 +8,10 @@ from test_selfplay import cache, flags_of  # noqa: F401
 
 import train_selfplay
 import train_sft
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.replies import Reply
+from skillforge.episodes import Reply
+from skillforge.prompts import Tokens
 from skillforge.sesa import advice, almanac, cards, demonstrations, posing
+from skillforge.skills import Library
 from skillforge.tasks.search.benchmark import Corpus
 
 FACTS = almanac.draw_facts("main")

@@ -10,21 +10,20 @@ from pathlib import Path
 
 import pytest
 from alfworld_games import write_games
-from helpers import LIGHT_PYTHON, ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, weights_of
+from helpers import ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, weights_of
 
 import envs
 import evaluate
-import pre_retire
+import forge
 import train_grpo
 import train_sft
-from skillforge import episodes, files, inputs, intervals, locating, readers, saved
-from skillforge.command_line import launch
-from skillforge.episodes import Episode, Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
+from skillforge import files, saved, stats
+from skillforge.config import launch
+from skillforge.episodes import Episode, Task, UserError
 from skillforge.reporting import closing_table
 from skillforge.runs import Run
+from skillforge.skills import Library, Skill
+from skillforge.stages import retirement_filter
 from skillforge.tasks.smithy import OPTIONS, Smithy, draw_rules, ordered
 
 OWN_ENV = """
@@ -52,7 +51,7 @@ class Coins(Benchmark):
 
 def evaluated(out, *args):
     launch({evaluate.Evaluate: evaluate.main}, "", [*map(str, args), "--out", str(out)])
-    return readers.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
+    return files.read_json(out / "results.json"), rows_of(out / "episodes.jsonl")
 
 
 @pytest.fixture
@@ -100,7 +99,7 @@ def test_repeats_are_the_evaluations_of_the_next_seeds(warm, tmp_path):
 
 def test_repeats_do_not_narrow_the_interval():
     played = [Episode(Task(str(n), ""), success=n < 9) for n in range(10)]
-    assert intervals.with_interval(played * 3, repeats=3)["interval"] == intervals.with_interval(played)["interval"]
+    assert stats.with_interval(played * 3, repeats=3)["interval"] == stats.with_interval(played)["interval"]
 
 
 def test_an_evaluation_is_done_again_when_its_model_has_trained_on(warm, tmp_path):
@@ -118,9 +117,9 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
     seeds, pre, sft, grpo, test = (tmp_path / name for name in ("seeds.json", "pre", "sft", "grpo", "test"))
     Library([Skill("s1", "Call", "Call it well.")]).save(seeds)
     shared = SMALL | {"env": own_env, "model": warm}
-    pre_retire.run_pre_retire(pre_retire.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
+    forge.run_pre_retire(forge.PreRetire(skills=seeds, out=pre, episodes=12, **shared))
     train_sft.main(train_sft.TrainSft(source=pre, out=sft, env=own_env, model=warm))
-    assert locating.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
+    assert saved.note(str(sft))["form"]["history"] == "all"  # as the episodes were played
     settings = {"env": own_env, "teacher": api.url, "valid_every": 1, "forge_every": 2, "retire_below": 0.0}
     train_grpo.main(grpo_flags(sft, grpo, **settings))
     assert "Failed with" in str(api.requests) and "MARKER" not in str(api.requests)
@@ -130,8 +129,8 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
     before = {path: path.read_bytes() for path in grpo.rglob("skills.json")}
     results, rows = evaluated(test, "--env", own_env, "--model", grpo, "--max-reply-tokens", 7)
     assert "MARKER" in str(rows) and before == {path: path.read_bytes() for path in before}
-    assert results["evaluated"]["skills"] == str(Path(locating.locate(str(grpo)), "skills.json"))
-    flags = readers.read_json(test / "config.json")["flags"]
+    assert results["evaluated"]["skills"] == str(Path(saved.locate(str(grpo)), "skills.json"))
+    flags = files.read_json(test / "config.json")["flags"]
     assert (flags["history"], flags["think"], flags["max_reply_tokens"]) == ("all", False, 7)
     with pytest.raises(UserError, match="not a finished pre-retirement"):
         train_sft.main(train_sft.TrainSft(source=test, skills=seeds, out=tmp_path / "leak", **shared))
@@ -144,7 +143,7 @@ def test_held_out_tasks_never_teach_and_the_library_travels_with_the_model(warm,
 def test_sft_keeps_only_wins_that_saw_no_retired_skill():
     library = Library([Skill("a", "t", "p"), Skill("b", "t", "p", state="retired")])
     played = [episode(True, "a"), episode(True, "ab"), episode(False, "a"), episode(True)]
-    assert inputs.retirement_filter(played, library) == [played[0], played[3]]
+    assert retirement_filter(played, library) == [played[0], played[3]]
 
 
 @pytest.mark.parametrize("wording", [None, "put", "move"])
@@ -154,9 +153,9 @@ def test_each_sft_episode_replays_to_a_win(tiny, tmp_path, wording):
         write_games(where["data"], wording)
     train_sft.main(train_sft.TrainSft(model=tiny, out=tmp_path / "out", expert_episodes=12, epochs=1, **SMALL | where))
     benchmark, rows = envs.load(where["env"], where["data"]), rows_of(tmp_path / "out" / "episodes.jsonl")
-    assert len(rows) == sum(readers.read_json(tmp_path / "out" / "summary.json")["kept"].values()) > 0
+    assert len(rows) == sum(files.read_json(tmp_path / "out" / "summary.json")["kept"].values()) > 0
     for row in rows:
-        env = benchmark.start(episodes.Task(**row["task"]))
+        env = benchmark.start(Task(**row["task"]))
         step = env.reset()
         for turn in row["turns"]:
             assert turn["reply"] in step.actions
@@ -283,9 +282,9 @@ def test_the_smithys_orders_of_one_pair_count_as_one_trial():
     orders = [Episode(task, success="iron" not in task.goal) for task in envs.load("smithy").tasks("test")]
     pairs = [Episode(Task(str(number), ""), success=order.success) for number, order in enumerate(orders[::8])]
     assert (len(orders), len(pairs)) == (192, 24)
-    assert intervals.with_interval(orders)["interval"] == intervals.with_interval(pairs)["interval"]
+    assert stats.with_interval(orders)["interval"] == stats.with_interval(pairs)["interval"]
     all_lost = [[Episode(played.task) for played in episodes] for episodes in (orders, pairs)]
-    assert intervals.paired([all_lost[0]], [orders]) == intervals.paired([all_lost[1]], [pairs])
+    assert stats.paired([all_lost[0]], [orders]) == stats.paired([all_lost[1]], [pairs])
 
 
 def test_success_by_turn_is_what_each_turn_limit_would_give(warm, tmp_path):

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from skillforge.agent.rollout import Job, play
-from skillforge.errors import UserError
-from skillforge.library.store import Library
-from skillforge.prompt_form import PromptForm
-from skillforge.replies import Reply
+from skillforge.config import PromptForm
+from skillforge.episodes import Reply, UserError
+from skillforge.rollout import Job, play
+from skillforge.skills import Library
 from skillforge.tasks.search import retrievers
 from skillforge.tasks.search.answers import exact_match, f1
 from skillforge.tasks.search.benchmark import Search

@@ -11,18 +11,14 @@ from selfplay_on_ranks import FACTS, fluent_reply, reader, recording_roles
 import report
 import train_selfplay
 import train_sft
-from skillforge import files, readers
-from skillforge.agent.local import ModelPlayer
-from skillforge.episodes import Episode, Task, Turn
-from skillforge.errors import UserError
-from skillforge.library import embeddings
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.replies import Reply
+from skillforge import files
+from skillforge.episodes import Episode, Reply, Task, Turn, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import ModelPlayer
 from skillforge.runs import Run
 from skillforge.sesa import almanac, cards, demonstrations, posing, supplies
 from skillforge.sesa.posing import Posed, Question
+from skillforge.skills import Library, Skill, similarities
 from skillforge.tasks.search.benchmark import Corpus, Search
 
 LONG = "Which person is it that the famous painter from the north once hired?"
@@ -238,7 +234,7 @@ def test_eviction_spares_seeds_and_the_cap_takes_the_lowest_net_score():
 def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(shallow):
     bank = Library([Skill("a", "Iron", "Quench iron in oil."), Skill("b", "Axe", "Use the file.")], embedder=shallow)
     query = bank.skills[1].text
-    cosines = embeddings.similarities(shallow, query, [skill.text for skill in bank.skills])
+    cosines = similarities(shallow, query, [skill.text for skill in bank.skills])
     assert cosines[0] < 0.9 and cosines[1] == pytest.approx(1)
     assert bank.relevance(query) == {"a": max(0, cosines[0]), "b": cosines[1]}
     assert bank.retrieve(Task("", query), 1) == bank.nearest(query, 1) == bank.skills[1:]
@@ -354,8 +350,8 @@ def test_resume_restores_both_roles_the_bank_and_the_queue(shallow, data, tmp_pa
         a, b = weights_of(whole / role), weights_of(broken / role)
         assert all(torch.equal(a[name], b[name]) for name in a)
     for name in "skills.json", "state.json":
-        assert readers.read_json(whole / name) == readers.read_json(broken / name)
-    assert all(readers.read_json(broken / "state.json").values())
+        assert files.read_json(whole / name) == files.read_json(broken / name)
+    assert all(files.read_json(broken / "state.json").values())
 
 
 def test_recent_questions_are_forgotten(shallow, data, tmp_path, fluent):
@@ -396,4 +392,4 @@ def test_two_ranks_give_both_roles_the_gradients_of_one(shallow, data, tmp_path,
         assert len(errors) == 2 and max(errors) < 1e-3, (role, errors)
     assert max(row[key] for row in rows_of(tmp_path / "two/metrics.jsonl") for key in ("gap", "challenger_gap")) < 1e-3
     for name in "final/skills.json", "checkpoints/step-000002/state.json":
-        assert readers.read_json(tmp_path / "two" / name) == readers.read_json(tmp_path / "one" / name)
+        assert files.read_json(tmp_path / "two" / name) == files.read_json(tmp_path / "one" / name)

@@ -6,9 +6,7 @@ import pytest
 import skills_ref
 import yaml
 
-from skillforge import Library, Skill, files
-from skillforge.formats import agent_skills
-from skillforge.library import skill_folders
+from skillforge import Library, Skill, agent_skills, files
 
 
 def write_skill(path, name, more=""):
@@ -52,7 +50,7 @@ def test_an_export_leaves_a_skills_own_keys_where_they_were(tmp_path):
 @pytest.mark.parametrize("own", [{"author": "me", "stars": 3, "skillforge-uses": "9", "tags": []}, {}, "text", None])
 def test_metadata_that_the_format_cannot_hold_is_not_lost(own):
     skill = Skill("s1", "Look", "Look first.", extra={"metadata": own})
-    assert skill_folders.parse(agent_skills.render(skill, "look"))[0] == skill
+    assert agent_skills.parse(agent_skills.render(skill, "look"))[0] == skill
 
 
 def test_names_are_numbered_in_linear_time():

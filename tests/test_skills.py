@@ -10,13 +10,12 @@ from alfworld_games import write_games
 from helpers import Scripted, episode
 
 import envs
-from skillforge import readers
-from skillforge.agent.rollout import Job, play
-from skillforge.episodes import Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.prompt_form import PromptForm
+from skillforge import files
+from skillforge import files as readers
+from skillforge.config import PromptForm
+from skillforge.episodes import Task, UserError
+from skillforge.rollout import Job, play
+from skillforge.skills import Library, Skill
 
 TYPED = [{"title": "Café", "principle": "Look first."}, {"title": "Two", "principle": "Then act.", "id": "s1"}]
 
@@ -85,7 +84,7 @@ def test_a_huge_file_is_refused(tmp_path, monkeypatch):
 
 def test_keys_of_the_users_own_survive(tmp_path):
     load(tmp_path, {"Author": "me", "skills": [TYPED[0] | {"Tags": ["x"], "extra": 1}]}).save(tmp_path / "again.json")
-    again = readers.read_json(tmp_path / "again.json")
+    again = files.read_json(tmp_path / "again.json")
     assert (again["Author"], again["skills"][0]["Tags"], again["skills"][0]["extra"]) == ("me", ["x"], 1)
 
 

@@ -7,13 +7,12 @@ from test_recipe_commands import commands_of, stages_in  # noqa: F401
 
 import envs
 import forge
-import pre_retire
 import train_grpo
 from benchmarks.scripted_forging import Obedient
-from skillforge.agent.playing import play_each_once, play_on_all_ranks
 from skillforge.formats import history
-from skillforge.library.store import Library
-from skillforge.randomness import draw_tasks
+from skillforge.rollout import play_each_once, play_on_all_ranks
+from skillforge.skills import Library
+from skillforge.stats import draw_tasks
 
 
 @pytest.mark.parametrize(("seed", "changes"), [(0, True), (1, True), (2, True), (0, False)])
@@ -28,7 +27,7 @@ def test_only_the_skill_whose_rule_changed_is_retired_and_it_was_stable(commands
 
     first = play_each_once(smithy, draw_tasks(train, 0, stages["pre-retire"].episodes, seed), library, player, flags)
     library.credit(first)
-    pre_retire.pre_retire(library, first, stages["pre-retire"])
+    forge.pre_retire(library, first, stages["pre-retire"])
     for step in range(1, flags.steps + 1):
         smithy.begin_step(step)
         jobs = train_grpo.draw_jobs(train, library, step, flags)

@@ -8,8 +8,7 @@ from helpers import ROOT, episode
 
 import forge
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
-from skillforge.library import growth, searches, teacher
-from skillforge.library.evidence import Evidence
+from skillforge.teacher import JSON_FORM, Evidence, best_tries, is_near_copy, new_skill_requests, read_skill, uncovered
 
 
 def attempt(task, actions, success, skill_ids=("s1", "s2")):
@@ -55,14 +54,14 @@ def test_the_papers_request_shows_failures_and_asks_for_json():
     evidence.add([attempt("cat", "go shelf", True), attempt("cat", "go box", False)], keep=8)
     request, first_words = (message["content"] for message in asked(evidence, teacher_request="paper"))
     assert "Analyse" in request and "go box" in request and "go shelf" not in request
-    assert request.endswith(teacher.JSON_FORM) and first_words == "{"
+    assert request.endswith(JSON_FORM) and first_words == "{"
 
 
 def test_only_a_failure_that_no_skill_covers_asks_for_a_new_one():
     evidence = Evidence()
     evidence.add([attempt("cat", "go box", False), attempt("dog", "go box", False)], keep=8)
     skills = Library([Skill("s1", "Cat", "A cat is never in a box.")])
-    assert [case["goal"] for case in growth.uncovered(skills, evidence.cases)] == ["find the dog"]
+    assert [case["goal"] for case in uncovered(skills, evidence.cases)] == ["find the dog"]
     rules = forge.Rules(new_skills=1, max_mutations=0)
     (exchange,) = forge.cycle(skills, rules, 1, lambda *_: [Reply("A dog lies on the rug.")], "tag", evidence)
     assert "find the cat" not in exchange["request"]
@@ -94,18 +93,18 @@ STEPS = "Follow these steps:\n1. Heat it.\n2. Shape it.\n3. Quench it."
     ],
 )
 def test_a_rule_of_several_lines_is_kept_whole(reply, principle):
-    assert teacher.read_skill(reply)["principle"] == principle
+    assert read_skill(reply)["principle"] == principle
 
 
 def test_a_condition_that_was_cut_off_is_dropped():
     reply = Reply("Title: Heat\nRule: Heat it well first.\nWhen: The metal is", finished=False)
-    assert teacher.read_skill(reply) == {"title": "Heat", "principle": "Heat it well first."}
+    assert read_skill(reply) == {"title": "Heat", "principle": "Heat it well first."}
 
 
 def test_labels_on_the_rules_own_line_are_read_as_labels():
     reply = Reply("Rule: Heat it well first. Title: Heat; When: The metal is cold.")
     expected = {"title": "Heat", "principle": "Heat it well first.", "when_to_apply": "The metal is cold."}
-    assert teacher.read_skill(reply) == expected
+    assert read_skill(reply) == expected
 
 
 def searched(tasks):
@@ -119,8 +118,8 @@ def searched(tasks):
 
 
 def test_the_best_tries_of_a_search_leave_out_what_only_follows_from_finding():
-    assert searches.best_tries(searched(2).cases) == ["go shelf", "go rug"]
-    assert searches.best_tries(searched(1).cases) == []
+    assert best_tries(searched(2).cases) == ["go shelf", "go rug"]
+    assert best_tries(searched(1).cases) == []
 
 
 def test_tries_are_compared_though_no_two_searches_began_alike():
@@ -128,14 +127,14 @@ def test_tries_are_compared_though_no_two_searches_began_alike():
     for number, (first, second) in enumerate([("rug", "bed"), ("bed", "rug")]):
         won = attempt(f"thing{number}", f"go {first}; go shelf", True)
         evidence.add([won, attempt(f"thing{number}", f"go {second}; go box", False)], keep=8)
-    assert searches.best_tries(evidence.cases) == ["go shelf"]
+    assert best_tries(evidence.cases) == ["go shelf"]
 
 
 def test_after_many_searches_the_first_request_for_a_new_skill_holds_only_the_tries_that_paid():
-    (summed, cases), (full, _) = growth.new_skill_requests("tag", library(), searched(8), 2, 1, random.Random(0))
+    (summed, cases), (full, _) = new_skill_requests("tag", library(), searched(8), 2, 1, random.Random(0))
     assert "these actions: go shelf; go rug." in summed and len(cases) == 8
     assert "Task:" not in summed and "Sit down" not in summed and full.count("Task:") == 1
-    ((early, _),) = growth.new_skill_requests("tag", library(), searched(7), 1, 1, random.Random(0))
+    ((early, _),) = new_skill_requests("tag", library(), searched(7), 1, 1, random.Random(0))
     assert early.count("Task:") == 1
 
 
@@ -147,7 +146,7 @@ def test_answers_of_one_turn_are_not_summed_up_as_a_search(is_older_checkpoint):
     if is_older_checkpoint:
         for case in evidence.cases:
             del case["attempts"]
-    ((request, _),) = growth.new_skill_requests("tag", library(), evidence, 1, 1, random.Random(0))
+    ((request, _),) = new_skill_requests("tag", library(), evidence, 1, 1, random.Random(0))
     assert request.count("Task:") == 1
 
 
@@ -161,7 +160,7 @@ def test_a_rule_for_all_searches_is_retrieved_by_their_goals_though_it_has_none_
 
 def test_a_rule_that_only_announces_its_steps_is_none():
     with pytest.raises(ValueError, match="no rule"):
-        teacher.read_skill(Reply("Rule: Follow these simple steps:"))
+        read_skill(Reply("Rule: Follow these simple steps:"))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +176,7 @@ def test_a_rule_that_only_announces_its_steps_is_none():
     ],
 )
 def test_a_rewording_is_a_near_copy_and_a_correction_is_not(text, is_copy):
-    assert teacher.is_near_copy(text, "Quench bronze in oil.") == is_copy
+    assert is_near_copy(text, "Quench bronze in oil.") == is_copy
 
 
 def test_the_teachers_code_knows_no_benchmark():

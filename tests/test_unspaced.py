@@ -7,11 +7,11 @@ import pytest
 
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
 from skillforge.formats.labels import read_flaw
-from skillforge.library import teacher
 from skillforge.sesa.posing import rule_fault
 from skillforge.tasks.search.answers import exact_match, f1
 from skillforge.tasks.search.passages import chunk
 from skillforge.tasks.search.retrievers import LocalIndex
+from skillforge.teacher import is_near_copy, read_skill
 from skillforge.text import words
 
 # A task, the text that fits it, and another in the same language.
@@ -42,17 +42,17 @@ def test_a_query_finds_the_passage_that_fits(goal, fitting, other, tmp_path, mon
 
 @pytest.mark.parametrize("rule", [fitting for _, fitting, _ in LANGUAGES])
 def test_a_rule_is_a_rule(rule):
-    assert teacher.read_skill(Reply(rule)) == teacher.read_skill(Reply(f"Rule: {rule}")) == {"principle": rule}
+    assert read_skill(Reply(rule)) == read_skill(Reply(f"Rule: {rule}")) == {"principle": rule}
 
 
 def test_labels_and_sentences_in_the_teachers_language():
     reply = Reply("标题：面积\n规则：先找底和高。\n条件：求面积时\n解释：这样更快。")
-    assert teacher.read_skill(reply) == {"title": "面积", "principle": "先找底和高。", "when_to_apply": "求面积时"}
-    assert teacher.read_skill(Reply("Rule：先找底和高。然后再", finished=False)) == {"principle": "先找底和高。"}
+    assert read_skill(reply) == {"title": "面积", "principle": "先找底和高。", "when_to_apply": "求面积时"}
+    assert read_skill(Reply("Rule：先找底和高。然后再", finished=False)) == {"principle": "先找底和高。"}
     assert read_flaw(Reply("油会使它开裂。而且", finished=False)) == "油会使它开裂。"
     for text in ("好的。", "规则：请按以下步骤："):
         with pytest.raises(ValueError, match="no rule"):
-            teacher.read_skill(Reply(text))
+            read_skill(Reply(text))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_labels_and_sentences_in_the_teachers_language():
     ],
 )
 def test_a_rewording_is_a_near_copy_and_a_correction_is_not(rule, text, is_copy):
-    assert teacher.is_near_copy(text, rule) == is_copy
+    assert is_near_copy(text, rule) == is_copy
 
 
 def test_a_vowel_mark_does_not_split_a_word():

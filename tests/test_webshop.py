@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from skillforge import files, readers
-from skillforge.errors import UserError
-from skillforge.library.store import Library
+from skillforge import files
+from skillforge.episodes import UserError
+from skillforge.skills import Library
 from skillforge.tasks.webshop import catalogue as webshop_catalogue
 from skillforge.tasks.webshop import sources
 from skillforge.tasks.webshop.benchmark import WebShop
@@ -336,13 +336,13 @@ def test_each_type_retrieves_its_own_seed_skills(data):
 def test_data_is_a_file_or_the_smallest_in_a_folder(data, cache):
     with pytest.raises(UserError, match=re.escape(f"{cache / 'webshop'}: download")):
         WebShop()
-    more = [*readers.read_json(data / ITEMS), item("MORE", "More")]
+    more = [*files.read_json(data / ITEMS), item("MORE", "More")]
     (data / "items_shuffle.json").write_text(json.dumps(more, indent=1))
     assert len(WebShop(data).prices) == 58
     with pytest.raises(UserError, match=r"items_ins_v2\.json is missing"):
         WebShop(data / "items_shuffle.json")
     (data / "items_ins_v2.json").write_bytes((data / ATTRIBUTES).read_bytes())
-    files.write_json(data / NOUNS, readers.read_json(data / NOUNS) | {"MORE": []})
+    files.write_json(data / NOUNS, files.read_json(data / NOUNS) | {"MORE": []})
     assert len(WebShop(data / "items_shuffle.json").prices) == 59
 
 
@@ -484,7 +484,7 @@ def test_spacy_is_needed_once_and_only_for_titles_without_nouns(data, monkeypatc
     def refuse(*_):
         raise UserError("read-only")
 
-    nouns = readers.read_json(data / NOUNS)
+    nouns = files.read_json(data / NOUNS)
     del nouns["LAMP"]
     files.write_json(data / NOUNS, nouns)
     monkeypatch.setitem(sys.modules, "spacy", None)
@@ -496,7 +496,7 @@ def test_spacy_is_needed_once_and_only_for_titles_without_nouns(data, monkeypatc
     WebShop(data)
     monkeypatch.setitem(sys.modules, "spacy", None)
     assert WebShop(data).catalogue.product(2).nouns == ["lamp"] and tagged == ["Desk Lamp"]
-    assert readers.read_json(data / NOUNS) == (nouns | {"LAMP": ["lamp"]} if writable else nouns)
+    assert files.read_json(data / NOUNS) == (nouns | {"LAMP": ["lamp"]} if writable else nouns)
 
 
 # Recordings of the original shop
@@ -525,7 +525,7 @@ def score_of(shop, place, asin, options):
 
 
 def test_recorded_goals_and_prices(real, samples):
-    recorded = readers.read_json(samples / "oracle_goals_seed0.json")
+    recorded = files.read_json(samples / "oracle_goals_seed0.json")
     goals = recorded["goals_0_499"]
     assert len(real.goals) == recorded["n_goals"]
     assert dict(zip(real.catalogue.asins, real.prices, strict=True)) == recorded["prices"]
@@ -536,12 +536,12 @@ def test_recorded_goals_and_prices(real, samples):
 
 
 def test_recorded_purchases(real, samples):
-    rows = list(readers.read_jsonl(samples / "oracle_rewards.jsonl"))
+    rows = list(files.read_jsonl(samples / "oracle_rewards.jsonl"))
     assert [score_of(real, x["goal_index"], x["asin"], x["options"]) for x in rows] == [x["reward"] for x in rows]
 
 
 def test_recorded_top_hits(real, samples):
-    rows = list(readers.read_jsonl(samples / "oracle_search.jsonl"))
+    rows = list(files.read_jsonl(samples / "oracle_search.jsonl"))
     catalogue = real.catalogue
     same = sum(catalogue.asins[catalogue.search(row["query"])[0]] == row["hits"][0][0] for row in rows)
     assert same >= 0.95 * len(rows)
@@ -562,7 +562,7 @@ def recorded_ranking(catalogue, steps):
 
 def test_recorded_pages_given_the_recorded_ranking(real, samples, monkeypatch):
     tasks = real.tasks("test")
-    for episode in readers.read_jsonl(samples / "oracle_episodes_seed0.jsonl"):
+    for episode in files.read_jsonl(samples / "oracle_episodes_seed0.jsonl"):
         env = real.start(tasks[episode["goal_index"]])
         assert env.reset().observation == episode["reset"]["obs"]
         for number, recorded in enumerate(episode["steps"]):

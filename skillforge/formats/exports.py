@@ -8,17 +8,14 @@ from typing import Any, Literal
 
 import tyro
 
-from skillforge import files, readers, saved
-from skillforge.agent.chat import connect_teacher
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import TeacherFlags, settle
-from skillforge.formats import agent_skills, furnace, history, labels
-from skillforge.inputs import pre_retirement_episodes, retirement_filter
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.prompt_form import PromptForm
-from skillforge.stages import Stage, latest_library, stages_in, with_library
+from skillforge import agent_skills, files, saved
+from skillforge.chat import connect_teacher
+from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle
+from skillforge.episodes import Episode, UserError
+from skillforge.formats import furnace, history, labels
+from skillforge.prompts import Tokens
+from skillforge.skills import Library
+from skillforge.stages import Stage, latest_library, pre_retirement_episodes, retirement_filter, stages_in, with_library
 
 Record = dict[str, Any]
 
@@ -40,15 +37,19 @@ def write_cold_start(source: Path, out: Path) -> tuple[list[Record], Record]:
     library = Library.load(source / saved.LIBRARY)
     library.save(out / saved.LIBRARY)
     if (source / saved.WORDING).exists():
-        files.write_text(out / saved.WORDING, readers.read_text(source / saved.WORDING))
+        files.write_text(out / saved.WORDING, files.read_text(source / saved.WORDING))
     stage = Stage.at(source)
     if not stage:  # it is itself an export
         return furnace.read_trajectories(source), furnace.played_with(source)
     episodes = pre_retirement_episodes(source)
     tokens = Tokens(str(stage.place_of("model") or stage.flags["model"]), stage.flags["think"])
-    if readers.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
+    if files.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
         raise UserError(f"{stage.flags['model']} no longer has the tokenizer that {source} was played with: restore it")
-    form = {field.name: stage.flags.get(field.name, field.default) for field in fields(PromptForm)}
+    form = {
+        field.name: stage.flags.get(field.name, field.default)
+        for field in fields(PromptForm)
+        if field.name in REMEMBERED
+    }
     if form["prompt"]:
         form["prompt"] = saved.WORDING
     return [furnace.trajectory(episode, tokens) for episode in retirement_filter(episodes, library)], form
@@ -64,7 +65,7 @@ def training_episodes(stage: Stage, source: Path | None) -> list[Episode]:
 
 
 @dataclass(kw_only=True)
-class Export(TeacherFlags):
+class Export(TeacherFlags, ModelFlags):
     """Write a library as Agent Skills folders, or a run as the SkillFurnace data set."""
 
     source: tyro.conf.Positional[Path]
@@ -82,7 +83,7 @@ def label_retirements(retirements: list[Record], stage: Stage, source: Path | No
     environment = Path(stage.flags["env"]).stem
     episodes = training_episodes(stage, source)
     cases = [labels.case_against(skills[event["skill_id"]], environment, episodes) for event in retirements]
-    exchanges = labels.label(retirements, cases, connect_teacher(flags), flags)
+    exchanges = labels.label(retirements, cases, connect_teacher(flags, model_flags=flags))
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
         print(f"warning: the teacher failed {len(failed)} of {len(exchanges)} calls: {failed[0]}")

@@ -7,10 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from skillforge import readers
-from skillforge.episodes import Episode, Row, Task, Turn
-from skillforge.errors import UserError
-from skillforge.model.tokens import Tokens
+from skillforge import files
+from skillforge.episodes import Episode, Row, Task, Turn, UserError
+from skillforge.prompts import Tokens
 from skillforge.saved import TRAJECTORIES
 
 Record = dict[str, Any]
@@ -57,7 +56,7 @@ def trajectory(episode: Episode, tokens: Tokens) -> Record:
 
 def played_with(folder: Path) -> Record:
     """The prompt form of an export's trajectories."""
-    form = readers.read_json(folder / "summary.json").get("form")
+    form = files.read_json(folder / "summary.json").get("form")
     if not form:
         raise UserError(f"{folder} holds no SFT episodes: export a run that began with `forge.py pre-retire`")
     return form
@@ -65,7 +64,7 @@ def played_with(folder: Path) -> Record:
 
 def read_trajectories(folder: Path) -> list[Record]:
     path = folder / TRAJECTORIES  # it may well be over the size limit of readers.read_json
-    return readers.parse_json(path.read_text(encoding="utf-8-sig"), path)
+    return files.parse_json(path.read_text(encoding="utf-8-sig"), path)
 
 
 def sft_episodes(folder: Path, tokens: Tokens) -> list[Episode]:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
+from skillforge.skills import Library, Skill
 
 Record = dict[str, Any]
 

@@ -5,16 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from skillforge import unspaced
-from skillforge.episodes import Episode
-from skillforge.flags import TeacherFlags
-from skillforge.library import teacher
-from skillforge.library.evidence import describe_episode
-from skillforge.library.skill import Skill, describe
-from skillforge.randomness import derive_seed
-from skillforge.replies import Chat, Reply
-from skillforge.scores import scored
-from skillforge.text import words
+from skillforge.episodes import Episode, Reply
+from skillforge.skills import Skill, describe
+from skillforge.stats import derive_seed, scored
+from skillforge.teacher import MAX_CHARACTERS, MIN_WORDS, Request, Teacher, answer_in, describe_episode
+from skillforge.text import COLONS, STOPS, words
 
 Record = dict[str, Any]
 
@@ -48,14 +43,14 @@ def read_category(answer: Reply) -> str:
 
 def read_flaw(answer: Reply) -> str:
     """The first sentence, if it is whole and says something."""
-    sentence, *rest = re.split(rf"(?<=[.!?])\s|(?<=[{unspaced.STOPS}])|\n", answer.text, maxsplit=1)
+    sentence, *rest = re.split(rf"(?<=[.!?])\s|(?<=[{STOPS}])|\n", answer.text, maxsplit=1)
     if not (answer.finished or rest or sentence.endswith((".", "!", "?"))):
         raise ValueError("it was cut off")
-    only_announces = sentence.rstrip("* ").endswith(unspaced.COLONS)
-    if len(words(sentence.removeprefix(FLAW_OPENING))) < teacher.MIN_WORDS or only_announces:
+    only_announces = sentence.rstrip("* ").endswith(COLONS)
+    if len(words(sentence.removeprefix(FLAW_OPENING))) < MIN_WORDS or only_announces:
         raise ValueError("it names no flaw")
-    if len(sentence) > teacher.MAX_CHARACTERS:
-        raise ValueError(f"it is over {teacher.MAX_CHARACTERS} characters")
+    if len(sentence) > MAX_CHARACTERS:
+        raise ValueError(f"it is over {MAX_CHARACTERS} characters")
     return sentence.strip()
 
 
@@ -82,23 +77,23 @@ def case_against(skill: Skill, environment: str, episodes: Sequence[Episode]) ->
 
 
 def read_label(read: Callable[[Reply], str], reply: Reply) -> Record:
-    answer = Reply(teacher.answer_in(reply), finished=reply.finished)
+    answer = Reply(answer_in(reply), finished=reply.finished)
     openings = tuple(opening for _, opening, _ in QUESTIONS.values())
     if not (reply.finished or "</think>" in reply.text or answer.text.startswith(openings)):
         raise ValueError("it was cut off before its answer")  # a server's chat template may have opened <think>
     return {"outcome": "usable", "label": read(answer)}
 
 
-def label(retirements: list[Record], cases: list[str], chat: Chat, flags: TeacherFlags) -> list[Record]:
+def label(retirements: list[Record], cases: list[str], teacher: Teacher) -> list[Record]:
     """Fill in the labels that the teacher gives a usable reply for. Returns what it was asked and what came of it."""
     exchanges = []
     for key, (question, opening, read) in QUESTIONS.items():
         requests = []
         for event, case in zip(retirements, cases, strict=True):
-            seed = derive_seed(flags.seed, key, event["skill_id"])
+            seed = derive_seed(teacher.seed, key, event["skill_id"])
             about = {"skill_id": event["skill_id"], "asked_for": key}
-            requests.append(teacher.Request(f"{case}\n\n{question}", seed, partial(read_label, read), about, opening))
-        for event, exchange in zip(retirements, teacher.consult(chat, requests, flags), strict=True):
+            requests.append(Request(f"{case}\n\n{question}", seed, partial(read_label, read), about, opening))
+        for event, exchange in zip(retirements, teacher.consult(requests), strict=True):
             exchanges.append(exchange)
             if exchange["outcome"] == "usable":
                 event[key] = exchange["label"]

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from skillforge import locating
+from skillforge import saved
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import Sesa
 from skillforge.recipes.request import Flag, shared_flags, split_flags, value_of, words_of
@@ -34,8 +34,8 @@ def _models_in(flags: list[Flag]) -> list[tuple[str, str | None]]:
     for flag in _CHAT_MODELS:
         name = value_of(flags, flag)
         if name and Path(name).expanduser().is_dir():
-            embedder = embedder or locating.form_of(name, "").get("embedder")
-            name = locating.adapter(name).get("base_model_name_or_path")
+            embedder = embedder or saved.form_of(name, "").get("embedder")
+            name = saved.adapter(name).get("base_model_name_or_path")
         models.append(("AutoModelForCausalLM", name))
     models.append(("AutoModel", embedder))
     if value_of(flags, "groups") == "tags":
@@ -46,7 +46,7 @@ def _models_in(flags: list[Flag]) -> list[tuple[str, str | None]]:
 
 
 def _is_on_the_hub(name: str) -> bool:
-    return name not in ("policy", "None") and not locating.is_url(name) and not Path(name).expanduser().is_dir()
+    return name not in ("policy", "None") and not saved.is_url(name) and not Path(name).expanduser().is_dir()
 
 
 def _fetch_models(router: Router, stages: list[Stage]) -> None:

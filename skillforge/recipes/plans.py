@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skillforge import hints, readers
-from skillforge.errors import UserError
+from skillforge import files, hints
+from skillforge.episodes import UserError
 from skillforge.recipes.catalogue import BEFORE_CONTESTS, Sesa, SkillForge, SkillOS
 from skillforge.recipes.request import Request, has_flag, value_of, words_of
 from skillforge.recipes.routing import Router, Stage
@@ -50,7 +50,7 @@ def _began_with(request: Request, folder: str, flag: str, default: object) -> bo
     config = Path(request.out, folder, "config.json")
     if not request.resume or not config.exists():
         return False
-    stored = readers.read_json(config)["flags"]
+    stored = files.read_json(config)["flags"]
     return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag.replace("_", "-")))
 
 

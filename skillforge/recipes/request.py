@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass, field
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.recipes.catalogue import DEFAULT, RECIPES, Recipe
 
 

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.recipes.request import Flag, Request, shared_flags, words_of
 
 Role = typing.Literal["warm-up", "pre-retirement", "cold start", "trainer", "evaluation", "rival"]

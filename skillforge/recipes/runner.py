@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from skillforge import hints
-from skillforge.errors import UserError
-from skillforge.library.table import describe_winners
+from skillforge.episodes import UserError
+from skillforge.files import LOCK, take_lock
 from skillforge.recipes import processes
 from skillforge.recipes.catalogue import Sesa, SkillForge
 from skillforge.recipes.fetch import fetch
@@ -18,7 +18,7 @@ from skillforge.recipes.plans import Plan, make_plan
 from skillforge.recipes.request import Request, has_flag, shared_flags, split_flags, value_of
 from skillforge.recipes.routing import Router, Stage
 from skillforge.reporting.closing_table import summarise
-from skillforge.resuming.lock import LOCK, take_lock
+from skillforge.skills import describe_winners
 from skillforge.stages import latest_library
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from skillforge import files, readers, saved
-from skillforge.intervals import Difference
+from skillforge import files, saved
 from skillforge.reporting.comparisons import Evaluation, Pool
+from skillforge.stats import Difference
 
 Table = dict[str, dict[str, Any]]  # a row for each variant. The first is the baseline
 
@@ -35,7 +35,7 @@ def summarise(out: Path, names: list[str], swept: dict[str, dict[str, str]]) -> 
 
     `swept` has the flag and the value of each variant that --sweep made.
     """
-    earlier = readers.read_json(out / "summary.json") if (out / "summary.json").exists() else {}
+    earlier = files.read_json(out / "summary.json") if (out / "summary.json").exists() else {}
     keeps_its_baseline = earlier and next(iter(earlier)) not in names
     pools = {name: Pool() for name in ([*earlier, *names] if keeps_its_baseline else [*names, *earlier])}
     tests = sorted(out.glob("*/seed-[0-9]*/test"), key=lambda test: (len(test.parent.name), test))

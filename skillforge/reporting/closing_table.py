@@ -3,20 +3,21 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from skillforge import files, inputs, intervals, readers
+from skillforge import files, stats
 from skillforge.episodes import Episode
+from skillforge.stages import read_episodes
 
 
 def by_order(folder: Path) -> list[list[Episode]]:
     """An evaluation's episodes. A stream's come order after order, and others seed after seed."""
-    results = readers.read_json(folder / "results.json")
+    results = files.read_json(folder / "results.json")
     parts = results["stream"]["orders"] if "stream" in results else results.get("repeats", 1)
-    return intervals.in_parts(inputs.read_episodes(folder / "episodes.jsonl"), parts)
+    return stats.in_parts(read_episodes(folder / "episodes.jsonl"), parts)
 
 
 def summarise(out: Path, names: list[str]) -> None:
     """A name is a row, read from OUT/test-NAME, or ROW:BASELINE for a paired difference."""
-    results = {name: readers.read_json(out / f"test-{name}" / "results.json") for name in names if ":" not in name}
+    results = {name: files.read_json(out / f"test-{name}" / "results.json") for name in names if ":" not in name}
     table = {}
     print(f"\n{'model':<16} {'n':>5} {'success':>8}  95% interval")
     for name, result in results.items():
@@ -32,10 +33,8 @@ def summarise(out: Path, names: list[str]) -> None:
         print(f"mean over types: {', '.join(means)}")
     comparisons = [name.split(":") for name in names if ":" in name]
     for name, baseline in comparisons:
-        reward = intervals.shared_reward(
-            [readers.read_json(out / f"test-{row}/results.json") for row in (name, baseline)]
-        )
-        difference = intervals.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"), reward)
+        reward = stats.shared_reward([files.read_json(out / f"test-{row}/results.json") for row in (name, baseline)])
+        difference = stats.paired(by_order(out / f"test-{baseline}"), by_order(out / f"test-{name}"), reward)
         table[name].setdefault("against", {})[baseline] = asdict(difference)
         print(f"{name} against {baseline}, paired{', in points' if reward == 'success' else ''}: {difference}")
     files.write_json(out / "summary.json", table)

@@ -9,12 +9,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from skillforge import inputs, intervals, readers, scores
+from skillforge import files, fingerprints, stats
 from skillforge.episodes import Episode
-from skillforge.intervals import Difference
-from skillforge.resuming import endings, fingerprints
-from skillforge.run_folder import MAY_CHANGE
-from skillforge.stages import Stage
+from skillforge.runs import MAY_CHANGE
+from skillforge.stages import Stage, is_complete, read_episodes
+from skillforge.stats import Difference
 
 _NO_PART_OF_A_VARIANT = {"seed", *MAY_CHANGE} - {"steps", "teacher", "teacher_model", "judge", "judge_model"}
 
@@ -25,15 +24,15 @@ class Evaluation:
 
     @cached_property
     def results(self) -> dict[str, Any]:
-        return readers.read_json(self.folder / "results.json")
+        return files.read_json(self.folder / "results.json")
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        return inputs.read_episodes(self.folder / "episodes.jsonl")
+        return read_episodes(self.folder / "episodes.jsonl")
 
     @property
     def is_complete(self) -> bool:
-        return (self.folder / "episodes.jsonl").exists() and endings.is_complete(self.folder / "results.json")
+        return (self.folder / "episodes.jsonl").exists() and is_complete(self.folder / "results.json")
 
 
 @dataclass
@@ -44,17 +43,17 @@ class Pool:
 
     @property
     def reward(self) -> str:
-        return intervals.shared_reward([evaluation.results for evaluation in self.by_seed.values()])
+        return stats.shared_reward([evaluation.results for evaluation in self.by_seed.values()])
 
     def means(self, reward: str) -> list[float]:
         """One for each seed."""
-        played = [scores.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
+        played = [stats.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
         return [fmean(getattr(episode, reward) for episode in episodes) for episodes in played]
 
     @cached_property
     def tasks(self) -> set[tuple[str, str]]:
         """Those that every seed scored. Two files of questions may use the same ids, so the goal counts too."""
-        played = [scores.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
+        played = [stats.scored(evaluation.episodes) for evaluation in self.by_seed.values()]
         return set.intersection(*({(episode.task.id, episode.task.goal) for episode in part} for part in played))
 
     def against(self, baseline: "Pool") -> Difference:
@@ -66,13 +65,13 @@ class Pool:
             return [[episode for episode in part if (episode.task.id, episode.task.goal) in tasks] for part in parts]
 
         reward = self.reward if self.reward == baseline.reward else "success"
-        return intervals.paired(played(baseline), played(self), reward, set(self.by_seed) == set(baseline.by_seed))
+        return stats.paired(played(baseline), played(self), reward, set(self.by_seed) == set(baseline.by_seed))
 
 
 def _origin(stage: Stage) -> tuple[str, tuple[int, ...]]:
     """All that made this stage what it is but for the seeds, and then those: its own and its earlier stages'."""
     record = stage.folder / fingerprints.FILE
-    contents = readers.read_json(record)["inputs"] if record.exists() else {}
+    contents = files.read_json(record)["inputs"] if record.exists() else {}
     made = {name: value for name, value in stage.flags.items() if name not in _NO_PART_OF_A_VARIANT}
     made |= {name: parts for name, parts in contents.items() if name != "tasks"}
     seeds = (stage.flags.get("seed", 0),)

@@ -8,10 +8,9 @@ from typing import Any
 import jinja2
 
 from skillforge.formats import history
-from skillforge.library.skill import Skill
-from skillforge.library.table import describe_contest
 from skillforge.reporting import curation, pictures
 from skillforge.reporting.reading import Record, Run, latest_success, progress
+from skillforge.skills import Skill, describe_contest
 from skillforge.stages import Stage
 from skillforge.text import shorten
 

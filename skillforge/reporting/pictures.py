@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
-from skillforge.library.skill import Skill
 from skillforge.reporting import figures
 from skillforge.reporting.reading import Record, Run, points
+from skillforge.skills import Skill
 from skillforge.stages import Stage
 from skillforge.text import shorten
 

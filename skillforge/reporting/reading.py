@@ -10,14 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from skillforge import readers, saved
-from skillforge.errors import UserError
-from skillforge.intervals import Difference
-from skillforge.library.store import Library
+from skillforge import files, saved
+from skillforge.episodes import UserError
 from skillforge.reporting import figures
-from skillforge.resuming.endings import is_complete
-from skillforge.run_folder import MAY_CHANGE
-from skillforge.stages import Stage, latest_library, stages_in, with_library
+from skillforge.runs import MAY_CHANGE
+from skillforge.skills import Library
+from skillforge.stages import Stage, is_complete, latest_library, stages_in, with_library
+from skillforge.stats import Difference
 
 Record = dict[str, Any]
 
@@ -83,7 +82,7 @@ def coloured(runs: list[Run], pooled_as: dict[Path, str]) -> list[Run]:
 
 
 def read_if_there(path: Path) -> Record:
-    return readers.read_json(path) if path.exists() else {}
+    return files.read_json(path) if path.exists() else {}
 
 
 def evaluations(stage: Stage, name: str) -> dict[str, Record]:

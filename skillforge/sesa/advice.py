@@ -6,7 +6,7 @@ The wordings are model-written, in the manner of a small teacher's cards.
 import random
 from collections.abc import Sequence
 
-from skillforge.library.skill import Skill
+from skillforge.skills import Skill
 
 _ADD_THE_VERB = (
     "Put the name and the question's verb in the query.",

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from skillforge import files, readers
-from skillforge.errors import UserError
+from skillforge import files
+from skillforge.episodes import UserError
 from skillforge.sesa import posing
 
 RELATIONS = {
@@ -100,7 +100,7 @@ def write(edition: str, folder: Path, scattered: bool = False) -> None:
         content[f"{hops}-hop_test.jsonl"] = files.as_lines(rows)
 
     for path in folder.glob("[!.]*"):
-        if path.name not in content or readers.read_text(path) != content[path.name]:
+        if path.name not in content or files.read_text(path) != content[path.name]:
             raise UserError(f"--out {folder} holds other files: name a new folder")
     for name, text in content.items():
         if not (folder / name).exists():

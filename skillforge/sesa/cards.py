@@ -10,16 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from skillforge.episodes import Episode
-from skillforge.flags import TeacherFlags
-from skillforge.library import contests, embeddings, teacher
-from skillforge.library.skill import Skill, describe
-from skillforge.library.store import Library
-from skillforge.randomness import derive_seed
-from skillforge.ranges import AtLeastOne, AtLeastZero, NotNegative
-from skillforge.replies import Chat, Reply, after_thinking
+from skillforge import trials
+from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, TeacherFlags
+from skillforge.episodes import Chat, Episode, Reply, after_thinking
 from skillforge.sesa import posing
+from skillforge.skills import Library, Skill, describe, similarities
+from skillforge.stats import derive_seed
 from skillforge.tasks.search.retrievers import Retriever
+from skillforge.teacher import MAX_CHARACTERS, Request, consult, read_skill
 from skillforge.text import STOP_WORDS, shorten, terms, words
 
 LONG_EVIDENCE = 1000  # characters
@@ -34,7 +32,7 @@ ASK = (
 
 
 @dataclass(kw_only=True)
-class CardRules(TeacherFlags, contests.ContestRules):
+class CardRules(TeacherFlags, trials.ContestRules):
     HEADING = "memory"
 
     promotion: Literal["uses", "contest"] = "uses"
@@ -147,12 +145,12 @@ def read_card(reply: Reply, failure: Failure, mask_names: bool = False) -> dict[
     """Raises ValueError with what is wrong."""
     if not reply.finished:
         raise ValueError("it was cut off at --teacher-tokens")
-    card = {"title": "Lesson"} | teacher.read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
+    card = {"title": "Lesson"} | read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
     details = DETAIL.findall(after_thinking(reply.text))
     confusions = [f"Usual confusion: {text.strip()}" for kind, text in details if kind.lower() == "confusion"]
     queries = [f"Query: {text.strip()}" for kind, text in details if kind.lower() == "query"]
     parts = confusions[:1] + queries[:MAX_TEMPLATES]
-    card["principle"] = " ".join([card["principle"], *(shorten(part, teacher.MAX_CHARACTERS) for part in parts)])
+    card["principle"] = " ".join([card["principle"], *(shorten(part, MAX_CHARACTERS) for part in parts)])
     if mask_names:
         card = {field: _masked(text, failure) for field, text in card.items()}
     if names_entity(" ".join(card.values()), failure):
@@ -178,7 +176,7 @@ def nearly_same(text: str, bank: Library, rules: CardRules) -> bool:
     """As any card that the bank ever had: one that was evicted does not come back."""
     others = [skill.text for skill in bank.skills]
     if bank.embedder:
-        cosines = embeddings.similarities(bank.embedder, text, others, "query")
+        cosines = similarities(bank.embedder, text, others, "query")
         return any(cosine > rules.same_cosine for cosine in cosines)
     own = set(terms(text))
     other_terms = [set(terms(other)) for other in others]
@@ -197,7 +195,7 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
         card = read_card(reply, failure, rules.mask_names)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
-        entry: dict[str, Any] = contests.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
+        entry: dict[str, Any] = trials.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
         added = bank.add(step, "distilled", extra={"distilled": True}, **entry | card)
         return {"outcome": "usable", "skill": added.id}
 
@@ -205,8 +203,8 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
     requests = []
     for place, failure in enumerate(chosen):
         seed = derive_seed(rules.seed, "distil", step, place)
-        requests.append(teacher.Request(request(failure), seed, partial(add_card, failure)))
-    exchanges = teacher.consult(chat, requests, rules)
+        requests.append(Request(request(failure), seed, partial(add_card, failure)))
+    exchanges = consult(chat, requests, rules)
     for failure, asked in zip(chosen, requests, strict=True):
         if isinstance(asked.error, ValueError):
             failure.refusals += 1

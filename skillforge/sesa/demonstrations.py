@@ -4,17 +4,14 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from skillforge.agent.rollout import Job, RunningEpisode, play
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import Common
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.randomness import derive_seed
-from skillforge.replies import Reply
+from skillforge.config import Common
+from skillforge.episodes import Episode, Reply, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, RunningEpisode, play
 from skillforge.sesa import advice, almanac, posing
+from skillforge.skills import Library, Skill
+from skillforge.stats import derive_seed
 from skillforge.tasks.search.benchmark import Corpus
 
 MAX_MISSES = 200  # in a row

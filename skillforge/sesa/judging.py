@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from skillforge import ranks, scores
-from skillforge.episodes import Episode
-from skillforge.replies import Chat
+from skillforge import ranks, stats
+from skillforge.episodes import Chat, Episode
 from skillforge.sesa import cards, posing
 from skillforge.sesa.posing import Question
 from skillforge.skillos import judge
@@ -30,7 +29,7 @@ def second_opinion(attempts: list[tuple[Question, Episode]], model: Chat | None,
 
 def judge_answers(search: Any, episodes: Sequence[Episode], model: Chat, flags: JudgeFlags) -> dict[str, float]:
     """An evaluation's episodes of the search benchmark. Returns their success before the judge had its say."""
-    exact_match = scores.success_rate(episodes)
+    exact_match = stats.success_rate(episodes)
     attempts = []
     for episode in episodes:
         answers = " or ".join(search.start(episode.task).answers)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skillforge import unspaced
-from skillforge.episodes import Episode, Step, Task
-from skillforge.replies import after_thinking
+from skillforge.episodes import Episode, Step, Task, after_thinking
 from skillforge.tasks.questions import digest
 from skillforge.tasks.search.answers import normalise
 from skillforge.tasks.search.benchmark import Corpus
 from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, parse
+from skillforge.text import LETTER
 
 MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)
 MIN_WORDS = 10  # of a question
@@ -76,7 +75,7 @@ def rule_fault(episode: Episode, target: str, min_searches: int = 1) -> str | No
 
     broken = {
         "no_question": not text,
-        "too_short": len(unspaced.LETTER.sub(r" \g<0> ", text).split()) < MIN_WORDS,
+        "too_short": len(LETTER.sub(r" \g<0> ", text).split()) < MIN_WORDS,
         "too_long": len(text) > MAX_CHARACTERS,
         "leaks_answer": spelled(target) in spelled(text) or f" {normalise(target)} " in f" {normalise(text)} ",
         "no_search": not queries,

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skillforge import readers
-from skillforge.errors import UserError
+from skillforge import files
+from skillforge.episodes import UserError
 from skillforge.sesa.cards import Failure
 from skillforge.sesa.posing import Question
 from skillforge.tasks.search.benchmark import Corpus
@@ -23,7 +23,7 @@ class Waiting:
 
     @classmethod
     def load(cls, checkpoint: Path) -> Waiting:
-        state = readers.read_json(checkpoint / "state.json")
+        state = files.read_json(checkpoint / "state.json")
         buffer = [Question(**record) for record in state["buffer"]]
         queue = [Failure(**record) for record in state["queue"]]
         return cls(buffer, queue)
@@ -31,7 +31,7 @@ class Waiting:
 
 def read_targets(corpus: Corpus, path: Path | None) -> list[str]:
     if path:
-        names = readers.read_text(path).splitlines()
+        names = files.read_text(path).splitlines()
     elif isinstance(corpus.retriever, LocalIndex):
         index = corpus.retriever
         # A title such as "Titanic (1997 film)" stands for the answer Titanic.

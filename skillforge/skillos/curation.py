@@ -12,10 +12,9 @@ from typing import Any
 
 import yaml
 
-from skillforge.library import skill_folders
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.replies import Reply, after_thinking
+from skillforge import agent_skills
+from skillforge.episodes import Reply, after_thinking
+from skillforge.skills import Library, Skill
 
 INSERT = "new_skill_insert"
 UPDATE = "skill_update"
@@ -54,7 +53,7 @@ def markdown(skill: Skill) -> str:
 
 def read_content(content: str) -> dict[str, str]:
     """The call's own `skill_name` counts, whatever name the front matter gives."""
-    front, body = skill_folders.split(content)
+    front, body = agent_skills.split(content)
     return {"when_to_apply": front["description"].strip(), "principle": body}
 
 
@@ -70,7 +69,7 @@ def read_call(text: str) -> tuple[str, dict[str, str]]:
         raise ValueError("an argument is missing or unknown")
     if not all(isinstance(value, str) and value.strip() for value in arguments.values()):
         raise ValueError("an argument is empty or not text")
-    return name, {key: skill_folders.portable(value) for key, value in arguments.items()}
+    return name, {key: agent_skills.portable(value) for key, value in arguments.items()}
 
 
 def run_call(library: Library, name: str, arguments: dict[str, str], step: int) -> None:

@@ -3,19 +3,16 @@
 import random
 from dataclasses import fields
 
-from skillforge.agent.players import ExpertPlayer
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Episode
-from skillforge.errors import UserError
-from skillforge.flags import Common
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.model.tokens import Tokens
-from skillforge.replies import Reply
+from skillforge.config import Common
+from skillforge.episodes import Episode, Reply, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer
 from skillforge.skillos import task_groups
 from skillforge.skillos.curation import DELETE, INSERT, UPDATE, markdown, write_call
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit, episodes_of, play_streams
+from skillforge.skills import Library, Skill
 from skillforge.stream_flags import Curating
 
 SHOWN_LENGTH = 6  # tasks in a stream

@@ -6,17 +6,15 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from skillforge import files, ranks, scores
-from skillforge.agent import troubles
-from skillforge.agent.journal import Journal
-from skillforge.agent.rollout import Player
+from skillforge import files, ranks, stats
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Task
-from skillforge.randomness import derive_seed
-from skillforge.replies import Chat
+from skillforge.episodes import Chat, Task
+from skillforge.journal import Journal
+from skillforge.rollout import Player, report
 from skillforge.skillos import analyses, streams
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream
+from skillforge.stats import derive_seed
 from skillforge.stream_flags import Streaming
 
 
@@ -48,7 +46,7 @@ def play_streams(
         lambda share: streams.play_streams(benchmark, share, player, memory, write, flags, self_judge, journal),
         draw_streams(tasks, flags),
     )
-    troubles.report(streams.episodes_of(played), flags.out)
+    report(streams.episodes_of(played), flags.out)
     streams.warn_of_lost_replies(played)
     return played
 
@@ -67,7 +65,7 @@ def stream_results(played: list[Stream], flags: Streaming) -> dict[str, Any]:
     orders = [streams.episodes_of(played[start : start + size]) for start in range(0, len(played), size)]
     settings = {name: getattr(flags, name) for name in ("memory", "curator", "outcome", "orders")}
     return settings | {
-        "per_order": [scores.success_rate(order) for order in orders],
+        "per_order": [stats.success_rate(order) for order in orders],
         "repository_size": fmean(len(stream.library.live()) for stream in played),
         **analyses.figures(played),
     }

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from skillforge import ranks
-from skillforge.agent import chat
-from skillforge.replies import Chat, after_thinking
+from skillforge import chat, ranks
+from skillforge.chat import ask_all
+from skillforge.episodes import Chat, after_thinking
 from skillforge.skillos.curation import final_answer
 from skillforge.stream_flags import JudgeFlags
 
@@ -35,7 +35,7 @@ def ask(judge: Chat, questions: Sequence[str], flags: JudgeFlags) -> list[bool |
     """
     distinct = list(dict.fromkeys(questions))
     requests = [f"{question}\nBegin your reply with yes or no." for question in distinct]
-    replies = chat.ask_all(judge, "judge", requests, [flags.seed] * len(requests), flags.judge_tokens, 0.0)
+    replies = ask_all(judge, "judge", requests, [flags.seed] * len(requests), flags.judge_tokens, 0.0)
     verdicts = dict(zip(distinct, (verdict(final_answer(reply)) for reply in replies), strict=True))
     return [verdicts[question] for question in questions]
 

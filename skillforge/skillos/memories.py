@@ -3,10 +3,10 @@
 import re
 from contextlib import suppress
 
-from skillforge.library import teacher
-from skillforge.replies import Reply
+from skillforge.episodes import Reply
 from skillforge.skillos import curation
 from skillforge.skillos.streams import Memory, Visit
+from skillforge.teacher import read_skill
 from skillforge.text import shorten
 
 MAX_LESSONS = 3  # ReasoningBank's, from one task
@@ -39,7 +39,7 @@ def lessons_edit(visit: Visit) -> None:
     parts = parts[1:] or parts  # what comes before the first title is no lesson
     for part in parts[:MAX_LESSONS]:
         with suppress(ValueError):
-            lesson = teacher.read_skill(Reply(part))
+            lesson = read_skill(Reply(part))
             visit.library.add(visit.number, "lesson", "active", **{"title": "Lesson"} | lesson)
 
 

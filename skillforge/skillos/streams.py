@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from skillforge import ranks, saved
-from skillforge.agent import chat
-from skillforge.agent.journal import Journal
-from skillforge.agent.rollout import Job, Player, play
+from skillforge import agent_skills, ranks, saved
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Episode, Row, Task, Turn
-from skillforge.formats import agent_skills
-from skillforge.library.skill import Skill
-from skillforge.library.store import Library
-from skillforge.randomness import derive_seed
-from skillforge.replies import Chat, Reply
+from skillforge.chat import ask_all
+from skillforge.episodes import Chat, Episode, Reply, Row, Task, Turn
+from skillforge.journal import Journal
+from skillforge.rollout import Job, Player, play
 from skillforge.skillos import curation, judge
+from skillforge.skills import Library, Skill
+from skillforge.stats import derive_seed
 from skillforge.stream_flags import Curating
 from skillforge.text import shorten
 
@@ -84,7 +81,7 @@ def chat_writer(model: Chat, flags: Curating) -> Writer:
     def write(visits: list[Visit]) -> list[Reply]:
         requests = [visit.request for visit in visits]
         seeds = [visit.seed for visit in visits]
-        return chat.ask_all(model, "curator", requests, seeds, flags.curator_tokens, flags.temperature)
+        return ask_all(model, "curator", requests, seeds, flags.curator_tokens, flags.temperature)
 
     return write
 

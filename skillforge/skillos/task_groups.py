@@ -7,12 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skillforge import files, ranks, readers
-from skillforge.agent import chat
-from skillforge.episodes import Task
-from skillforge.errors import UserError
-from skillforge.library import embeddings
-from skillforge.replies import Chat, after_thinking
+from skillforge import files, ranks, skills
+from skillforge.chat import ask_all
+from skillforge.episodes import Chat, Task, UserError, after_thinking
 from skillforge.skillos.curation import final_answer
 
 WEIGHTS = {"concepts": 5, "skills": 4, "strategies": 3, "pitfalls": 1, "topics": 2}
@@ -68,12 +65,12 @@ def read_tags(reply: str) -> Tags | None:
 
 def tag(tasks: Sequence[Task], tagger: Chat, cache: Path) -> dict[str, Tags]:
     """By task id. Each task is asked about once: the cache also notes those whose reply could not be read."""
-    known = {row["id"]: row["tags"] for row in readers.read_jsonl(cache)} if cache.exists() else {}
+    known = {row["id"]: row["tags"] for row in files.read_jsonl(cache)} if cache.exists() else {}
     missing = [task for task in tasks if task.id not in known]
     for start in range(0, len(missing), TAG_BATCH):
         batch = missing[start : start + TAG_BATCH]
         requests = [REQUEST.format(goal=task.goal) for task in batch]
-        replies = chat.ask_all(tagger, "tagger", requests, [0] * len(batch), TAG_TOKENS, 0.0)
+        replies = ask_all(tagger, "tagger", requests, [0] * len(batch), TAG_TOKENS, 0.0)
         known |= {task.id: read_tags(final_answer(reply)) for task, reply in zip(batch, replies, strict=True)}
         files.write_jsonl(cache, ({"id": name, "tags": tags} for name, tags in known.items()))
         ranks.say(f"tagged {start + len(batch)} of {len(missing)} problems")
@@ -81,7 +78,7 @@ def tag(tasks: Sequence[Task], tagger: Chat, cache: Path) -> dict[str, Tags]:
 
 
 def same_phrase(a: str, b: str) -> bool:
-    return a == b or embeddings.similarities(EMBEDDER, a, [b], "query")[0] > SAME_PHRASE
+    return a == b or skills.similarities(EMBEDDER, a, [b], "query")[0] > SAME_PHRASE
 
 
 def matched(phrases: list[str], others: list[str], same: Same) -> int:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Step, Task
-from skillforge.errors import UserError
+from skillforge.episodes import Step, Task, UserError
 from skillforge.tasks import question_files, questions
 from skillforge.tasks.question_files import Row, spelling
 from skillforge.tasks.questions import Question

@@ -16,8 +16,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from skillforge import readers
-from skillforge.errors import UserError
+from skillforge import files
+from skillforge.episodes import UserError
 
 MAX_BYTES = 2 * 2**30  # of a question file
 MAX_LINE = 16 * 2**20  # characters
@@ -180,7 +180,7 @@ def json_rows(path: Path) -> Iterator[tuple[str, Row]]:
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
-        record = readers.parse_json(line.rstrip(), path, number)
+        record = files.parse_json(line.rstrip(), path, number)
         where = f"{path}, line {number}"
         if not isinstance(record, dict):
             raise UserError(f"{where}: not a JSON object; write one {{...}} on each line")

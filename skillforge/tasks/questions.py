@@ -12,8 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from skillforge.episodes import Task
-from skillforge.errors import UserError
+from skillforge.episodes import Task, UserError
 from skillforge.tasks import question_choices, question_files
 from skillforge.tasks.notation import last_boxed
 from skillforge.tasks.question_choices import Readings

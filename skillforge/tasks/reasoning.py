@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Step, Task
-from skillforge.errors import UserError
-from skillforge.replies import after_thinking
+from skillforge.episodes import Step, Task, UserError, after_thinking
 from skillforge.tasks.math_answers import as_word, is_right
 from skillforge.tasks.notation import last_boxed, tidy, unwrapped
 from skillforge.tasks.question_choices import ways_to_choose, with_choices

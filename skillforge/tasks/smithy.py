@@ -11,11 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skillforge import readers
+from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Episode, Step, Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
+from skillforge.episodes import Episode, Step, Task, UserError
+from skillforge.skills import Skill
 from skillforge.text import words
 
 METALS = ("iron", "steel", "bronze", "copper", "brass", "silver", "gold", "tin")
@@ -64,7 +63,7 @@ def _advised(subject: str, skills: Sequence[Skill], rng: random.Random) -> str:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = readers.read_json(path)
+    settings = files.read_json(path)
     kinds = {"world": int, "change": str, "change_at": int}
     if isinstance(settings, dict) and all(type(value) is kinds.get(key) for key, value in settings.items()):
         return settings

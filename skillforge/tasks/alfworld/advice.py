@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Collection, Sequence
 
-from skillforge.library.skill import Skill
+from skillforge.skills import Skill
 from skillforge.text import words
 
 _AGAINST = re.compile(r"\b(?:not|never|avoid\w*|skip|instead of|rather than|before|ignore)\b|n't\b")

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.alfworld.folders import GAME_FILE, GAMES_FOLDER, SPLITS, any_game, games_folder
 
 GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"

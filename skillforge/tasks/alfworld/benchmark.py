@@ -10,11 +10,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from skillforge import readers
+from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Task
-from skillforge.errors import UserError
-from skillforge.library.skill import Skill
+from skillforge.episodes import Task, UserError
+from skillforge.skills import Skill
 from skillforge.tasks.alfworld.advice import write_advice
 from skillforge.tasks.alfworld.drills import drill
 from skillforge.tasks.alfworld.expert import Odds, Searcher, kind
@@ -124,7 +123,7 @@ class ALFWorld(Benchmark):
 
     @cached_property
     def _seeds(self) -> list[Skill]:
-        return [Skill(**record) for record in readers.read_json(self.seed_skills)["skills"]]
+        return [Skill(**record) for record in files.read_json(self.seed_skills)["skills"]]
 
     @cached_property
     def _all_kinds_of_place(self) -> list[str]:

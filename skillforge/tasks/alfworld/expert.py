@@ -11,8 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
-from skillforge.episodes import Step
-from skillforge.errors import UserError
+from skillforge.episodes import Step, UserError
 
 ANYTHING = "*"  # in `Odds`, stands for an object of any type
 APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}

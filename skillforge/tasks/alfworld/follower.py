@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from skillforge.episodes import Step
-from skillforge.library.skill import Skill
+from skillforge.skills import Skill
 from skillforge.tasks.alfworld.advice import read_advice
 from skillforge.tasks.alfworld.drills import LAMP
 from skillforge.tasks.alfworld.expert import ANYTHING, GOAL, Odds, count_in, kind, things_in, treatment_in

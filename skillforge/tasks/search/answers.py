@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from unicodedata import category, normalize
 
-from skillforge import unspaced
 from skillforge.tasks.question_files import one_spelling
+from skillforge.text import LETTER
 
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SIGNED_OR_DIVIDED = re.compile(r"-\d[\d.,/]*|\d[\d,]*[./]\d+")
@@ -17,8 +17,8 @@ def normalise(text: str) -> str:
     text = one_spelling(text).lower()
     if _SIGNED_OR_DIVIDED.fullmatch(text.strip(" .")):  # without its punctuation, -2.5 would be 25
         return text.strip().rstrip(".").replace(",", "")
-    if unspaced.LETTER.search(text):  # each letter is a word, and the script's own punctuation goes too
-        spaced = unspaced.LETTER.sub(r" \g<0> ", normalize("NFKC", text))
+    if LETTER.search(text):  # each letter is a word, and the script's own punctuation goes too
+        spaced = LETTER.sub(r" \g<0> ", normalize("NFKC", text))
         text = "".join(character for character in spaced if not category(character).startswith("P"))
     bare = text.translate(NO_PUNCTUATION)
     without_articles = re.sub(r"\b(a|an|the)\b", " ", bare)

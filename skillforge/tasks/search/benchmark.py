@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Step, Task
-from skillforge.errors import UserError
-from skillforge.replies import after_thinking
+from skillforge.episodes import Step, Task, UserError, after_thinking
 from skillforge.tasks.question_files import SUFFIXES, find_files
 from skillforge.tasks.questions import Questions
 from skillforge.tasks.search.env import SearchEnv, parse, step_together
@@ -20,7 +18,7 @@ from skillforge.tasks.search.retrievers import LocalIndex, Retriever
 from skillforge.tasks.search.server import Server
 
 if TYPE_CHECKING:
-    from skillforge.library.skill import Skill
+    from skillforge.skills import Skill
 
 GET_DATA = "hf download PeterJinGo/nq_hotpotqa_train --repo-type dataset --local-dir data/search"
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import regex
 
-from skillforge import readers, unspaced
-from skillforge.errors import UserError
+from skillforge import files
+from skillforge.episodes import UserError
 from skillforge.tasks.question_files import field, find_files, json_rows
+from skillforge.text import LETTER, STOPS
 
 PASSAGE_WORDS = 100  # as in wiki-18
 DOCUMENTS = (".txt", ".md", ".markdown")
-_WORD = regex.compile(rf"(?:{unspaced.LETTER.pattern}){{1,2}}\p{{P}}* ?|(?:(?!{unspaced.LETTER.pattern})\S)+ ?")
+_WORD = regex.compile(rf"(?:{LETTER.pattern}){{1,2}}\p{{P}}* ?|(?:(?!{LETTER.pattern})\S)+ ?")
 
 
 class Passage(NamedTuple):
@@ -70,11 +71,11 @@ def read_passages(path: Path) -> Iterator[Passage]:
 
 def chunk(path: Path) -> Iterator[Passage]:
     """Passages of whole sentences where they fit, each titled with the document's opening heading or file name."""
-    text = readers.read_text(path).strip()
+    text = files.read_text(path).strip()
     heading = re.match(r"#+ +(.+)", text)
     title = heading[1] if heading else path.stem
     passages: list[list[str]] = [[]]  # the words of each
-    for sentence in re.split(rf"(?<=[.!?])\s+|(?<=[{unspaced.STOPS}])|\n\s*\n", text):
+    for sentence in re.split(rf"(?<=[.!?])\s+|(?<=[{STOPS}])|\n\s*\n", text):
         words = _WORD.findall(" ".join(sentence.split()) + " ")  # two letters of a script without spaces count as one
         for start in range(0, len(words), PASSAGE_WORDS):
             piece = words[start : start + PASSAGE_WORDS]

@@ -16,12 +16,11 @@ import bm25s
 import numpy as np
 import Stemmer
 
-from skillforge import unspaced
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import find_or_build, index_home, locked
 from skillforge.tasks.questions import digest
 from skillforge.tasks.search.passages import Passage, corpus_files, read_passages
-from skillforge.text import WORD
+from skillforge.text import RUN, WORD, pairs
 
 INDEX_FORMAT = 2  # raise it whenever the same corpus would give another index
 MAX_CORPUS_BYTES = 4 * 2**30
@@ -39,7 +38,7 @@ def index_words(text: str) -> list[str]:
     decomposed = unicodedata.normalize("NFKD", text.lower())
     unaccented = re.sub("[\u0300-\u036f]", "", decomposed)
     if not unaccented.isascii():  # a script without spaces is indexed by pairs of letters
-        unaccented = unspaced.RUN.sub(unspaced.pairs, unicodedata.normalize("NFC", unaccented))
+        unaccented = RUN.sub(pairs, unicodedata.normalize("NFC", unaccented))
     return [word for word in WORD.findall(unaccented.replace("_", " ")) if word not in STOP_WORDS]
 
 

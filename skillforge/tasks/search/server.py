@@ -10,7 +10,7 @@ from typing import Any
 
 import urllib3
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import index_home, locked
 from skillforge.tasks.questions import digest
 from skillforge.tasks.search.passages import Passage

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Task
-from skillforge.errors import UserError
+from skillforge.episodes import Task, UserError
 from skillforge.tasks.webshop.catalogue import Catalogue
 from skillforge.tasks.webshop.expert import Shopper
 from skillforge.tasks.webshop.goals import draw_prices_and_goals, product_split, usual_split
@@ -18,7 +17,7 @@ from skillforge.tasks.webshop.pages import Visit
 from skillforge.tasks.webshop.sources import GET_DATA, find_sources
 
 if TYPE_CHECKING:
-    from skillforge.library.skill import Skill
+    from skillforge.skills import Skill
 
 
 def check_option(name: str, value: str, allowed: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import Stemmer
 from tqdm import tqdm
 
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import find_or_build, index_home, locked
 from skillforge.tasks.webshop.products import Instruction, Product, read_instructions, read_products, with_nouns
 from skillforge.tasks.webshop.sources import GET_DATA, Sources, get, read_table, reading, texts

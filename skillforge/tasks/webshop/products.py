@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skillforge import files
-from skillforge.errors import UserError
+from skillforge.episodes import UserError
 from skillforge.tasks.webshop.sources import get, read_list, read_table, reading, texts
 
 LEVEL_MARK = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TextIO
 
 import ijson
 
-from skillforge import readers
-from skillforge.errors import UserError
+from skillforge import files
+from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import cache_home
 
 MAX_ITEMS_BYTES = 20 * 10**9  # the full product file is about 5 GB
@@ -73,7 +73,7 @@ def read_table(path: Path) -> dict[str, Any]:
     with reading(path):
         if not path.exists():
             return {}
-        table = readers.parse_json(path.read_text(encoding="utf-8-sig"), path)
+        table = files.parse_json(path.read_text(encoding="utf-8-sig"), path)
         if not isinstance(table, dict):
             raise ValueError("it is not a map from asin to entry")
         return table

@@ -1,0 +1,144 @@
+"""Teachers, judges and frozen agents behind one function, whether the flag names a URL or a local model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from skillforge import saved
+from skillforge.api import Access, Keeper, api_chat
+from skillforge.config import ModelFlags, PromptForm, TeacherFlags
+from skillforge.episodes import Chat, Messages, Reply, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import ModelPlayer, Player, RunningEpisode, as_reply
+from skillforge.teacher import Teacher
+
+if TYPE_CHECKING:
+    from skillforge.sampler import Sampler
+
+
+def local_chat(model: str, flags: ModelFlags, think: bool = False) -> Chat:
+    """Checks the name now, and loads the weights when they are first needed."""
+    from skillforge.sampler import check_frozen, load_frozen_sampler
+
+    tokens = Tokens(model, think)
+    check_frozen(model, flags)
+    return sampler_chat(functools.cache(partial(load_frozen_sampler, model, flags)), tokens)
+
+
+def connect(
+    role: str, source: str, api_model: str | None, flags: ModelFlags, think: bool = False, keeper: Keeper | None = None
+) -> Chat:
+    """For the flags --ROLE and --ROLE-model."""
+    if not saved.is_url(source):
+        return local_chat(source, flags, think)
+    access = Access(flags.api_options, flags.api_key_variable)
+    name_flag = "--api-model" if role in ("model", "executor") else f"--{role}-model"
+    return api_chat(source, api_model, role, name_flag, flags.concurrency, access, keeper)
+
+
+def connect_teacher(flags: TeacherFlags, model_flags: ModelFlags) -> Teacher:
+    """A teacher that is not the agent of this process. Behind a URL it may have options and a key of its own."""
+    if flags.teacher == "policy" and model_flags.model == ModelFlags.model:
+        raise UserError("say who is to write the skills: give --teacher, a URL or a model")
+    if flags.teacher == "policy":
+        chat = connect("model", model_flags.model, model_flags.api_model, model_flags)
+    elif saved.is_url(flags.teacher):
+        options = flags.teacher_options or model_flags.api_options
+        access = Access(options, flags.teacher_key_variable or model_flags.api_key_variable, "--teacher-options")
+        chat = api_chat(
+            flags.teacher, flags.teacher_model, "teacher", "--teacher-model", model_flags.concurrency, access
+        )
+    else:
+        chat = local_chat(flags.teacher, model_flags)
+    return Teacher(chat, flags.teacher_tokens, model_flags.seed)
+
+
+def frozen_agent(
+    flags: ModelFlags, form: PromptForm, role: str = "model", keeper: Keeper | None = None
+) -> tuple[Player, Chat]:
+    """--model, local or behind a URL: as a player, and to be asked other things."""
+    if saved.is_url(flags.model):
+        chat = connect(role, flags.model, flags.api_model, flags, keeper=keeper)
+        return ChatPlayer(chat, form.temperature), chat
+    tokens = Tokens(flags.model, form.think)
+    from skillforge.sampler import load_sampler
+
+    sampler = load_sampler(flags, form)
+    return ModelPlayer(sampler, tokens, form.temperature), sampler_chat(lambda: sampler, Tokens(flags.model))
+
+
+def ask_all(
+    chat: Chat,
+    role: str,
+    requests: Sequence[str],
+    seeds: Sequence[int],
+    limit: int,
+    temperature: float,
+    begin: str = "",
+) -> list[Reply]:
+    """For replies that a reward or a score depends on: a failed call ends the run, and is never a zero."""
+    if not requests:
+        return []
+    opening = [{"role": "assistant", "content": begin}] if begin else []
+    conversations = [[{"role": "user", "content": request}, *opening] for request in requests]
+    replies = []
+    for reply in chat(conversations, seeds, limit, temperature):
+        if isinstance(reply, Exception):
+            raise UserError(f"the {role} failed ({reply}): check it, and use --resume")
+        replies.append(reply)
+    return replies
+
+
+def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
+    def as_ids(messages: Messages) -> list[int]:
+        ids = tokens.opening(messages[0]["content"])
+        for message in messages[1:]:
+            text = message["content"]
+            ids = tokens.continued(ids, text) if message["role"] == "user" else ids + tokens.encode(text)
+        return ids
+
+    def chat(
+        conversations: Sequence[Messages], seeds: Sequence[int], max_tokens: int, temperature: float
+    ) -> Sequence[Reply | Exception]:
+        prompts = [as_ids(messages) for messages in conversations]
+        try:
+            samples = get_sampler().sample(prompts, seeds, max_tokens, temperature, tokens.stop)
+        except Exception as error:  # no weights, no memory, or too long a prompt
+            return [error] * len(prompts)
+        get_sampler().forget()  # others need the memory until the next call
+        replies = []
+        for messages, prompt, sample in zip(conversations, prompts, samples, strict=True):
+            first_words = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+            replies.append(replace(as_reply(prompt, sample, tokens, first_words), prompt=prompt))
+        return replies
+
+    return chat
+
+
+def _with_think_tag(reply: Reply | Exception) -> Reply | Exception:
+    """A server's chat template may open <think> itself. So prose that was cut off before any </think> is reasoning."""
+    if isinstance(reply, Exception) or reply.finished or "</think>" in reply.text:
+        return reply
+    return reply if reply.text.lstrip().startswith("<") else replace(reply, text=f"<think>{reply.text}")
+
+
+@dataclass
+class ChatPlayer:
+    chat: Chat
+    temperature: float
+    tokens: None = None
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
+        conversations = [live.dialogue.messages for live in batch]
+        seeds = [live.seed() for live in batch]
+        tools = batch[0].dialogue.briefing.tools if batch else None
+        chat = partial(self.chat, tools=tools) if tools else self.chat  # type: ignore[call-arg]
+        replies = chat(conversations, seeds, max_tokens, self.temperature)
+        for reply in replies:
+            if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
+                raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")
+        return [_with_think_tag(reply) for reply in replies]

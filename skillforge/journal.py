@@ -1,0 +1,90 @@
+"""Work that a --resume must not pay for again: each episode as it ends, and each reply of an API as it arrives.
+
+They lie in the run's folder `unfinished`, until the result that they belong to has been written.
+"""
+
+import hashlib
+import json
+import shutil
+import threading
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from skillforge import files, ranks
+from skillforge.benchmark import Benchmark
+from skillforge.config import PromptForm
+from skillforge.episodes import Episode, Reply
+from skillforge.rollout import Job, Player, play, report_troubles
+from skillforge.skills import as_prompt
+
+
+class Journal:
+    def __init__(self, run: Path, about: Any = None, with_rows: bool = False) -> None:
+        """What was kept under another `about`, such as an older checkpoint of the model, is not used."""
+        self.folder = run / "unfinished"
+        self.about = about
+        self.with_rows = with_rows
+        self.file = self.folder / f"{uuid.uuid4().hex}.jsonl"  # one for each process, so that no two lines mix
+        self.lock = threading.Lock()
+        self.kept: dict[str, Any] = ranks.on_first(self._read)
+
+    def _read(self) -> dict[str, Any]:
+        kept: dict[str, Any] = {}
+        for path in self.folder.glob("*.jsonl"):
+            with path.open("rb") as lines:
+                kept.update(json.loads(line) for line in lines if line.endswith(b"\n"))  # a kill can cut the last short
+        return kept
+
+    def _key(self, *facts: Any) -> str:
+        return hashlib.sha256(json.dumps([self.about, *facts], default=str).encode()).hexdigest()
+
+    def _key_of(self, job: Job) -> str:
+        skill_ids = [skill.id for skill in job.skills]
+        return self._key(job.task, job.seed, skill_ids, as_prompt(job.skills, job.task.goal), job.withheld_ids)
+
+    def _write(self, key: str, record: dict[str, Any]) -> None:
+        with self.lock:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            files.append_jsonl(self.file, [[key, record]])
+
+    def reply_to(self, request: dict[str, Any]) -> Reply | None:
+        record = self.kept.get(self._key(request))
+        return Reply(**record | {"kept": True}) if record else None
+
+    def keep_reply(self, request: dict[str, Any], reply: Reply) -> None:
+        self._write(self._key(request), asdict(reply))
+
+    def keep_episode(self, job: Job, episode: Episode) -> None:
+        """One that ended in an error is played again."""
+        if episode.error is None:
+            rows = [vars(row) for row in episode.rows] if self.with_rows else []
+            self._write(self._key_of(job), episode.readable() | {"rows": rows})
+
+    def play_here(
+        self, benchmark: Benchmark, jobs: Sequence[Job], player: Player, form: PromptForm, label: str | None = None
+    ) -> list[Episode]:
+        """As `play` in rollout.py, but only what is missing."""
+        records = [self.kept.get(self._key_of(job)) if self.kept else None for job in jobs]
+        missing = [job for job, record in zip(jobs, records, strict=True) if record is None]
+        played = iter(play(benchmark, missing, player, form, label, self.keep_episode))
+        return [Episode.from_json(record) if record else next(played) for record in records]
+
+    def play(
+        self, benchmark: Benchmark, jobs: list[Job], player: Player, form: PromptForm, label: str | None = None
+    ) -> list[Episode]:
+        """As `play_on_all_ranks`, but only what is missing."""
+        kept = sum(self._key_of(job) in self.kept for job in jobs) if self.kept else 0
+        if kept:
+            ranks.say(f"{kept} of {len(jobs)} episodes were kept, and {len(jobs) - kept} are left to play")
+        shown = label if ranks.rank() == 0 else None
+        episodes = ranks.spread(lambda share: self.play_here(benchmark, share, player, form, shown), jobs)
+        report_troubles(episodes, self.folder.parent)
+        return episodes
+
+    def clear(self) -> None:
+        self.kept = {}
+        if ranks.rank() == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)

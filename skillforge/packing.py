@@ -1,0 +1,219 @@
+"""Each shared token once: many sequences go through the model as one row, laid out as a prefix tree.
+
+A token's activations depend only on the tokens before it, so sequences that begin alike can share them. Each
+sequence adds only its new tokens to the row, and in attention those look back along their own path through the
+tree. Nothing else in a transformer mixes positions, so the model runs unchanged but for its attention function.
+The learner packs training rows. The sampler keeps the tree and its keys and values between calls, as its cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+ROOT = -1
+PIECE = 160  # tokens of a span. Masked pairs are computed all the same, and in pieces there are fewer
+
+
+def is_packed(model: Any) -> bool:
+    return model.config._attn_implementation == "packed"
+
+
+class Tree:
+    """Gives each distinct prefix a numbered node."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
+        self.unused: Iterator[int] = itertools.count()
+        self.cache: dict[int, Tensor] | None = None  # the sampler's: layer -> [nodes, 2, kv heads, head size]
+
+    def keep_only(self, sequences: Sequence[Sequence[int]]) -> None:
+        """Forget every node that is not on the way to one of these sequences, and reuse its number."""
+        kept = {}
+        for ids in sequences:
+            node = ROOT
+            for token in ids:
+                edge = (node, token)
+                if edge not in self.nodes:
+                    break
+                node = self.nodes[edge]
+                kept[edge] = node
+        self.nodes = kept
+        taken = set(kept.values())
+        self.unused = (node for node in itertools.count() if node not in taken)
+
+
+class Pack:
+    """The tokens of one forward pass: those that the tree has not seen."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.ids: list[int] = []
+        self.positions: list[int] = []  # of each token in its own sequence
+        self.places: dict[int, int] = {}  # node -> index in `ids`
+        self.spans: list[Span] = []
+
+    def add(self, path: list[int], tokens: Sequence[int]) -> int:
+        """Extend `path`, in place, by `tokens`. Returns the last token's index in this pack."""
+        start = len(self.ids)
+        final_length = len(path) + len(tokens)
+        for token in tokens:
+            edge = (path[-1] if path else ROOT, token)
+            is_new = edge not in self.tree.nodes
+            if is_new:
+                self.tree.nodes[edge] = next(self.tree.unused)
+            node = self.tree.nodes[edge]
+            path.append(node)
+            # The last token's output is wanted even when an earlier pass cached its key and value.
+            if is_new or (len(path) == final_length and node not in self.places):
+                self.places[node] = len(self.ids)
+                self.ids.append(token)
+                self.positions.append(len(path) - 1)
+            if len(self.ids) - start == PIECE and len(path) < 6 * PIECE:  # further on, the masks would grow too large
+                self.spans.append(Span(PIECE, path.copy()))
+                start = len(self.ids)
+        if len(self.ids) > start:
+            self.spans.append(Span(len(self.ids) - start, path.copy()))
+        return self.places[path[-1]]
+
+    def run(self, model: Any) -> Tensor:
+        """The final hidden states, [tokens, hidden]."""
+        device = model.device
+        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]))
+        keys, self.masks = zip(*(visible(block, device) for block in blocks), strict=True)
+        self.key_nodes = torch.cat(keys)  # [the keys of all blocks]
+        self.key_counts = [len(nodes) for nodes in keys]
+        self.query_counts = [sum(span.length for span in block) for block in blocks]
+        self.nodes = torch.tensor(list(self.places), device=device)  # [tokens]
+        self.highest = max(self.places)
+        ids = torch.tensor([self.ids], device=device)  # [1, tokens]
+        positions = torch.tensor([self.positions], device=device)  # [1, tokens]
+        return model.model(input_ids=ids, position_ids=positions, use_cache=False, pack=self).last_hidden_state[0]
+
+    def keys_and_values(self, layer: int, new: Tensor) -> Iterable[Tensor]:
+        """What each block attends to, [keys, 2, kv heads, head size]. `new` is this pass's own, in the same form."""
+        cache = self.tree.cache
+        if cache is None:  # a fresh tree numbers its nodes as the pack does its tokens
+            return new.index_select(0, self.key_nodes).split(self.key_counts)
+        stored = cache.get(layer, new[:0])
+        if len(stored) <= self.highest:
+            room = new.new_empty(self.highest * 3 // 2 + 1024 - len(stored), *new.shape[1:])
+            stored = torch.cat([stored, room])
+            cache[layer] = stored
+        stored[self.nodes] = new
+        return (stored.index_select(0, nodes) for nodes in self.key_nodes.split(self.key_counts))
+
+
+def packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, pack: Pack, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """What transformers calls in each layer: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    query = query.to(value.dtype)  # under autocast the rotary embedding leaves fp32
+    key = key.to(value.dtype)
+    new = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)  # [tokens, 2, kv heads, size]
+    queries = query[0].split(pack.query_counts, dim=1)  # for each block, [heads, queries, size]
+    pasts = pack.keys_and_values(module.layer_idx, new)
+    outputs = []
+    for block_query, past, block_mask in zip(queries, pasts, pack.masks, strict=True):
+        keys, values = past.permute(1, 2, 0, 3)  # each [kv heads, keys, size]
+        outputs.append(attend(block_query, keys, values, block_mask, scaling).transpose(0, 1))  # [queries, heads, size]
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register("packed", packed_attention)
+
+
+# --- Attention over the tree, in blocks: each token sees the tokens on its own path, and no others ---
+
+
+# Rough costs, in pairs of query and key. They affect only speed.
+CALL_COST = {"cpu": 4_000, "cuda": 400_000}  # of one call of attention
+KEY_COST = 8  # of fetching one key
+MAX_MASK = 1024**2
+
+
+class Span(NamedTuple):
+    """The run of new tokens that one sequence added to a pack."""
+
+    length: int
+    path: list[int]  # the nodes from the root to its last token
+
+
+def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
+    """Neighbouring spans share a call of attention, while that lowers both the whole cost and the cost of a query."""
+    blocks: list[list[Span]] = []
+    queries = 0  # of the last block
+    keys: set[int] = set()
+
+    def cost(query_count: int, key_count: int) -> int:
+        return (query_count + KEY_COST) * key_count + call_cost
+
+    for span in spans:
+        before = cost(queries, len(keys))
+        apart = before + cost(span.length, len(span.path))
+        at_same_rate = before * (queries + span.length) / max(queries, 1)
+        keys.update(span.path)
+        queries += span.length
+        if blocks and cost(queries, len(keys)) < min(apart, at_same_rate) and queries * len(keys) <= MAX_MASK:
+            blocks[-1].append(span)
+        else:
+            blocks.append([span])
+            queries = span.length
+            keys = set(span.path)
+    return blocks
+
+
+def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The nodes that a block attends to, [keys], and the mask [queries, keys] that keeps each token to its own past."""
+    nodes = torch.from_numpy(np.concatenate([span.path for span in block]))
+    if len(block) == 1 and (device.type == "cuda" or block[0].length * len(nodes) > MAX_MASK):
+        return nodes.to(device), None  # a single path is plain causal attention, which fused kernels do without one
+    nodes, columns = nodes.unique(return_inverse=True)
+    key_positions = torch.full((len(block), len(nodes)), len(nodes))  # a node off a span's path lies in its future
+    queries = []  # for each, its span and its position
+    for number, own_columns in enumerate(columns.split([len(span.path) for span in block])):
+        end = len(own_columns)
+        key_positions[number, own_columns] = torch.arange(end)
+        queries += [(number, position) for position in range(end - block[number].length, end)]
+    spans, positions = torch.from_numpy(np.array(queries)).to(device).unbind(1)
+    hidden = key_positions.to(device)[spans] > positions[:, None]  # the large part, so it is made on the device
+    return nodes.to(device), torch.where(hidden, -torch.inf, 0.0).bfloat16()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Query [heads, queries, size] against key and value [kv heads, keys, size]. The result has the query's shape."""
+    heads, queries, size = query.shape
+    kv_heads, keys, _ = key.shape
+    if mask is None:
+        key = key.repeat_interleave(heads // kv_heads, dim=0)  # [heads, keys, size]
+        value = value.repeat_interleave(heads // kv_heads, dim=0)
+        causal = causal_lower_right(queries, keys)
+        return scaled_dot_product_attention(query[None], key[None], value[None], causal, scale=scale)[0]
+    grouped = query.reshape(kv_heads, -1, size)  # the heads that share a key read it together
+    if query.is_cpu and query.dtype == torch.bfloat16 and queries >= 24:
+        # The CPU's fused kernel gains nothing from bf16. Two matrix products do, once there are enough queries.
+        scores = ((grouped * scale) @ key.transpose(1, 2)).view(heads, queries, keys) + mask
+        return (scores.softmax(dim=-1).view(kv_heads, -1, keys) @ value).view(query.shape)
+    mask = mask.to(query.dtype).repeat(heads // kv_heads, 1)  # [grouped queries, keys]
+    return scaled_dot_product_attention(grouped[None], key[None], value[None], mask, scale=scale).reshape(query.shape)
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    for place, (token, other) in enumerate(zip(a, b, strict=False)):
+        if token != other:
+            return place
+    return min(len(a), len(b))
+
+
+def new_tokens(sequences: Sequence[list[int]], pack: bool) -> list[int]:
+    """What each sequence adds to the one before it."""
+    return [len(ids) - (common_length(before, ids) if pack else 0) for before, ids in pairwise([[], *sequences])]

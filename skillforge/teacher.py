@@ -1,0 +1,533 @@
+"""The teacher, a model that writes skills: what it is shown, how it is asked, and how its reply is read.
+
+Small models write poor JSON, so the teacher answers in a sentence, with a title and a condition if it can manage them.
+"""
+
+import json
+import math
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from skillforge import ranks
+from skillforge.episodes import Chat, Episode, Messages, Reply, after_thinking, still_thinking
+from skillforge.skills import Library, Skill
+from skillforge.stats import derive_seed, scored
+from skillforge.text import COLON, COLONS, NEGATION, STOPS, shorten, terms, words
+
+CASES_KEPT = 64
+
+# One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
+# its text as a `failure` and its last `action`; the `win` beside it, if any; and the group's `choices` and `attempts`.
+Case = dict[str, Any]
+
+
+@dataclass
+class Evidence:
+    """Only training episodes are ever added."""
+
+    of_skill: dict[str, list[str]] = field(default_factory=dict)  # id -> its latest failures, as text
+    of_type: dict[str, list[str]] = field(default_factory=dict)
+    outcomes: dict[str, list[float]] = field(default_factory=dict)  # task type -> results since the last cycle
+    cases: list[Case] = field(default_factory=list)  # oldest first
+    instructions: str = ""  # the benchmark's
+
+    def add(self, episodes: Iterable[Episode], keep: int) -> None:
+        by_task = defaultdict(list)
+        for episode in scored(list(episodes)):
+            by_task[episode.task].append(episode)
+            task_type = episode.task.type or ""
+            self.outcomes.setdefault(task_type, []).append(episode.outcome)
+            if episode.outcome < 1:
+                failure = describe_episode(episode)
+                _remember(self.of_type.setdefault(task_type, []), failure, keep)
+                for skill_id in episode.skill_ids:
+                    _remember(self.of_skill.setdefault(skill_id, []), failure, keep)
+        for group in by_task.values():
+            if any(episode.outcome < 1 for episode in group):
+                _remember(self.cases, _as_case(group), CASES_KEPT)
+
+
+def _remember(latest: list[Any], entry: Any, keep: int) -> None:
+    """`latest` stays the last `keep` distinct entries."""
+    if entry in latest:
+        latest.remove(entry)
+    latest.append(entry)
+    while len(latest) > keep:
+        del latest[0]
+
+
+def _actions(episode: Episode) -> list[str]:
+    return [shorten(turn.action or "(no action)", 200) for turn in episode.turns]
+
+
+def _course(episode: Episode) -> str:
+    last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
+    verdict = "Won" if episode.success else "Failed"
+    if episode.graded:
+        verdict = f"Scored {episode.score:.2f} of 1"
+    feedback = f"\nFeedback: {shorten(episode.feedback, 1000)}" if episode.feedback else ""
+    return f"Actions: {shorten('; '.join(_actions(episode)), 3000)}\n{verdict} with: {last}{feedback}"
+
+
+def describe_episode(episode: Episode) -> str:
+    """Goal, first observation, every action, the outcome and the last observations. Whatever is shortened says so."""
+    start = " ".join(episode.turns[0].observation.split()) if episode.turns else ""
+    return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode)}"
+
+
+def _choices(group: Sequence[Episode]) -> dict[str, float]:
+    """Where episodes that had done the same went on differently: how much more often each next action then won.
+
+    Counting all the actions of wins would credit those that only follow from winning. Numbers are left out, so that
+    choices add up over tasks.
+    """
+    forks = defaultdict(list)  # the actions so far -> each episode's next action and its outcome
+    for episode in group:
+        actions = _actions(episode)
+        for number, action in enumerate(actions):
+            forks[tuple(actions[:number])].append((re.sub(r"\s+\d+\b", "", action), episode.outcome))
+    gains: dict[str, float] = defaultdict(float)
+    for branches in forks.values():
+        if len({action for action, _ in branches}) > 1:
+            mean = fmean(success for _, success in branches)
+            for action, success in branches:
+                gains[action] += success - mean
+    return dict(gains)
+
+
+def _as_case(group: Sequence[Episode]) -> Case:
+    """Its loss is the worst one that saw the most skills, and its win the best one that took the fewest turns."""
+    loss = min(group, key=lambda episode: (episode.outcome, -len(episode.skill_ids)))
+    win = max(group, key=lambda episode: (episode.outcome, -len(episode.turns)))
+    return {
+        "goal": shorten(loss.task.goal, 1000),
+        "type": loss.task.type,
+        "skills": loss.skill_ids,
+        "failure": describe_episode(loss),
+        "action": "".join(_actions(loss)[-1:]),
+        "win": _course(win) if win.outcome > loss.outcome else "",
+        "choices": _choices(group),
+        "attempts": [[_actions(episode), episode.outcome] for episode in group],
+    }
+
+
+# --- Asking ---
+
+
+LABELS = {"title": "title", "rule": "principle", "principle": "principle", "when": "when_to_apply"}
+LABELS["when to apply"] = "when_to_apply"
+LABELS |= {  # a teacher that answers in the tasks' language may translate the labels too
+    **dict.fromkeys(["标题", "標題", "タイトル", "제목", "หัวข้อ"], "title"),
+    **dict.fromkeys(["规则", "規則", "原则", "原則", "ルール", "규칙", "กฎ"], "principle"),
+    **dict.fromkeys(["何时", "何時", "时机", "适用", "条件", "條件", "いつ", "언제", "조건", "เมื่อ"], "when_to_apply"),
+}
+LABELLED = re.compile(rf"^[\W\d]*({'|'.join(LABELS)})[*_\"]*[:{COLON}][*_ ]*(.*)$", re.IGNORECASE)
+_ANY_LABEL = re.compile(rf"\W*\w+(?: \w+)?\W*:|\W*\w{{1,4}}\W*{COLON}")
+_LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|step \d+\W)\s", re.IGNORECASE)
+_FILLER = frozenset({"agent", "should", "must", "always", "you", "to", "be", "sure", "make", "then", "every", "please"})
+_NEGATIONS = frozenset({"not", "no", "never", "avoid", "t"})  # "t" is what `words` leaves of n't
+TEMPERATURE = 0.7
+
+MIN_WORDS = 3  # of a usable principle
+MAX_CHARACTERS = 800
+ASK = "Write one better rule for the agent, as one short sentence that says what to do."
+FORM = "Answer as `Rule: ...`. You may add lines `Title: ...` and `When: ...`."
+JSON_FORM = 'Answer with nothing but JSON: {"title": "...", "principle": "...", "when_to_apply": "..."}'
+FIRST_WORDS = "Rule: The agent should"  # without them a small model just continues the list of failures
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Request:
+    text: str
+    seed: int
+    use: Callable[[Reply], Record]  # acts on the reply, and gives its `outcome`. A ValueError makes it unusable
+    about: Record = field(default_factory=dict)  # for the log
+    first_words: str = FIRST_WORDS
+    error: Exception | None = None  # set if the call failed
+
+
+@dataclass
+class Teacher:
+    chat: Chat
+    max_tokens: int = 1024
+    seed: int = 0
+
+    def consult(self, requests: Sequence[Request]) -> list[Record]:
+        """Ask, and use each reply. Returns what came of each: a failed call or an unusable reply is only noted."""
+        if not requests:
+            return []
+        conversations = [conversation(request.text, request.first_words) for request in requests]
+        replies = self.chat(conversations, [request.seed for request in requests], self.max_tokens, TEMPERATURE)
+        exchanges = []
+        for request, reply in zip(requests, replies, strict=True):
+            if isinstance(reply, Exception):
+                request.error = reply
+            exchanges.append({"request": request.text} | request.about | outcome_of(reply, request.use))
+        return exchanges
+
+    def write_skills(self, library: Library, step: int, requests: list[tuple[str, Any]], reason: str) -> list[Record]:
+        """Add a skill for each usable reply that is no copy. A request is its text, and the skill's default fields."""
+
+        def add_skill(defaults: Record, reply: Reply) -> Record:
+            fields = defaults | read_skill(reply)
+            known = [skill for skill in library.skills if not skill.tried_elsewhere(fields.get("parent"))]
+            if any(is_near_copy(fields["principle"], skill.principle) for skill in known):
+                return {"outcome": "copy"}
+            return {"outcome": "usable", "skill": library.add(step, reason, **fields).id}
+
+        asked = []
+        for place, (text, defaults) in enumerate(requests):
+            seed = derive_seed(self.seed, "teacher", step, place)
+            about = {"parent": defaults.get("parent")}
+            first_words = "{" if text.endswith(JSON_FORM) else FIRST_WORDS
+            asked.append(Request(text, seed, partial(add_skill, defaults), about, first_words))
+        exchanges = self.consult(asked)
+        errors = [request.error for request in asked if request.error]
+        if errors:
+            ranks.say(f"warning: the teacher failed {len(errors)} of {len(asked)} calls; the run goes on: {errors[0]}")
+        return exchanges
+
+
+def conversation(request: str, first_words: str = FIRST_WORDS) -> Messages:
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": first_words}]
+
+
+def outcome_of(reply: Reply | Exception, use: Callable[[Reply], Record]) -> Record:
+    if isinstance(reply, Exception):
+        return {"outcome": "failed", "cause": str(reply)}
+    try:
+        return {"reply": reply.text} | use(reply)
+    except ValueError as error:
+        return {"reply": reply.text, "outcome": "unusable", "cause": str(error)}
+
+
+def describe_replies(exchanges: list[dict[str, Any]]) -> str:
+    outcomes = Counter(exchange["outcome"] for exchange in exchanges)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    return f"  the teacher's {len(exchanges)} replies: {counts}"
+
+
+# --- Reading a reply ---
+
+
+def is_near_copy(text: str, other: str) -> bool:
+    """The same words, give or take a few. A short rule with one word swapped is no copy: it may be a correction."""
+    own = {word.removesuffix("s") for word in terms(text) if word not in _FILLER}
+    theirs = {word.removesuffix("s") for word in terms(other) if word not in _FILLER}
+    if own & _NEGATIONS != theirs & _NEGATIONS or NEGATION.findall(text) != NEGATION.findall(other):
+        return False
+    least_shared = 0.75 if own <= theirs or theirs <= own else 0.9
+    return len(own & theirs) >= least_shared * len(own | theirs)
+
+
+def answer_in(reply: Reply) -> str:
+    if still_thinking(reply.text):
+        raise ValueError("it never left its reasoning")
+    return after_thinking(reply.text)
+
+
+def as_labelled_lines(text: str) -> list[str] | None:
+    """A line `key: value` for each text in the reply's JSON object. None if it holds no such object."""
+    try:
+        record = json.loads(text[text.index("{") : text.rindex("}") + 1])
+    except (ValueError, RecursionError):
+        return None
+    lines = []
+    for key, value in record.items():
+        parts = value if isinstance(value, list) else [value]
+        if all(isinstance(part, str) for part in parts):
+            lines.append(f"{key.replace('_', ' ')}: {' '.join(' '.join(parts).split())}")
+    return lines
+
+
+def _lines_of(text: str) -> list[str]:
+    lines = as_labelled_lines(text) if "{" in text else None
+    text = re.sub(r"(?:(?<=\.)|;) +(?=(?:Title|When):)", "\n", text)  # a label may follow on the same line
+    return text.splitlines() if lines is None else [line for line in lines if LABELLED.match(line)]
+
+
+def _whole_rule(first: str, following: list[str]) -> str:
+    """A rule goes on up to a label or a blank line. A list, and what a colon announces, may follow a blank line."""
+    lines = [first]
+    after_blank = False
+    for line in following:
+        is_announced = not words(lines[-1]) or lines[-1].rstrip("* ").endswith(COLONS)
+        is_item = _LIST_ITEM.match(line)
+        if not words(line):
+            after_blank = True
+        elif LABELLED.match(line) or (not is_item and not is_announced and (after_blank or _ANY_LABEL.match(line))):
+            break
+        else:
+            lines.append(line.strip())
+            after_blank = False
+    return "\n".join(lines).strip()
+
+
+def read_skill(reply: Reply) -> dict[str, str]:
+    """The fields in a reply: JSON, labelled lines, or just a sentence. Raises ValueError with what is wrong."""
+    text = answer_in(reply)
+    # A server's chat template may open <think> itself. Reasoning that is then cut off has no tag, only a prose opening.
+    opens_an_answer = LABELLED.match(text.split("\n")[0]) or text.startswith(("{", "```"))
+    if not (reply.finished or "</think>" in reply.text or opens_an_answer):
+        raise ValueError("it was cut off before its answer")
+    lines = _lines_of(text)
+    fields: dict[str, str] = {}
+    prose = ""
+    for number, line in enumerate(lines, 1):
+        labelled = LABELLED.match(line)
+        if labelled and LABELS[labelled[1].lower()] not in fields:
+            name = LABELS[labelled[1].lower()]
+            fields[name] = _whole_rule(labelled[2], lines[number:]) if name == "principle" else labelled[2]
+        elif not labelled and not prose and words(line) and not line.rstrip("* ").endswith(COLONS):
+            prose = _whole_rule(line, lines[number:])
+    rule = fields.get("principle") or prose
+    if not reply.finished and text.endswith(rule.rpartition("\n")[2]):  # cut off: keep only what is whole
+        sentence_ends = [end.end() for end in re.finditer(rf"(?m)(?<!^\d)\.(?!\d)|[{STOPS}]", rule)]
+        rule = rule[: max(sentence_ends, default=0)]
+    fields = {name: value for name, value in fields.items() if reply.finished or not text.endswith(value)}
+    fields["principle"] = rule
+    fields = {name: value.strip(' \t"`*-') for name, value in fields.items()}
+
+    principle = fields["principle"]
+    is_fragment = principle.startswith(("{", "[", "<")) or principle.endswith(COLONS)
+    if len(words(principle)) < MIN_WORDS or is_fragment:
+        raise ValueError("it holds no rule")
+    if max(map(len, fields.values())) > MAX_CHARACTERS:
+        raise ValueError(f"it is over {MAX_CHARACTERS} characters")
+    our_words = " ".join(words(f"{ASK} {FORM} {FIRST_WORDS}"))
+    quotes_an_episode = principle.startswith(("Task:", "Actions:", "Won with:", "Failed with:"))
+    if quotes_an_episode or " ".join(words(principle)) in our_words:
+        raise ValueError("it repeats the request")
+    return {name: value for name, value in fields.items() if words(value)}
+
+
+# --- Requests for a child of a skill ---
+
+
+_SKILLS_LISTED = 6  # of those that exist, and as many that were tried
+_CHOICES_LISTED = 6
+_CLEAR_CHOICE = 1.3  # standard errors. It only has to beat noise often enough for a contest to be worth playing
+
+
+def _describe_parent(parent: Skill, fitness: float) -> str:
+    condition = f" When: {parent.when_to_apply}" if parent.when_to_apply else ""
+    record = f"It won {parent.successes:.0f} of the {parent.uses} episodes that showed it (fitness {fitness:.2f})."
+    return f'Its rule is "{parent.title}": {parent.principle}{condition}\n{record}'
+
+
+def mutation_request(environment: str, parent: Skill, fitness: float, failures: Sequence[str]) -> str:
+    """--teacher-request paper: the parent and its failures, to be analysed, and the answer in JSON."""
+    paragraphs = [f"An agent plays {environment}.", _describe_parent(parent, fitness)]
+    if failures:
+        paragraphs += ["Some episodes that it lost:", *failures]
+    paragraphs.append(f"Analyse why it failed in spite of the rule, and write one better variant. {JSON_FORM}")
+    return "\n\n".join(paragraphs)
+
+
+def cases_about(skill: Skill, cases: Sequence[Case]) -> list[Case]:
+    """Those whose goal shares the most words with the skill, if any does. A retired skill was shown in none."""
+    if skill.state == "retired":
+        cases = [case for case in cases if skill.task_type in (None, case["type"])]
+    else:
+        cases = [case for case in cases if skill.id in case["skills"]]
+    shared = [len(set(terms(case["goal"])) & set(terms(skill.search_text))) for case in cases]
+    return [case for case, count in zip(cases, shared, strict=True) if count == max(shared)]
+
+
+def better_choices(cases: Sequence[Case]) -> list[str]:
+    """The actions that won more often than their alternatives, over all these cases. The best first."""
+    gains = defaultdict(list)
+    for case in cases:
+        for action, gain in case["choices"].items():
+            gains[action].append(gain)
+    clearness = {action: sum(own) / (math.hypot(*own) or 1) for action, own in gains.items()}
+    least = min(_CLEAR_CHOICE, max(clearness.values(), default=0))  # one case alone reaches only 1
+    clear = [action for action in gains if clearness[action] >= least and clearness[action] > 0]
+    return sorted(clear, key=lambda action: -sum(gains[action]))[:_CHOICES_LISTED]
+
+
+def _listed(heading: str, skills: Sequence[Skill]) -> list[str]:
+    lines = [f"- {shorten(' '.join(skill.principle.split()), 300)}" for skill in skills[-_SKILLS_LISTED:]]
+    return ["\n".join([heading, *lines])] if skills else []
+
+
+def opening(environment: str, library: Library, evidence: Evidence, cases: Sequence[Case], parent: Skill | None) -> str:
+    """The environment, the other skills that were shown in these cases, and what was tried for this place before."""
+    seen = {skill_id for case in cases for skill_id in case["skills"]}
+    others = [skill for skill in library.live() if skill.id in seen and skill is not parent]
+    siblings = [skill for skill in library.skills if skill.parent == (parent.id if parent else None)]
+    paragraphs = [f"An agent plays {environment}. {evidence.instructions}".strip()]
+    paragraphs += _listed("It already has these rules:", others)
+    paragraphs += _listed(
+        "These were tried, and did not help:", [skill for skill in siblings if skill.state == "retired"]
+    )
+    return "\n\n".join(paragraphs)
+
+
+def evidence_request(
+    environment: str, library: Library, evidence: Evidence, cases: Sequence[Case], parent: Skill | None, most: int
+) -> str:
+    """For a child of `parent`, or a new skill. It shows the last `most` cases, those with a win first."""
+    shown = sorted(cases, key=lambda case: bool(case["win"]))[::-1][:most]
+    paragraphs = [opening(environment, library, evidence, shown, parent)]
+    if parent:
+        paragraphs.append(_describe_parent(parent, parent.fitness()))
+        in_a_case = [case["failure"] for case in shown]
+        further = [failure for failure in evidence.of_skill.get(parent.id, []) if failure not in in_a_case]
+        paragraphs += further[::-1][: most - len(shown)]
+    for case in reversed(shown):
+        win = f"\nAnother attempt at the same task won.\n{case['win']}" if case["win"] else ""
+        paragraphs.append(case["failure"] + win)
+    paragraphs.append(f"{ASK} {FORM}")
+    choices = better_choices(cases if parent else shown)
+    if choices:  # last, since a small teacher writes about what it has just read
+        subject = parent.title if parent else "these tasks"
+        paragraphs.append(f"For {subject}, the agent won more often when it chose to {' or '.join(choices)}.")
+    return "\n\n".join(paragraphs)
+
+
+# --- Where an agent tries one thing after another: which tries pay, over many tasks ---
+
+
+Attempt = tuple[list[str], float]  # an episode's actions, and its outcome
+
+_DISCOUNT = 0.9  # for each turn between a try and the win: the last tries of a search are those that found something
+_CLEAR = 0.7  # standard errors. A wrong try in the list costs a turn, and a right one left out can cost the task
+_LISTED = 8
+
+
+def _verbs(actions: Sequence[str]) -> list[str]:
+    return [action.partition(" ")[0] for action in actions]
+
+
+def _searching_verbs(attempts: Sequence[Attempt]) -> set[str]:
+    """Those that even a win had to use more than once."""
+    wins = [Counter(_verbs(actions)) for actions, outcome in attempts if outcome > 0]
+    return {verb for uses in wins for verb in uses if uses[verb] > 1}
+
+
+def _gains(attempts: Sequence[Attempt]) -> dict[str, float]:
+    """For one task: how much better each try did than the others of its stage. Numbers are left out of its name.
+
+    A stage lasts until a new verb is used. So the steps that only follow from finding are not compared with the search.
+    """
+    searching = _searching_verbs(attempts)
+    stages = defaultdict(list)  # a verb, and all verbs so far -> each try and its worth
+    for actions, outcome in attempts:
+        verbs = _verbs(actions)
+        for turn, verb in enumerate(verbs):
+            if verb in searching:
+                name = re.sub(r"\s+\d+\b", "", actions[turn])
+                worth = outcome * _DISCOUNT ** (len(actions) - turn)
+                stages[verb, frozenset(verbs[: turn + 1])].append((name, worth))
+    gains: dict[str, float] = defaultdict(float)
+    for tries in stages.values():
+        if len({name for name, _ in tries}) > 1:
+            mean = fmean(worth for _, worth in tries)
+            for name, worth in tries:
+                gains[name] += worth - mean
+    return gains
+
+
+def best_tries(cases: Sequence[Case]) -> list[str]:
+    """The best first. A try that paid in one task alone says nothing of the others."""
+    gains = defaultdict(list)
+    for case in cases:
+        for name, gain in _gains(case.get("attempts", [])).items():
+            gains[name].append(gain)
+    clear = [name for name, own in gains.items() if len(own) > 1 and sum(own) > _CLEAR * math.hypot(*own)]
+    return sorted(clear, key=lambda name: -sum(gains[name]))[:_LISTED]
+
+
+# --- Requests for a skill that has no live parent ---
+
+
+_PER_TYPE = 3  # SkillRL's limit of new skills for a task type, in one cycle
+_MANY_CASES = 8
+_CORRECTIONS = 4  # the most that are tried for one skill
+_FOUND_WANTING = ("pre-retirement", "low fitness", "harmful lift")  # reasons for a retirement
+
+
+def uncovered(library: Library, cases: Sequence[Case]) -> list[Case]:
+    """The cases in which no skill that was shown speaks both of the goal and of the last action."""
+    terms_of = {skill.id: set(terms(skill.text)) for skill in library.live()}
+
+    def is_covered(case: Case) -> bool:
+        shown = [terms_of[skill_id] for skill_id in case["skills"] if skill_id in terms_of]
+        return any(own.intersection(terms(case["goal"])) and own.intersection(terms(case["action"])) for own in shown)
+
+    return [case for case in cases if not is_covered(case)]
+
+
+def _search_request(environment: str, evidence: Evidence, tries: Sequence[str]) -> str:
+    """It shows no episode and no other rule: a small teacher would write about that one task, or copy that rule."""
+    opening = f"An agent plays {environment}. {evidence.instructions}".strip()
+    found = f"In many tasks, it won more often when it chose one of these actions: {'; '.join(tries)}."
+    ask = f"Write one rule for the agent, as one sentence that tells it to prefer all of those actions. {FORM}"
+    return "\n\n".join([opening, found, ask])
+
+
+def new_skill_requests(
+    environment: str, library: Library, evidence: Evidence, count: int, most: int, rng: random.Random
+) -> list[tuple[str, list[Case]]]:
+    """From the failures that no skill covers. Each request shows other ones, `most` at a time.
+
+    Once many searches have been seen, the first request holds the tries that paid instead. It comes with the cases that
+    it sums up, since its rule is meant for all tasks like those.
+    """
+    cases = uncovered(library, evidence.cases)
+    if not cases:
+        return []
+    requests: list[tuple[str, list[Case]]] = []
+    tries = best_tries(evidence.cases)
+    if tries and sum(bool(case["win"]) for case in evidence.cases) >= _MANY_CASES:
+        requests.append((_search_request(environment, evidence, tries), evidence.cases))
+    while len(requests) < count:
+        shuffled = rng.sample(cases, len(cases))
+        requests.append((evidence_request(environment, library, evidence, shuffled, None, most), []))
+    return requests
+
+
+def to_correct(library: Library, cases: Sequence[Case]) -> list[Skill]:
+    """Skills that were retired for doing badly, and have no heir yet, on whose tasks the agent both wins and loses.
+
+    While the cases are few, a skill waits for a goal that shares a word with it, or its tries would go to other tasks.
+    """
+    goal_words = set(terms(" ".join(case["goal"] for case in cases)))
+    wanting = {event["skill"] for event in library.events if event["reason"] in _FOUND_WANTING}
+    found = []
+    for skill in library.in_state("retired"):
+        children = [child for child in library.skills if child.parent == skill.id]
+        all_lost = all(child.contest and child.contest.result in ("lost", "undecided") for child in children)
+        is_due = skill.id in wanting and all_lost and len(children) < _CORRECTIONS
+        has_its_tasks = len(cases) >= CASES_KEPT or not goal_words.isdisjoint(terms(skill.search_text))
+        if is_due and has_its_tasks and any(case["win"] for case in cases_about(skill, cases)):
+            found.append(skill)
+    return found
+
+
+def growth_request(environment: str, task_type: str | None, failures: Sequence[str]) -> str:
+    opening = f"An agent plays {environment}, and often loses tasks of the type {task_type or 'general'}:"
+    return "\n\n".join([opening, *failures, f"{ASK} {FORM}"])
+
+
+def growth_requests(environment: str, evidence: Evidence, below: float, most: int) -> list[tuple[str, Any]]:
+    """For each task type whose success is `below` this, a few requests that each show other failures."""
+    requests = []
+    for task_type, outcomes in evidence.outcomes.items():
+        if fmean(outcomes) >= below:
+            continue
+        failures = evidence.of_type.get(task_type, [])
+        for part in range(min(_PER_TYPE, most, len(failures))):
+            request = growth_request(environment, task_type, failures[part::_PER_TYPE])
+            request = f"{evidence.instructions}\n\n{request}".lstrip()
+            requests.append((request, {"title": "Lesson", "task_type": task_type or None}))
+    return requests

@@ -1,0 +1,161 @@
+"""Tool calls as actions, for a benchmark that declares `tools`.
+
+The environment gets each call as one line of JSON, {"name": ..., "arguments": {...}}, and a reply that calls nothing as
+its text. The calls of one reply are one turn, and are carried out in order.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+
+from skillforge.episodes import Step, UserError
+
+if TYPE_CHECKING:
+    from skillforge.prompts import Tokens
+
+
+_OPENING = re.compile(r'\{\s*"(?:name|arguments|parameters)"')
+
+
+@dataclass
+class Results(Step):
+    """The last step of several calls, with all their observations."""
+
+    each: Sequence[str] = ()
+
+
+def declarations(benchmark: Any) -> list[dict[str, Any]]:
+    """As the API takes them. A benchmark may leave out the wrapping, and give only the function."""
+    declared = []
+    for tool in benchmark.tools if benchmark.calls_tools else ():
+        function = tool.get("function", tool) if isinstance(tool, dict) else {}
+        if not isinstance(function.get("name"), str):
+            raise UserError(f"{benchmark.name} declares a tool without a name: give name, description and parameters")
+        declared.append({"type": "function", "function": {key: function[key] for key in function if key != "type"}})
+    return declared
+
+
+def as_text(name: str, arguments: Any) -> str:
+    """An API gives the arguments as JSON text. If it is broken, the environment gets it as it is, to answer."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments or "{}")
+        except (ValueError, RecursionError):
+            arguments = arguments.strip()
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+
+
+def _calls_in(text: str) -> Iterator[str]:
+    """Templates wrap a call in different tags, or in none, but the JSON inside is much the same."""
+    end = 0
+    for opening in _OPENING.finditer(text):
+        if opening.start() < end:
+            continue
+        try:
+            call, end = json.JSONDecoder().raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            continue
+        if "name" in call and ("arguments" in call or "parameters" in call):
+            arguments = call.get("arguments", call.get("parameters"))
+            yield json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False)
+
+
+class Calls(str):
+    """An action that holds calls, one a line."""
+
+
+def read_action(answer: str, finished: bool) -> str | None:
+    calls = list(_calls_in(answer))
+    if calls:
+        return Calls("\n".join(calls))
+    return answer if answer and finished and "<tool_call>" not in answer else None
+
+
+def step_all(benchmark: Any, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
+    """Every episode's first call, then every second one, and so on, while the episode lasts."""
+    calls = [action.split("\n") if isinstance(action, Calls) else [action] for action in actions]
+    steps: list[list[Any]] = [[] for _ in envs]
+    going = list(range(len(envs)))
+    while going:
+        answers = benchmark.step_all([envs[at] for at in going], [calls[at][len(steps[at])] for at in going])
+        for at, answer in zip(going, answers, strict=True):
+            steps[at].append(answer)
+        going = [at for at in going if len(steps[at]) < len(calls[at]) and not getattr(steps[at][-1], "done", True)]
+    return [_as_one(own) for own in steps]
+
+
+def _as_one(steps: list[Any]) -> Step | Exception:
+    if len(steps) == 1 or not isinstance(steps[-1], Step):
+        return steps[-1]
+    each = [str(step.observation) for step in steps]
+    feedback = " ".join(str(step.feedback) for step in steps if step.feedback)
+    last = steps[-1]
+    return Results("\n".join(each), last.actions, last.done, last.success, last.score, feedback, each)
+
+
+# --- Tools and a system prompt in a local model's chat template ---
+
+
+_TOOLS_IN_WORDS = (
+    'To call a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. These are your tools:\n'
+)
+
+
+def _render(tokens: Tokens, messages: list[dict[str, Any]], tools: list[Any], think: bool) -> str:
+    """Nothing, if the template refuses such messages."""
+    options = {"tools": tools or None, "enable_thinking": think}
+    try:
+        return tokens.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    except (TemplateError, TypeError):
+        return ""
+
+
+def _for_results(tokens: Tokens, tools: list[Any], think: bool) -> Tokens | None:
+    """Tokens that go on with a tool's result. None if the template has no tools, or calls that we cannot read back."""
+    name = tools[0]["function"]["name"]
+    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"key": "@value@"}}}
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": "@first@"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "name": name, "content": "@result@"},
+    ]
+    opening, _, rest = _render(tokens, messages, tools, think).partition("@first@")
+    reply, found, after = rest.partition("@result@")
+    ids = tokens.tokenizer.encode(reply, add_special_tokens=False)
+    is_readable = "@value@" in (read_action(reply, finished=False) or "")
+    if not (found and name in opening and is_readable and tokens.end in ids):
+        return None
+    results = copy.copy(tokens)
+    results.between = ids[len(ids) - ids[::-1].index(tokens.end) :]
+    results.after = tokens.tokenizer.encode(after, add_special_tokens=False)
+    return results
+
+
+def adapt_template(tokens: Tokens, system: str, tools: list[Any], think: bool) -> tuple[Tokens, Tokens]:
+    """The tokens that open a conversation, and those that go on after a call.
+
+    What the template has no place for is said in words: tools in the system prompt, and that in the first message.
+    """
+    results = _for_results(tokens, tools, think) if tools else None
+    if tools and not results:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        system = f"{system}\n\n{_TOOLS_IN_WORDS}{listed}".strip()
+    messages = [{"role": "system", "content": "@system@"}] if system else []
+    messages.append({"role": "user", "content": "@first@"})
+    before = _render(tokens, messages, tools if results else [], think).partition("@first@")[0]
+    head, has_system, tail = before.partition("@system@")
+    opening = copy.copy(tokens)
+    as_ids = functools.partial(tokens.tokenizer.encode, add_special_tokens=False)
+    if has_system or not system:
+        opening.before = as_ids(head) + tokens.encode(system) + as_ids(tail)
+    else:
+        opening.before = tokens.before + tokens.encode(f"{system}\n\n")
+    return opening, results or opening
