@@ -1,4 +1,4 @@
-"""The words of a text, in any script, and shortening one."""
+"""The words of a text, in any script, and shortening one or making it safe to print."""
 
 import itertools
 from unicodedata import normalize
@@ -8,6 +8,7 @@ import regex
 STOP_WORDS = frozenset({"a", "an", "and", "for", "in", "is", "it", "of", "on", "or", "some", "the", "to", "with"})
 CUT = " [...] "
 WORD = regex.compile(r"[\p{L}\p{N}_]\w*")  # unlike that of `re`, this \w keeps a vowel mark with its letter
+CONTROL = regex.compile(r"(?![\n\t])[\p{Cc}\p{Cs}\u202a-\u202e\u2066-\u2069]")  # the last two ranges reorder a line
 
 
 def words(text: str) -> list[str]:
@@ -25,6 +26,11 @@ def shorten(text: str, length: int) -> str:
     if len(text) <= length:
         return text
     return text[: length // 2] + CUT + text[len(text) - length // 2 :]
+
+
+def printable(text: str) -> str:
+    """For a terminal, which would obey control characters: they are written out, as in \\x1b. Lines and tabs stay."""
+    return CONTROL.sub(lambda control: ascii(control[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 # Scripts whose words no space divides: Chinese, Japanese, Thai and its neighbours, and Korean with its particles.
