@@ -21,10 +21,9 @@ from statistics import mean
 import numpy as np
 
 from skillforge.episodes import UserError
-from skillforge.tasks.question_files import field, json_rows
 from skillforge.tasks.search.benchmark import Search
-from skillforge.tasks.search.passages import PASSAGE_WORDS, read_passages
-from skillforge.tasks.search.retrievers import LocalIndex
+from skillforge.tasks.search.retrievers import PASSAGE_WORDS, LocalIndex, read_passages
+from skillforge.tasks.tables import field, json_rows
 
 RARE_WORDS = 5_000_000  # stand-ins for the names that a larger corpus would add
 RARE_SHARE = 0.06

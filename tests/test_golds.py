@@ -11,7 +11,7 @@ import pytest
 from skillforge.episodes import UserError
 from skillforge.tasks.questions import Questions
 from skillforge.tasks.reasoning import Reasoning, is_right
-from skillforge.tasks.search.answers import exact_match
+from skillforge.tasks.search.env import exact_match
 
 # A gold, then after => the answers that win, and after != some that lose.
 CASES = r"""

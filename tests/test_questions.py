@@ -8,9 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from skillforge.episodes import UserError
-from skillforge.tasks import questions
-from skillforge.tasks.question_files import MAX_BYTES, SUFFIXES, find_files
-from skillforge.tasks.questions import Questions
+from skillforge.tasks.questions import Question, Questions
+from skillforge.tasks.tables import MAX_BYTES, SUFFIXES, find_files
 
 CLEAN = 'question,answer\nWho runs the café?,Zoë\n"How many, in all?",25\n'
 LINES = '{"question": "Who runs the café?", "answer": "Zoë"}\n{"question": "How many, in all?", "answer": %s}\n'
@@ -111,7 +110,7 @@ def test_oversized_files_and_lines_are_refused(tmp_path):
 )
 def test_search_r1_and_skillrl_parquet(tmp_path, row):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"data_source": "nq"}]), tmp_path / "test.parquet")
-    assert list(load(tmp_path).by_id.values()) == [questions.Question("Who?", ("Ann", "Anna"), "nq", "test")]
+    assert list(load(tmp_path).by_id.values()) == [Question("Who?", ("Ann", "Anna"), "nq", "test")]
 
 
 def test_files_name_the_data_set_and_the_split(tmp_path):

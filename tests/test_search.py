@@ -16,12 +16,18 @@ from skillforge.episodes import Reply, UserError
 from skillforge.rollout import Job, play
 from skillforge.skills import Library
 from skillforge.tasks.search import retrievers
-from skillforge.tasks.search.answers import exact_match, f1
 from skillforge.tasks.search.benchmark import Search
-from skillforge.tasks.search.env import SearchEnv
-from skillforge.tasks.search.passages import Passage
-from skillforge.tasks.search.retrievers import LocalIndex
-from skillforge.tasks.search.server import PROTOCOLS, RETRIES, Server
+from skillforge.tasks.search.env import SearchEnv, exact_match, f1
+from skillforge.tasks.search.retrievers import (
+    MAX_CORPUS_BYTES,
+    PROTOCOLS,
+    RETRIES,
+    LocalIndex,
+    Passage,
+    Server,
+    bm25s,
+    build_index,
+)
 
 PASSAGES = {
     "Glass Harbour": "A novel written by Mira Voss.",
@@ -51,7 +57,7 @@ def write_corpus(path, passages):
 def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-    monkeypatch.setattr("skillforge.tasks.search.server.BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("skillforge.tasks.search.retrievers.BACKOFF_SECONDS", 0)
     return folder
 
 
@@ -167,7 +173,7 @@ def test_the_index_ranks_stems_and_leaves_out_what_does_not_match(data):
 
 def test_the_index_is_built_once_and_again_when_the_corpus_changes(data, cache, monkeypatch):
     builds = []
-    build = retrievers.build_index
+    build = build_index
     monkeypatch.setattr(retrievers, "build_index", lambda *arguments: builds.append(build(*arguments)))
     with ThreadPoolExecutor(8) as ranks:
         assert [len(index) for index in ranks.map(LocalIndex, [data] * 8)] == [4] * 8
@@ -183,7 +189,7 @@ def test_a_build_that_failed_is_never_loaded(data, monkeypatch):
         raise OSError("No space left")
 
     with monkeypatch.context() as patch:
-        patch.setattr(retrievers.bm25s.BM25, "save", no_space)
+        patch.setattr(bm25s.BM25, "save", no_space)
         with pytest.raises(UserError, match=r"No space left.*XDG_CACHE_HOME"):
             LocalIndex(data)
     assert titles(LocalIndex(data), "barley") == ["Copper Mill"]
@@ -195,7 +201,7 @@ def test_faulty_and_oversized_corpora(data):
         file.write('{"id": 9}\n')
     with pytest.raises(UserError, match=r"corpus.jsonl, line 5: the passage has no text"):
         Search(data)
-    os.truncate(path, retrievers.MAX_CORPUS_BYTES + 1)
+    os.truncate(path, MAX_CORPUS_BYTES + 1)
     with pytest.raises(UserError, match=r"limit of 4 GB.*retriever=URL"):
         Search(data)
     write_corpus(path, {"The": "..."})

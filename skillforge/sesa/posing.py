@@ -8,9 +8,8 @@ from typing import Any
 
 from skillforge.episodes import Episode, Step, Task, after_thinking
 from skillforge.tasks.questions import digest
-from skillforge.tasks.search.answers import normalise
 from skillforge.tasks.search.benchmark import Corpus
-from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, parse
+from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, normalise, parse
 from skillforge.text import LETTER
 
 MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)

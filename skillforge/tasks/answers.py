@@ -8,9 +8,8 @@ from pathlib import Path
 
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Step, Task, UserError
-from skillforge.tasks import question_files, questions
-from skillforge.tasks.question_files import Row, spelling
-from skillforge.tasks.questions import Question
+from skillforge.tasks.questions import Question, as_posed, divide, from_rows, read_name
+from skillforge.tasks.tables import ANSWER, QUESTION, SUFFIXES, Row, find_files, plain_number, read_rows, spelling
 
 MAX_LABELS = 100
 _LEAD_IN = re.compile(r"^(?:the )?(?:right |correct |final )?(?:answer|label|category)(?: is:?|:)\W*?(?=[\w(+-])")
@@ -20,7 +19,7 @@ def normal(answer: str) -> str:
     """Without what does not count: letter case, quotes, a full stop, and underscores in place of spaces."""
     text = " ".join(unicodedata.normalize("NFKC", answer).casefold().replace("_", " ").split())
     bare = text.lstrip("\"'`* ").rstrip("\"'`*.。 ")
-    return question_files.plain_number(bare or text)
+    return plain_number(bare or text)
 
 
 def is_right(reply: str, answers: tuple[str, ...]) -> bool:
@@ -45,9 +44,9 @@ class _Asking:
 
 def _renamed_rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[str, Row]]:
     """A column that the user names takes the place of all that we would otherwise read for it."""
-    usual = {"question": question_files.QUESTION, "answer": question_files.ANSWER}
+    usual = {"question": QUESTION, "answer": ANSWER}
     replaced = {spelling(name) for ours, theirs in columns.items() for name in (theirs, *usual[ours])}
-    for place, row in question_files.read_rows(path, tuple(columns.values())):
+    for place, row in read_rows(path, tuple(columns.values())):
         renamed = {name: value for name, value in row.items() if name not in replaced}
         for ours, theirs in columns.items():
             if spelling(theirs) not in row:
@@ -62,15 +61,15 @@ def _renamed_rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[str, Ro
 def _read(data: Path, columns: dict[str, str]) -> list[Question]:
     """The names of a folder's files say their split. One file is split, whatever it is called."""
     asked = []
-    for path in question_files.find_files(data, question_files.SUFFIXES):
-        named_as = questions.read_name(path)[1] if path == data else None
-        found = questions.from_rows(path, _renamed_rows(path, columns), lambda dataset: False, problems=True)
+    for path in find_files(data, SUFFIXES):
+        named_as = read_name(path)[1] if path == data else None
+        found = from_rows(path, _renamed_rows(path, columns), lambda dataset: False, problems=True)
         if all(question.split == named_as for question in found):
             found = [replace(question, split="train") for question in found]
         asked += [replace(question, dataset="answers") for question in found]
     if not asked:
         raise UserError(f"{data} holds no questions: give a CSV, JSONL or Parquet file, or a folder of them")
-    return sorted(questions.divide(asked), key=repr)
+    return sorted(divide(asked), key=repr)
 
 
 def _labels_of(asked: list[Question]) -> list[str]:
@@ -106,7 +105,7 @@ class Answers(Benchmark):
         if split not in ("train", "valid", "test"):
             raise UserError(f"there is no split {split!r}: choose train, valid or test")
         in_split = [(task_id, entry) for task_id, entry in sorted(self.by_id.items()) if entry.split == split]
-        return [Task(task_id, questions.as_posed(entry)) for task_id, entry in in_split]
+        return [Task(task_id, as_posed(entry)) for task_id, entry in in_split]
 
     def start(self, task: Task) -> _Asking:
         return _Asking(self.by_id[task.id], "Which label fits the task?" if self.labels else "What is your answer?")

@@ -1,22 +1,39 @@
-"""Questions for search QA and reasoning: making them from the rows of files, and dividing them into splits."""
+"""Questions: making them from the rows of files, and dividing them into splits."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+import string
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from skillforge.episodes import Task, UserError
-from skillforge.tasks import question_choices, question_files
-from skillforge.tasks.notation import last_boxed
-from skillforge.tasks.question_choices import Readings
-from skillforge.tasks.question_files import Row, as_list, as_text, field, named_field, plain_number
+from skillforge.tasks.equality import last_boxed
+from skillforge.tasks.tables import (
+    ANSWER,
+    CHOICE_COLUMN,
+    CHOICES,
+    CONTEXT,
+    DATASET,
+    IMAGES,
+    QUESTION,
+    SPLIT,
+    WRONG,
+    Row,
+    as_list,
+    as_text,
+    field,
+    has_decimal_commas,
+    named_field,
+    plain_number,
+    read_rows,
+)
 
 _MAX_ANSWER_WORDS = 8  # a longer `solution` is working
 MAX_HELD_OUT = 1000  # of a split that has to be taken from the training questions
@@ -121,18 +138,18 @@ def hold_out(keys: set[str], tenth: int) -> set[str]:
 
 
 def read_questions(path: Path, test_only: Callable[[str], Any], problems: bool = False) -> list[Question]:
-    return from_rows(path, question_files.read_rows(path), test_only, problems)
+    return from_rows(path, read_rows(path), test_only, problems)
 
 
 def from_rows(
     path: Path, rows: Iterable[tuple[str, Row]], test_only: Callable[[str], Any], problems: bool
 ) -> list[Question]:
     dataset, split = read_name(path)
-    decimal_commas = problems and question_files.has_decimal_commas(path)
+    decimal_commas = problems and has_decimal_commas(path)
     read = []
     for place, row in rows:
         with _naming(path, place):
-            name = as_text(field(row, question_files.DATASET)) or dataset
+            name = as_text(field(row, DATASET)) or dataset
             question = read_question(row, name, "test" if test_only(name) else split)
             if problems:
                 question = _as_problem(question, row, decimal_commas)
@@ -146,8 +163,8 @@ def from_rows(
     for place, question, column, found in read:
         if question.choices:
             with _naming(path, place):
-                right = question_choices.right_place(found, fitting, column)
-            question = replace(question, answers=question_choices.ways_to_choose(question.choices, right))
+                right = right_place(found, fitting, column)
+            question = replace(question, answers=ways_to_choose(question.choices, right))
         questions.append(question)
     return questions
 
@@ -164,16 +181,16 @@ def _read_choice(question: Question, row: Row) -> tuple[str, Readings]:
     """The answer's column, and the choices that it may name."""
     if not question.choices:
         return "", {}
-    column, value = named_field(row, ["answer_index", *question_files.ANSWER])
+    column, value = named_field(row, ["answer_index", *ANSWER])
     if len({plain_number(answer) for answer in question.answers}) > 1 and not isinstance(value, bool):
         raise ValueError(f"`{column}` names several of the `choices`: only one can be right")
     answer = question.answers[-1] if isinstance(value, list) else as_text(value)
-    choices = question_choices.read_choices(row, answer)
-    return column, question_choices.readings(answer, choices, is_index=column == "answer_index")
+    choices = read_choices(row, answer)
+    return column, readings(answer, choices, is_index=column == "answer_index")
 
 
 def _as_problem(question: Question, row: Row, decimal_commas: bool) -> Question:
-    column, value = named_field(row, question_files.ANSWER)
+    column, value = named_field(row, ANSWER)
     numbers = {plain_number(answer) for answer in question.answers if re.fullmatch(r"-?[\d.]+", answer)}
     if isinstance(value, list) and len(numbers) > 1 and column in ("answer", "final_answer"):
         raise ValueError(
@@ -181,7 +198,7 @@ def _as_problem(question: Question, row: Row, decimal_commas: bool) -> Question:
         )
     if decimal_commas and not question.choices:
         question = replace(question, answers=tuple(map(_with_decimal_point, question.answers)))
-    column, context = named_field(row, question_files.CONTEXT)
+    column, context = named_field(row, CONTEXT)
     if not isinstance(context, str | None):
         raise ValueError(f"`{column}` is not text, and cannot be posed: make it one text, or remove it")
     if as_text(context) in question.text:
@@ -215,8 +232,8 @@ def read_name(path: Path) -> tuple[str, str]:
 
 def read_question(row: Row, dataset: str, split: str) -> Question:
     """If it has `choices`, its answer is still as the file wrote it: only the whole file says what that means."""
-    text = _question_text(field(row, question_files.QUESTION))
-    column, value = named_field(row, question_files.ANSWER)
+    text = _question_text(field(row, QUESTION))
+    column, value = named_field(row, ANSWER)
     answers = as_answers(value)
     if not text:
         raise ValueError("the question is missing or empty: put it under `question`")
@@ -224,16 +241,16 @@ def read_question(row: Row, dataset: str, split: str) -> Question:
         raise ValueError("the answer is missing or empty: put it under `answer`")
     if column == "solution" and answers[-1] == as_text(value) and len(answers[-1].split()) > _MAX_ANSWER_WORDS:
         raise ValueError("the `solution` has no \\boxed{} and no ####: put its result under `answer`")
-    if field(row, question_files.IMAGES) or "image.bytes" in row:
+    if field(row, IMAGES) or "image.bytes" in row:
         raise ValueError("it has an `image`, which the model cannot be shown: remove the row")
-    named = as_text(field(row, question_files.SPLIT)).lower() or split
+    named = as_text(field(row, SPLIT)).lower() or split
     if named not in SPLITS:
         raise ValueError(f"there is no split {named!r}: write train, valid or test")
-    others = [as_text(field(row, [name])) for name in question_files.WRONG]
+    others = [as_text(field(row, [name])) for name in WRONG]
     wrong = tuple(choice for choice in others if choice)
-    choices = tuple(question_choices.read_choices(row, answers[0]).values())
+    choices = tuple(read_choices(row, answers[0]).values())
     if choices:
-        return Question(question_choices.with_choices(text, choices), answers, dataset, SPLITS[named], choices=choices)
+        return Question(with_choices(text, choices), answers, dataset, SPLITS[named], choices=choices)
     return Question(text, answers, dataset, SPLITS[named], wrong)
 
 
@@ -276,3 +293,89 @@ def _result_of(working: str) -> str:
         working = result.strip()
     braced = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", working.replace(r"\fbox", r"\boxed"))
     return last_boxed(braced) or working
+
+
+# --- Choices, as in MMLU and ARC ---
+
+
+LETTERS = string.ascii_uppercase
+_LABELLED = re.compile(r"\(?([A-Z])[).:] ?(.+)", re.DOTALL)
+
+Readings = dict[str, int]  # a way to read an answer -> the place of the choice that it then names
+
+
+def read_choices(row: Row, answer: str) -> dict[str, str]:
+    """Their texts in the file's order, by the file's labels or else by letter. Empty if the row has none."""
+    column, listed = named_field(row, CHOICES)
+    labels = field(row, ["choices.label"])
+    if listed is None:
+        listed = _from_columns(row, answer)
+    listed = as_list(listed)
+    if not isinstance(listed, list) or len(listed) == 1 or len(listed) > len(LETTERS):
+        raise ValueError(f'cannot read the choices under `{column}`: write 2 to 26 of them, as ["one", "two"]')
+    if listed and all(isinstance(choice, dict) and "text" in choice for choice in listed):
+        labels = [choice.get("label", letter) for letter, choice in zip(LETTERS, listed, strict=False)]
+        listed = [choice["text"] for choice in listed]
+    texts = [as_text(choice) for choice in listed]
+    labelled = [match for match in map(_LABELLED.fullmatch, texts) if match]
+    if "".join(match[1] for match in labelled) == LETTERS[: len(texts)]:
+        texts = [match[2] for match in labelled]
+    choices = dict(zip(map(as_text, labels or LETTERS), texts, strict=False))
+    if len(choices) < len(texts):
+        raise ValueError(f"the choices under `{column}` do not each have a label of their own: mend them")
+    return choices
+
+
+def _from_columns(row: Row, answer: str) -> list[Any]:
+    """From `A`, `B`, or `option_1`, `option_2`. Numbers under `a` and `b` may just be those of a sum."""
+    columns = sorted((name for name in row if CHOICE_COLUMN.fullmatch(name)), key=lambda name: (len(name), name))
+    named = [name for name in columns if len(name) > 1]
+    letters = [name for name, letter in zip(columns, LETTERS.lower(), strict=False) if name == letter]
+    cells = [row[name] for name in named or letters]
+    while cells and cells[-1] in (None, ""):  # this row has fewer choices than others
+        cells.pop()
+    has_words = any(re.search(r"[^\W\d]", str(cell)) for cell in [*cells, answer])
+    return cells if len(cells) > 1 and (named or has_words or len(cells) > 3) else []
+
+
+def readings(answer: str, choices: dict[str, str], is_index: bool = False) -> Readings:
+    """An answer may be a choice's label, its text, or its place counted from 0."""
+    labels = [label.upper() for label in choices]
+    texts = [text.casefold() for text in choices.values()]
+    found = {}
+    if answer.isdecimal() and int(answer) < len(choices) and labels[0] == "A":
+        found["place"] = int(answer)
+    if is_index:
+        return found
+    labelled = _LABELLED.fullmatch(answer)
+    label = answer.strip("().").upper()
+    if labelled and (labelled[1], labelled[2]) in choices.items():
+        label = labelled[1]
+    if label in labels:
+        found["label"] = labels.index(label)
+    if answer.casefold() in texts and not (label in labels and label.isdecimal()):
+        exact = answer in choices.values()
+        found["text"] = list(choices.values()).index(answer) if exact else texts.index(answer.casefold())
+    return found
+
+
+def right_place(found: Readings, fitting: set[str], column: str) -> int:
+    """Where 2 is both a choice and a place, the file decides: `fitting` are the ways that read all of its rows."""
+    places = {place for way, place in found.items() if way in fitting} or set(found.values())
+    if len(places) != 1:
+        fault = "could name two of the `choices`" if places else "is no letter, text or place from 0 of the `choices`"
+        raise ValueError(f"`{column}` {fault}: write the letter of the right one")
+    return places.pop()
+
+
+def with_choices(question: str, choices: Sequence[str]) -> str:
+    listed = [f"{letter}) {text}" for letter, text in zip(LETTERS, choices, strict=False)]
+    return "\n".join([question, "", *listed])
+
+
+def ways_to_choose(choices: Sequence[str], place: int) -> tuple[str, ...]:
+    """The letter, the text, and both. Not a text that is itself a letter. A repeated choice has two letters."""
+    text = choices[place]
+    letters = [letter for letter, other in zip(LETTERS, choices, strict=False) if other == text]
+    is_letter = text.strip("().").upper() in list(LETTERS[: len(choices)])
+    return (*letters, f"{LETTERS[place]}) {text}", *([text] if text and not is_letter else []))

@@ -10,11 +10,9 @@ from pathlib import Path
 
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Step, Task, UserError, after_thinking
-from skillforge.tasks.math_answers import as_word, is_right
-from skillforge.tasks.notation import last_boxed, tidy, unwrapped
-from skillforge.tasks.question_choices import ways_to_choose, with_choices
-from skillforge.tasks.question_files import SUFFIXES, find_files
-from skillforge.tasks.questions import Question, Questions
+from skillforge.tasks.equality import as_word, is_right, last_boxed, tidy, unwrapped
+from skillforge.tasks.questions import Question, Questions, ways_to_choose, with_choices
+from skillforge.tasks.tables import SUFFIXES, find_files
 
 GET_DATA = "hf download zwhe99/DeepMath-103K --repo-type dataset --local-dir data/reasoning/deepmath"
 TEST_ONLY = re.compile(r"(?<![a-z])(aime|gpqa)(?![a-z])", re.IGNORECASE)  # their only split is often called "train"
@@ -69,7 +67,7 @@ class Reasoning(Benchmark):
     instructions = "Solve the problem."
     max_turns = 1
     thread_safe = False
-    seed_skills = Path(__file__).parents[1] / "seeds" / "reasoning.json"
+    seed_skills = Path(__file__).with_name("reasoning_skills.json")
 
     def __init__(self, data: Path | None = None) -> None:
         super().__init__(data)

@@ -1,24 +1,78 @@
-"""The search benchmark: its options, its retriever, its questions and the way to reply."""
+"""The search benchmark: its options, its questions, the way to reply, and an expert for the warm-up to imitate."""
 
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Step, Task, UserError, after_thinking
-from skillforge.tasks.question_files import SUFFIXES, find_files
 from skillforge.tasks.questions import Questions
-from skillforge.tasks.search.env import SearchEnv, parse, step_together
-from skillforge.tasks.search.expert import Reader
-from skillforge.tasks.search.passages import is_passage_file
-from skillforge.tasks.search.retrievers import LocalIndex, Retriever
-from skillforge.tasks.search.server import Server
+from skillforge.tasks.search.env import NO_MATCH, TAG, SearchEnv, as_plain, information, normalise, parse, step_together
+from skillforge.tasks.search.retrievers import LocalIndex, Retriever, Server, is_passage_file
+from skillforge.tasks.tables import SUFFIXES, find_files
 
 if TYPE_CHECKING:
     from skillforge.skills import Skill
+
+
+# --- The expert ---
+
+NAME = re.compile(r"[A-Z]\w+(?: [A-Z]\w+)+")
+GIVE_UP = "not found"
+NAMES_TRIED = 20  # for the second search
+
+
+@dataclass
+class Reader:
+    """The expert. It searches for the question, then for a name that it has read, and answers only what it has read."""
+
+    question: str
+    env: SearchEnv
+    searches: int = 0
+
+    def __call__(self, step: Step) -> str:
+        if self.searches > 0:
+            answer = self.answer_in(step.observation)
+            if answer:
+                return f"<answer>{answer}</answer>"
+        query = None
+        if self.searches == 0:
+            query = as_plain(self.question)
+        elif self.searches == 1:
+            query = self.lead_in(step.observation)
+        self.searches += 1
+        if query:
+            return f"<search>{query}</search>"
+        return f"<answer>{GIVE_UP}</answer>"
+
+    def answer_in(self, observation: str) -> str | None:
+        """A gold answer that the passages spell out. A stray "no" in them is no evidence."""
+        passages = TAG.sub("", observation).replace(NO_MATCH, "")
+        text = f" {normalise(passages)} "  # the spaces let only whole words match
+        for answer in self.env.answers:
+            wanted = normalise(answer)
+            if wanted not in ("", "yes", "no") and f" {wanted} " in text:
+                return answer
+        return None
+
+    def lead_in(self, observation: str) -> str | None:
+        """The first name in the passages whose own search brings up the answer."""
+        distinct = dict.fromkeys(NAME.findall(observation))
+        names = list(distinct)[:NAMES_TRIED]
+        results = self.env.retriever.search(names, self.env.passages)
+        for name, passages in zip(names, results, strict=True):
+            if self.answer_in(information(passages)):
+                return name
+        return None
+
+
+# --- The benchmark ---
+
 
 GET_DATA = "hf download PeterJinGo/nq_hotpotqa_train --repo-type dataset --local-dir data/search"
 
@@ -55,7 +109,7 @@ class Corpus(Benchmark):
     instructions = "Answer the question in a few words. A search returns passages inside <information> </information>."
     max_turns = 4
     score_name = "F1"
-    seed_skills = Path(__file__).parents[2] / "seeds" / "search.json"
+    seed_skills = Path(__file__).with_name("skills.json")
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a retriever has to do, and the built-in one: a BM25 index of a corpus, kept on disk. server.py has the other."""
+"""Passages, and two ways to find them: a BM25 index kept on disk, and a retrieval server."""
 
 from __future__ import annotations
 
@@ -8,19 +8,101 @@ import re
 import sys
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import bm25s
 import numpy as np
+import regex
 import Stemmer
+import urllib3
 
+from skillforge import files
 from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import find_or_build, index_home, locked
 from skillforge.tasks.questions import digest
-from skillforge.tasks.search.passages import Passage, corpus_files, read_passages
-from skillforge.text import RUN, WORD, pairs
+from skillforge.tasks.tables import field, find_files, json_rows
+from skillforge.text import LETTER, RUN, STOPS, WORD, pairs
+
+# --- Passages, read from passage files or cut from documents ---
+
+PASSAGE_WORDS = 100  # as in wiki-18
+DOCUMENTS = (".txt", ".md", ".markdown")
+_WORD = regex.compile(rf"(?:{LETTER.pattern}){{1,2}}\p{{P}}* ?|(?:(?!{LETTER.pattern})\S)+ ?")
+
+
+class Passage(NamedTuple):
+    id: str
+    title: str
+    text: str
+
+    @classmethod
+    def from_contents(cls, id: object, contents: str) -> Passage:
+        """FlashRAG's `contents` is the quoted title, a newline and the text."""
+        title, newline, text = contents.partition("\n")
+        if not newline:
+            return cls(str(id), "", contents)
+        unquoted = re.sub(r'^"(.*)"$', r"\1", title.strip())
+        return cls(str(id), unquoted, text)
+
+
+def is_passage_file(path: Path) -> bool:
+    """Its first row decides."""
+    if path.suffix.lower() != ".jsonl":
+        return False
+    for _, row in json_rows(path):
+        has_text = "contents" in row or "text" in row
+        return has_text and "question" not in row
+    return False
+
+
+def corpus_files(corpus: Path) -> list[Path]:
+    """A folder's passage files, or else its documents. The README that comes with a download is not a document."""
+    found = find_files(corpus, (".jsonl", *DOCUMENTS))
+    passage_files = [path for path in found if is_passage_file(path)]
+    if passage_files:
+        return passage_files
+    return [path for path in found if path.suffix.lower() in DOCUMENTS and path != corpus / "README.md"]
+
+
+def read_passages(path: Path) -> Iterator[Passage]:
+    if path.suffix.lower() in DOCUMENTS:
+        yield from chunk(path)
+        return
+    for place, row in json_rows(path):
+        passage_id = row.get("id", place)
+        text = row.get("contents", row.get("text"))
+        if not isinstance(text, str):
+            raise UserError(f"{path}, {place}: the passage has no text; put it under `contents`")
+        if "contents" in row:
+            yield Passage.from_contents(passage_id, text)
+        else:
+            title = field(row, ["title"]) or ""
+            yield Passage(str(passage_id), str(title), text)
+
+
+def chunk(path: Path) -> Iterator[Passage]:
+    """Passages of whole sentences where they fit, each titled with the document's opening heading or file name."""
+    text = files.read_text(path).strip()
+    heading = re.match(r"#+ +(.+)", text)
+    title = heading[1] if heading else path.stem
+    passages: list[list[str]] = [[]]  # the words of each
+    for sentence in re.split(rf"(?<=[.!?])\s+|(?<=[{STOPS}])|\n\s*\n", text):
+        words = _WORD.findall(" ".join(sentence.split()) + " ")  # two letters of a script without spaces count as one
+        for start in range(0, len(words), PASSAGE_WORDS):
+            piece = words[start : start + PASSAGE_WORDS]
+            if len(passages[-1]) + len(piece) > PASSAGE_WORDS:
+                passages.append([])
+            passages[-1] += piece
+    for number, words in enumerate(passages, 1):
+        if words:  # an empty document has no passage
+            yield Passage(f"{path.name}#{number}", title, "".join(words).strip())
+
+
+# --- The local index ---
+
 
 INDEX_FORMAT = 2  # raise it whenever the same corpus would give another index
 MAX_CORPUS_BYTES = 4 * 2**30
@@ -138,3 +220,85 @@ class LocalIndex:
             found.append(self[top])
             scores[top] = 0
         return found
+
+
+# --- A retrieval server, in the protocol of Search-R1 or of SkillRL ---
+
+
+PROTOCOLS = ("search-r1", "skillrl")
+RETRIES = 3
+BACKOFF_SECONDS = 1.0
+CONCURRENT_CALLS = 16
+
+
+class Server:
+    """A retrieval server. It is tried at once, so that a wrong URL or protocol shows before any long work."""
+
+    def __init__(self, url: str, protocol: str = "search-r1", timeout: float = 60) -> None:
+        if protocol not in PROTOCOLS:
+            raise UserError(f"there is no protocol {protocol!r}: use {' or '.join(PROTOCOLS)}")
+        parts = re.fullmatch(r"(https?://[^/@?#\s]+)(/[^?#\s]*)?", url)
+        if not parts:  # the URL is not quoted, as it may hold a password
+            raise UserError("write the retriever's URL as in http://localhost:8000/retrieve, without password or query")
+        host, path = parts.groups()
+        self.url = f"{host}/retrieve" if path in (None, "/") else url
+        self.protocol = protocol
+        self.pool = urllib3.PoolManager(maxsize=CONCURRENT_CALLS, timeout=timeout)
+        self.retries = urllib3.Retry(0)
+        self.search(["test"], 1)
+        self.retries = urllib3.Retry(
+            RETRIES,
+            allowed_methods=["POST"],
+            status_forcelist=[429, 500, 502, 503, 504],
+            backoff_factor=BACKOFF_SECONDS,
+            respect_retry_after_header=False,  # the wait has to stay bounded
+        )
+
+    def search(self, queries: Sequence[str], k: int) -> list[list[Passage]]:
+        if not queries:
+            return []
+        if self.protocol == "search-r1":
+            return self._post_alone({"queries": list(queries)}, len(queries), k)
+
+        def ask(query: str) -> list[Passage]:
+            return self.post({"query": query}, 1, k)[0]
+
+        with ThreadPoolExecutor(CONCURRENT_CALLS) as threads:  # SkillRL's server takes one query a request
+            return list(threads.map(ask, queries))
+
+    def _post_alone(self, request: dict[str, Any], count: int, k: int) -> list[list[Passage]]:
+        """Search-R1's server answers each call in a thread, and its GPU index is not thread-safe: ranks take turns."""
+        home = index_home("search", f"server-{digest(self.url)}")
+        try:
+            with locked(home):
+                return self.post(request, count, k)
+        except OSError as error:
+            raise UserError(f"cannot keep a lock in {home.parent} ({error}): set XDG_CACHE_HOME") from None
+
+    def post(self, request: dict[str, Any], count: int, k: int) -> list[list[Passage]]:
+        body = request | {"topk": k, "return_scores": True}
+        try:
+            response = self.pool.request("POST", self.url, json=body, retries=self.retries, redirect=False)
+            if response.status != 200:
+                raise ValueError(f"HTTP status {response.status}")
+            return read_results(response.data, count, k)
+        except (urllib3.exceptions.HTTPError, ValueError) as error:
+            cause = getattr(error, "reason", None) or error
+            remedy = f"check that it is up and speaks protocol={self.protocol}; --resume continues a run"
+            raise UserError(f"the retriever at {self.url} failed ({cause}): {remedy}") from None
+
+
+def read_results(reply: bytes, count: int, k: int) -> list[list[Passage]]:
+    results = []
+    try:
+        for hits in json.loads(reply)["result"]:
+            passages = []
+            for hit in hits[:k]:
+                document = hit["document"]
+                passages.append(Passage.from_contents(document.get("id", ""), document["contents"]))
+            results.append(passages)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"its reply is not a list of results: {reply[:80]!r}") from None
+    if len(results) != count:  # there is no telling which query was left out
+        raise ValueError(f"{len(results)} results for {count} queries")
+    return results

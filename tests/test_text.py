@@ -8,9 +8,8 @@ import pytest
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
 from skillforge.formats.labels import read_flaw
 from skillforge.sesa.posing import rule_fault
-from skillforge.tasks.search.answers import exact_match, f1
-from skillforge.tasks.search.passages import chunk
-from skillforge.tasks.search.retrievers import LocalIndex
+from skillforge.tasks.search.env import exact_match, f1
+from skillforge.tasks.search.retrievers import LocalIndex, chunk
 from skillforge.teacher import is_near_copy, read_skill
 from skillforge.text import words
 
