@@ -31,8 +31,7 @@ from skillforge.episodes import UserError
 from skillforge.recipes.processes import count_gpus
 from skillforge.recipes.request import split_flags, words_of
 from skillforge.recipes.routing import flag_names
-from skillforge.reporting.ablation_table import Table, print_table, summarise, table_of
-from skillforge.reporting.comparisons import Evaluation, Pool
+from skillforge.reporting.comparisons import Evaluation, Pool, Table, print_table, summarise, table_of
 from skillforge.runs import Run
 from skillforge.stages import Stage
 from train_grpo import TrainGrpo

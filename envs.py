@@ -140,9 +140,9 @@ class Download:
 
 
 def download(flags: Download) -> None:
-    from skillforge.tasks.alfworld import archive
+    from skillforge.tasks.alfworld import benchmark as alfworld
 
-    print(f"The games are in {archive.download(flags.data, flags.url or archive.GAMES_URL)}")
+    print(f"The games are in {alfworld.download(flags.data, flags.url or alfworld.GAMES_URL)}")
 
 
 @dataclass

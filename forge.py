@@ -401,7 +401,7 @@ def run_evolve(flags: evolve.Evolve) -> None:
 
 
 if __name__ == "__main__":
-    from skillforge.formats.exports import Export, run_export
+    from skillforge.reporting.export import Export, run_export
 
     commands: dict[Any, Callable[..., None]] = {PreRetire: run_pre_retire, Cycle: run_cycle, Show: run_show}
     launch(commands | {seed.Seed: run_seed, evolve.Evolve: run_evolve, Export: run_export}, __doc__)

@@ -93,7 +93,7 @@ def expert_episodes(
 def with_form_of(folder: Path, form: PromptForm) -> PromptForm:
     """The prompts are already built, so the model learns, and must remember, the form that they were played in."""
     if saved.is_export(folder):
-        from skillforge.formats import furnace
+        from skillforge.reporting import furnace
 
         played = furnace.played_with(folder)
     else:
@@ -107,7 +107,7 @@ def with_form_of(folder: Path, form: PromptForm) -> PromptForm:
 
 def recorded_episodes(folder: Path, benchmark: Benchmark, tokens: Tokens) -> list[Episode]:
     if saved.is_export(folder):
-        from skillforge.formats import furnace
+        from skillforge.reporting import furnace
 
         episodes = furnace.sft_episodes(folder, tokens)
     elif files.read_json(folder / "summary.json").get("vocabulary") == tokens.fingerprint():

@@ -25,7 +25,7 @@ from time import perf_counter, process_time
 
 from skillforge.episodes import UserError
 from skillforge.tasks.webshop.benchmark import WebShop
-from skillforge.tasks.webshop.sources import Sources, find_sources, read_list, read_table
+from skillforge.tasks.webshop.products import Sources, find_sources, read_list, read_table
 
 PLAYS = 2000
 

@@ -16,8 +16,7 @@ from test_alfworld_drills import drills
 
 from skillforge.episodes import Task, UserError
 from skillforge.prompts import Tokens
-from skillforge.tasks.alfworld.archive import download
-from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld
+from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld, download
 
 TYPES = {"pick_and_place", "look_at_obj_in_light", "clean", "heat", "cool", "pick_two"}
 both_wordings = pytest.mark.parametrize("wording", ["move", "put"])
@@ -436,7 +435,7 @@ def test_a_failed_download_leaves_nothing(tmp_path, server, games, monkeypatch, 
     server.body = {"404": None, "not a zip": whole[:1000], "no games": zipped({"a.txt": ""})}.get(cause, whole)
     if "limit" in cause:
         limit = len(whole) if "unpacks" in cause else len(whole) - 1
-        monkeypatch.setattr("skillforge.tasks.alfworld.archive.MAX_BYTES", limit)
+        monkeypatch.setattr("skillforge.tasks.alfworld.benchmark.MAX_BYTES", limit)
     with pytest.raises(UserError, match=cause):
         download(tmp_path / "data", server.url)
     assert list((tmp_path / "data").iterdir()) == []

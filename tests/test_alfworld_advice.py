@@ -9,7 +9,7 @@ from alfworld_games import write_games
 
 import envs
 from skillforge import Skill, Step
-from skillforge.tasks.alfworld import advice, follower
+from skillforge.tasks.alfworld.drills import order_of_search, read_advice, write_advice
 from skillforge.tasks.alfworld.expert import treatment_in
 
 ROOM = ["cabinet 1", "cabinet 2", "desk 1", "diningtable 1", "shelf 1", "toilet 1", "toiletpaperhanger 1"]
@@ -30,23 +30,23 @@ def skill(principle):
     ],
 )
 def test_reading_advice(principle, advised, avoided):
-    assert advice.read_advice([skill(principle)], PLACES) == (advised, avoided)
-    order = [name.split()[0] for name in follower.order_of_search(ROOM, [skill(principle)], seed=0)]
+    assert read_advice([skill(principle)], PLACES) == (advised, avoided)
+    order = [name.split()[0] for name in order_of_search(ROOM, [skill(principle)], seed=0)]
     kinds = list(dict.fromkeys(order))
     assert kinds[: len(advised)] == advised and kinds[len(kinds) - len(avoided) :] == avoided
 
 
 def test_with_or_without_random_advice_every_kind_of_place_comes_first_as_often():
     rng = random.Random(0)
-    for shown in (lambda: [], lambda: [advice.write_advice(PLACES, PLACES, [], rng)]):
-        first = Counter(follower.order_of_search(ROOM, shown(), seed)[0].split()[0] for seed in range(1800))
+    for shown in (lambda: [], lambda: [write_advice(PLACES, PLACES, [], rng)]):
+        first = Counter(order_of_search(ROOM, shown(), seed)[0].split()[0] for seed in range(1800))
         assert set(first) == set(PLACES) and max(first.values()) < 1.3 * min(first.values())
 
 
 def test_every_wording_that_it_writes_is_one_that_it_obeys():
     rng = random.Random(0)
-    written = [advice.write_advice(PLACES, PLACES, [], rng) for _ in range(500)]
-    assert all(advice.read_advice([one], PLACES)[0] for one in written)
+    written = [write_advice(PLACES, PLACES, [], rng) for _ in range(500)]
+    assert all(read_advice([one], PLACES)[0] for one in written)
     assert len({one.principle.split()[0] for one in written}) > 6
 
 
@@ -66,7 +66,7 @@ def test_it_wins_its_drills_from_the_text_alone_and_starts_where_it_is_told(tmp_
             actions.append(expert(Step(step.observation)))
             step = env.step(actions[-1])
         assert step.success, (task, actions)  # a lost drill would be left out, and the rest would teach luck
-        advised, _ = advice.read_advice(skills, {name.split()[0] for name in expert.room})
+        advised, _ = read_advice(skills, {name.split()[0] for name in expert.room})
         if advised and advised[0] not in task.goal:
             assert actions[0].startswith(f"go to {advised[0]} ")
             obeyed += 1

@@ -15,8 +15,8 @@ import forge
 import report
 import train_grpo
 from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, trials
-from skillforge.formats import exports
 from skillforge.frozen.evolve import Evolve, run_evolve
+from skillforge.reporting import export
 from skillforge.teacher import Evidence, to_correct
 
 TASKS = [Task(f"t{number}", "polish the silver") for number in range(8)]
@@ -91,7 +91,7 @@ def test_a_contender_is_hidden_until_it_wins_and_then_stands_where_its_parent_st
     child = enter(library, "Rub it with chalk.", library.skills[0])  # it shares no word with the task
     before = [skill.id for skill in library.retrieve(TASKS[0], 2)]
     library.save(tmp_path / "skills.json")
-    exports.run_export(exports.Export(source=tmp_path / "skills.json", to="agent-skills", out=tmp_path / "export"))
+    export.run_export(export.Export(source=tmp_path / "skills.json", to="agent-skills", out=tmp_path / "export"))
     assert Library.load(tmp_path / "skills.json") == library and len(Library.load(tmp_path / "export").skills) == 4
     assert set(before) == {"s1", "s2"} and child not in library.retrieve(TASKS[0], 99)
 

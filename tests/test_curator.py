@@ -18,7 +18,7 @@ from skillforge.chat import frozen_agent
 from skillforge.episodes import Reply, UserError
 from skillforge.prompts import Tokens
 from skillforge.reporting import figures
-from skillforge.reporting.curation import draw_analyses
+from skillforge.reporting.figures import draw_analyses
 from skillforge.reporting.reading import Run
 from skillforge.skillos import analyses, curation, demonstrations, memories, task_groups
 from skillforge.skillos.streams import Stream, Visit

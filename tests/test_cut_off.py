@@ -8,8 +8,8 @@ from helpers import CHATML, make_model
 import forge
 from skillforge import Library, PromptForm, Reply
 from skillforge.chat import ChatPlayer, sampler_chat
-from skillforge.formats import furnace, labels
 from skillforge.prompts import Tokens
+from skillforge.reporting import furnace
 from skillforge.rollout import Job, ModelPlayer, play
 from skillforge.tasks.smithy import Smithy
 
@@ -62,7 +62,7 @@ def test_a_model_that_does_not_think_keeps_what_it_finished(tiny):
     ]
 
 
-@pytest.mark.parametrize("read", [labels.read_category, labels.read_flaw])
+@pytest.mark.parametrize("read", [furnace.read_category, furnace.read_flaw])
 def test_musing_is_no_label(read):
     with pytest.raises(ValueError, match="cut off"):
-        labels.read_label(read, Reply("Okay, there are 8 kinds. Let me", finished=False))
+        furnace.read_label(read, Reply("Okay, there are 8 kinds. Let me", finished=False))

@@ -18,9 +18,18 @@ import train_sft
 from skillforge import agent_skills, files, saved
 from skillforge.config import PromptForm
 from skillforge.episodes import Reply, UserError
-from skillforge.formats import exports, furnace, history
-from skillforge.formats.labels import MENU, QUESTIONS
 from skillforge.prompts import Tokens
+from skillforge.reporting.export import Export, cold_start, run_export
+from skillforge.reporting.furnace import (
+    MENU,
+    QUESTIONS,
+    RETIREMENTS,
+    SNAPSHOTS,
+    retirement_events,
+    sft_episodes,
+    summarise,
+    trajectory,
+)
 from skillforge.rollout import ExpertPlayer, Job, play
 from skillforge.skills import Library, Lift, Skill
 from skillforge.stages import Stage, pre_retirement_episodes
@@ -74,7 +83,7 @@ def recipe(tiny, tmp_path_factory):
 
 
 def export(source, out, to="furnace", **flags):
-    exports.run_export(exports.Export(source=source, to=to, out=out, **flags))
+    run_export(Export(source=source, to=to, out=out, **flags))
     return {path.name: files.read_json(path) for path in out.glob("*.json")}
 
 
@@ -184,7 +193,7 @@ def test_a_furnace_holds_the_whole_run_even_after_a_move(recipe, tmp_path):
     assert [(x["task"], x["skill_ids"]) for x in whole[saved.TRAJECTORIES]] == [
         (x["task"], x["skill_ids"]) for x in kept
     ]
-    rows, events = whole[furnace.SNAPSHOTS], whole[furnace.RETIREMENTS]
+    rows, events = whole[SNAPSHOTS], whole[RETIREMENTS]
     assert sorted({row["step"] for row in rows}) == [0, 2, 4, 5]
     assert {x["skill_id"]: x["uses"] for x in rows if x["step"] == 5} == {x.id: x.uses for x in final.live()}
     left = [(x["skill"], x["step"], x["reason"]) for x in final.events if x["to"] == "retired"]
@@ -193,7 +202,7 @@ def test_a_furnace_holds_the_whole_run_even_after_a_move(recipe, tmp_path):
     assert {x["label_source"] for x in events} == {None} and "no labels" in whole["summary.json"]["lacks"][0]
 
     moved = Path(shutil.copytree(recipe, tmp_path / "moved"))
-    assert exports.cold_start(Stage.at(moved / "grpo")) == moved / "pre"
+    assert cold_start(Stage.at(moved / "grpo")) == moved / "pre"
     assert export(moved / "grpo", tmp_path / "stage") == whole
 
 
@@ -237,13 +246,13 @@ def test_the_papers_summary():
         if step == 30:
             library.move(first, "retired", step, "low fitness")
         snapshots[step] = Library([replace(skill) for skill in library.skills], list(library.events))
-    events = history.retirement_events(snapshots, min_uses=5)
+    events = retirement_events(snapshots, min_uses=5)
     assert [(x["skill_id"], x["birth_step"], x["retirement_step"], x["siblings"]) for x in events] == [
         ("s2", 0, 0, []),
         ("s3", 10, 20, ["s4"]),
         ("s1", 0, 30, []),
     ]
-    assert history.summarise(events) == pytest.approx(
+    assert summarise(events) == pytest.approx(
         {
             "retired_before_step_1": 1,
             "retired_in_the_run": 2,
@@ -257,7 +266,7 @@ def test_the_papers_summary():
 
 
 def test_labels_are_the_teachers_and_a_users_edits_are_safe(recipe, api, tmp_path):
-    first, second, *_ = export(recipe, tmp_path / "plain")[furnace.RETIREMENTS]
+    first, second, *_ = export(recipe, tmp_path / "plain")[RETIREMENTS]
 
     def answer(messages):
         request = messages[0]["content"]
@@ -267,16 +276,16 @@ def test_labels_are_the_teachers_and_a_users_edits_are_safe(recipe, api, tmp_pat
 
     api.answer = answer
     out = export(recipe, tmp_path / "out", teacher=api.url)
-    labels = [(x["failure_category"], x["flaw"], x["label_source"]) for x in out[furnace.RETIREMENTS]]
+    labels = [(x["failure_category"], x["flaw"], x["label_source"]) for x in out[RETIREMENTS]]
     assert labels[0] == ("contradicts environment", "It names the wrong bath.", "model-labelled")
     assert set(labels[1:]) == {(None, None, None)}
     assert out["summary.json"]["replies"]["flaw"] == {"usable": 1, "failed": 1, "unusable": len(labels) - 2}
     assert "Failed with" in str(api.requests)
 
-    (tmp_path / "out" / furnace.RETIREMENTS).write_text("mine")
+    (tmp_path / "out" / RETIREMENTS).write_text("mine")
     with pytest.raises(UserError, match="not empty"):
         export(recipe, tmp_path / "out")
-    assert (tmp_path / "out" / furnace.RETIREMENTS).read_text() == "mine"
+    assert (tmp_path / "out" / RETIREMENTS).read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -323,12 +332,12 @@ def test_trajectories_give_the_rows_that_another_tokenizer_would_have_played(tin
 
     own, others = Tokens(tiny, form.think), Tokens(other, form.think)
     episode = played(own)
-    files.write_json(tmp_path / saved.TRAJECTORIES, [furnace.trajectory(episode, own)])
-    assert rows(furnace.sft_episodes(tmp_path, own)[0]) == rows(episode)
+    files.write_json(tmp_path / saved.TRAJECTORIES, [trajectory(episode, own)])
+    assert rows(sft_episodes(tmp_path, own)[0]) == rows(episode)
     if form.max_prompt_tokens == 150:  # where a prompt is cut depends on the tokenizer
         assert episode.cuts
     else:
-        assert rows(furnace.sft_episodes(tmp_path, others)[0]) == rows(played(others)) != rows(episode)
+        assert rows(sft_episodes(tmp_path, others)[0]) == rows(played(others)) != rows(episode)
 
 
 def test_sft_from_an_export_equals_sft_from_pre_retirement(recipe, tiny, tmp_path):
@@ -338,7 +347,7 @@ def test_sft_from_an_export_equals_sft_from_pre_retirement(recipe, tiny, tmp_pat
     train_sft.main(flags)
     for name in ("model.safetensors", saved.LIBRARY, saved.NOTE):
         assert (tmp_path / "sft" / "final" / name).read_bytes() == (recipe / "sft" / "final" / name).read_bytes()
-    assert exports.cold_start(Stage.at(tmp_path / "sft")) == tmp_path / "export"
+    assert cold_start(Stage.at(tmp_path / "sft")) == tmp_path / "export"
 
     path = tmp_path / "export" / saved.TRAJECTORIES
     path.write_text(json.dumps([trajectories[0] | {"task": vars(smithy.Smithy().tasks("test")[0])}]))

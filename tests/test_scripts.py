@@ -20,10 +20,10 @@ import train_sft
 from skillforge import files, saved, stats
 from skillforge.config import launch
 from skillforge.episodes import Episode, Task, UserError
-from skillforge.reporting import closing_table
 from skillforge.runs import Run
 from skillforge.skills import Library, Skill
 from skillforge.stages import retirement_filter
+from skillforge.summary import by_order
 from skillforge.tasks.smithy import OPTIONS, Smithy, draw_rules, ordered
 
 OWN_ENV = """
@@ -94,7 +94,7 @@ def test_repeats_are_the_evaluations_of_the_next_seeds(warm, tmp_path):
     results, rows = evaluated(tmp_path / "test-both", *same, "--seed", 3, "--repeats", 2)
     assert rows == singles[0][1] + singles[1][1] and singles[0][1] != singles[1][1]
     assert results["per_seed"] == [single["success"] for single, _ in singles] and results["n"] == 16
-    assert [len(part) for part in closing_table.by_order(tmp_path / "test-both")] == [8, 8]
+    assert [len(part) for part in by_order(tmp_path / "test-both")] == [8, 8]
 
 
 def test_repeats_do_not_narrow_the_interval():

@@ -9,7 +9,7 @@ import envs
 import forge
 import train_grpo
 from benchmarks.scripted_forging import Obedient
-from skillforge.formats import history
+from skillforge.reporting.furnace import retirement_events
 from skillforge.rollout import play_each_once, play_on_all_ranks
 from skillforge.skills import Library
 from skillforge.stats import draw_tasks
@@ -35,5 +35,5 @@ def test_only_the_skill_whose_rule_changed_is_retired_and_it_was_stable(commands
         if step % flags.forge_every == 0:
             forge.cycle(library, flags, step)
 
-    retired = history.retirement_events({0: Library(), flags.steps: library}, flags.min_uses)
+    retired = retirement_events({0: Library(), flags.steps: library}, flags.min_uses)
     assert [(event["title"], event["once_stable"]) for event in retired] == ([("Iron", True)] if changes else [])

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
-from skillforge.formats.labels import read_flaw
+from skillforge.reporting.furnace import read_flaw
 from skillforge.sesa.posing import rule_fault
 from skillforge.tasks.search.env import exact_match, f1
 from skillforge.tasks.search.retrievers import LocalIndex, chunk

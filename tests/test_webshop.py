@@ -16,13 +16,10 @@ from skillforge import files
 from skillforge.episodes import UserError
 from skillforge.skills import Library
 from skillforge.tasks.webshop import catalogue as webshop_catalogue
-from skillforge.tasks.webshop import sources
-from skillforge.tasks.webshop.benchmark import WebShop
-from skillforge.tasks.webshop.expert import Shopper
-from skillforge.tasks.webshop.goals import Goal, draw_limit
-from skillforge.tasks.webshop.pages import SEP
-from skillforge.tasks.webshop.products import Instruction
-from skillforge.tasks.webshop.score import matches, purchase_score, type_factor
+from skillforge.tasks.webshop import products as sources
+from skillforge.tasks.webshop.benchmark import Shopper, WebShop
+from skillforge.tasks.webshop.products import Instruction, read_list
+from skillforge.tasks.webshop.shop import SEP, Goal, draw_limit, matches, purchase_score, type_factor
 
 TYPES = {"beauty", "electronics", "fashion", "garden", "grocery"}
 SPLITS = ("train", "valid", "test")
@@ -170,7 +167,7 @@ def test_product_split_shares_no_product_and_is_balanced(large, monkeypatch):
     assert [len(count) for count in counts] == [30, 10, 10]
     total = sum(counts, Counter())
     assert len(total) == 50 and total["Thing0"] == 20 and total["Thing1"] == 10
-    monkeypatch.setattr("skillforge.tasks.webshop.goals.HELD_OUT", 15)
+    monkeypatch.setattr("skillforge.tasks.webshop.benchmark.HELD_OUT", 15)
     shop = WebShop(large, split="product")
     assert len(shop.tasks("test")) == len(shop.tasks("valid")) == 15
     assert len({task.goal.split()[2] for task in shop.tasks("train")}) > 30
@@ -409,7 +406,7 @@ def test_what_is_no_list_of_products_gets_one_line(tmp_path, text, message):
     path = tmp_path / ITEMS
     path.write_text(text)
     with pytest.raises(UserError, match=f"^{re.escape(str(path))}: .*{re.escape(message)}") as caught:
-        list(sources.read_list(path))
+        list(read_list(path))
     assert "\n" not in str(caught.value)
 
 
@@ -419,7 +416,7 @@ def test_a_list_is_read_as_json_reads_it_and_may_be_longer_than_an_entrys_limit(
     entries = [{"price": 0.1, "count": 3, "weight": 2.0, "tags": [[], {"\U0001f600": None}]}, [], "text", 1e30] * 20
     path = tmp_path / ITEMS
     path.write_text(json.dumps(entries))
-    assert repr(list(sources.read_list(path))) == repr(list(enumerate(entries, 1)))
+    assert repr(list(read_list(path))) == repr(list(enumerate(entries, 1)))
 
 
 @pytest.mark.parametrize("name, gigabytes", [(ITEMS, 20), (ATTRIBUTES, 2)])

@@ -17,9 +17,9 @@ from skillforge.recipes.forecast import Forecast
 from skillforge.recipes.plans import Plan, make_plan
 from skillforge.recipes.request import Request, has_flag, shared_flags, split_flags, value_of
 from skillforge.recipes.routing import Router, Stage
-from skillforge.reporting.closing_table import summarise
 from skillforge.skills import describe_winners
 from skillforge.stages import latest_library
+from skillforge.summary import summarise
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
 _SELF_TAUGHT = {

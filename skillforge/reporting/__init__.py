@@ -1,4 +1,4 @@
 """What report.py shows, its charts, its paired comparisons, and the closing tables of a recipe and an ablation.
 
-It may import the core and formats/. The core never imports it.
+It may import the core. The core never imports it.
 """

@@ -1,19 +1,25 @@
 """The report's charts. Each function takes plain numbers and returns a PNG."""
 
+import base64
 import io
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2a9fb8", "#c63d34", "#5c6670", "#9a9a1c")
+from skillforge.reporting.reading import PALETTE, Record, Run, points, read_if_there
+from skillforge.skills import Skill
+from skillforge.stages import Stage
+from skillforge.text import shorten
+
 COLOURS = {"stable": "#1d8a63", "active": "#2563b0", "trial": "#e2a93b", "retired": "#c3c8ce"}
 COLOURS["contender"] = "#b5398c"
 COLOURS |= {"helps": "#1d8a63", "harms": "#c63d34", "not enough evidence": "#7b858f"}
@@ -136,3 +142,203 @@ def estimates(title: str, rows: list[Estimate], baseline: float | None = None) -
     axes.xaxis.set_major_formatter(as_percent)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     return png(figure)
+
+
+# --- What each picture shows of a run ---
+
+
+class Chart(NamedTuple):
+    key: str  # in metrics.jsonl. A chart is drawn if any run has logged its key
+    title: str
+    share: bool = False  # on a scale of percent
+    main: bool = False  # also a PNG file
+
+
+CHARTS = {
+    "learning": [
+        Chart("success", "Training success", share=True, main=True),
+        Chart("valid_success", "Validation success", share=True, main=True),
+        Chart("skills", "Live skills"),
+        Chart("r_task", "Curator's r_task: success after the first task", share=True, main=True),
+        Chart("r_fc", "Curator's r_fc: valid calls", share=True),
+        Chart("r_cnt", "Curator's r_cnt: the judge's approval", share=True),
+        Chart("r_comp", "Curator's r_comp: compression", share=True),
+        Chart("posed_valid", "Valid questions", share=True, main=True),
+        Chart("challenger_reward", "Challenger's reward"),
+        Chart("turns", "Turns an episode"),
+        Chart("flat_groups", "Groups with equal rewards", share=True),
+        Chart("malformed", "Malformed replies", share=True),
+        Chart("cut_replies", "Replies cut off", share=True),
+    ],
+    "health": [
+        Chart("gap", "Sampler gap (log-probability)", main=True),
+        Chart("kl", "KL from the reference"),
+        Chart("grad_norm", "Gradient norm"),
+    ],
+}
+MIXES = {  # the metrics that begin with each of these are stacked
+    "calls_": "Curator's calls a task",
+    "posed_": "What became of the questions",
+    "solved_": "Valid questions, by how often they were solved",
+}
+SKILLS_DRAWN = 12  # in a figure: the highest and the lowest. The table has them all
+
+
+@dataclass
+class Picture:
+    name: str
+    title: str
+    png: bytes
+    main: bool = True
+
+    @property
+    def url(self) -> str:
+        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+def lines_of(runs: list[Run], key: str, supervised: bool) -> list[Line]:
+    """One line a stage. SFT is drawn apart: its steps and its loss are of another kind."""
+    lines = []
+    for run in runs:
+        stages = [stage for stage in run.stages if (stage.command == "TrainSft") == supervised and points(stage, key)]
+        for stage, own_colour in zip(stages, cycle(PALETTE)):
+            if len(runs) > 1:
+                lines.append(Line(run.variant, run.colour, points(stage, key)))
+            else:
+                lines.append(Line(stage.folder.name, own_colour, points(stage, key)))
+    return lines
+
+
+def draw_curves(runs: list[Run], charts: list[Chart], supervised: bool = False) -> list[Picture]:
+    pictures = []
+    for chart in charts:
+        lines = lines_of(runs, chart.key, supervised)
+        if lines:
+            png = curves(chart.title, lines, chart.share)
+            pictures.append(Picture(chart.key, chart.title, png, chart.main))
+    return pictures
+
+
+def _draw_estimates(name: str, title: str, rows: list[Estimate], baseline: float | None = None) -> list[Picture]:
+    return [Picture(name, title, estimates(title, rows, baseline))] if rows else []
+
+
+def _draw_layers(name: str, title: str, steps: list[int], layers: dict[str, list[float]]) -> list[Picture]:
+    return [Picture(name, title, stacked(title, steps, layers))] if layers else []
+
+
+def draw_held_out(results: list[Record]) -> list[Picture]:
+    rows = []
+    for result in results:
+        label = shorten(result["name"], 30)
+        rows.append(Estimate(label, result["run"].colour, result["success"], *result["interval"]))
+    return _draw_estimates("held-out", "Held-out success, with 95% intervals", rows)
+
+
+def draw_states(stage: Stage) -> list[Picture]:
+    if len(stage.snapshots) < 2:
+        return []
+    layers = {}
+    for state in ("stable", "active", "trial", "contender", "retired"):
+        layers[state] = [float(len(library.in_state(state))) for library in stage.snapshots.values()]
+    if not any(layers["contender"]):
+        del layers["contender"]
+    return _draw_layers("states", "Skills by state", list(stage.snapshots), layers)
+
+
+def _column(stage: Stage, key: str) -> list:
+    return [row.get(key, 0.0) for row in stage.metrics]
+
+
+def draw_phases(stage: Stage) -> list[Picture]:
+    phases = dict.fromkeys(key for row in stage.metrics for key in row if key.endswith("_seconds"))
+    layers = {key.removesuffix("_seconds"): _column(stage, key) for key in phases}
+    return _draw_layers("phases", "Seconds a step, by phase", _column(stage, "step"), layers)
+
+
+def draw_mixes(stage: Stage) -> list[Picture]:
+    pictures = []
+    for prefix, title in MIXES.items():
+        keys = dict.fromkeys(key for row in stage.metrics for key in row if key.startswith(prefix) and row[key])
+        layers = {key.removeprefix(prefix).replace("_", " "): _column(stage, key) for key in keys}
+        pictures += _draw_layers(prefix, title, _column(stage, "step"), layers)
+    return pictures
+
+
+def _draw_ranking(name: str, title: str, rows: list[Estimate], baseline: float | None = None) -> list[Picture]:
+    rows = sorted(rows, key=lambda row: -row.value)
+    if len(rows) > SKILLS_DRAWN:
+        half = SKILLS_DRAWN // 2
+        title += f": top and bottom {half}"
+        rows = rows[:half] + rows[-half:]
+    return _draw_estimates(name, title, rows, baseline)
+
+
+def draw_skills(skills: list[Skill], min_uses: int) -> list[Picture]:
+    fitnesses = []
+    lifts = []
+    for skill in skills:
+        label = " ".join(f"{skill.id} {skill.title}".split())
+        if len(label) > 24:
+            label = label[:23] + "…"
+        if skill.uses >= min_uses:
+            fitnesses.append(Estimate(label, COLOURS[skill.state], skill.fitness(1)))
+        interval = skill.lift.interval()
+        if interval:
+            lifts.append(Estimate(label, COLOURS[skill.lift.verdict()], *interval))
+    pictures = _draw_ranking("fitness", "Fitness (C/U)", fitnesses)
+    return pictures + _draw_ranking("lift", "Lift, with 95% intervals", lifts, baseline=0)
+
+
+# --- SkillOS's analyses: the curator's calls, how many skills are used, and how many of those uses succeed ---
+
+
+_CALLS = ("inserts", "updates", "deletes")
+_SHARES = {  # a part and its whole, as skillos/analyses.py names them
+    "Skills that were used": ("skills_used", "skills_written"),
+    "Uses that succeeded": ("uses_won", "uses"),
+}
+
+
+def _draw_call_mix(stage: Stage) -> list[Picture]:
+    """A step without a valid call has no mix."""
+    lines = [Line(name, colour, []) for name, colour in zip(_CALLS, PALETTE, strict=False)]
+    for row in stage.metrics:
+        calls = [row.get(f"calls_{name}", 0) for name in _CALLS]
+        if any(calls):
+            for line, count in zip(lines, calls, strict=True):
+                line.points.append((row["step"], count / sum(calls)))
+    title = "Mix of the curator's valid calls"
+    return [Picture("call-mix", title, curves(title, lines, share=True))] if lines[0].points else []
+
+
+def _draw_use_in_training(stage: Stage) -> list[Picture]:
+    lines = []
+    for (label, (part, whole)), colour in zip(_SHARES.items(), PALETTE, strict=False):
+        points = [(row["step"], row[part] / row[whole]) for row in stage.metrics if row.get(whole) and part in row]
+        if points:
+            lines.append(Line(label, colour, points))
+    title = "Use of skills in training"
+    return [Picture("skill-use", title, curves(title, lines, share=True))] if lines else []
+
+
+def _draw_use_in_tests(run: Run) -> list[Picture]:
+    """An evaluation without a memory, or with an empty one, has no row."""
+    results = {stage.folder.name: read_if_there(stage.folder / "results.json") for stage in run.stages}
+    pictures = []
+    for label, (part, whole) in _SHARES.items():
+        rows = []
+        for name, result in results.items():
+            counts = result.get("stream", {})
+            if counts.get(whole):
+                text = f"{name}: {counts[part]} of {counts[whole]}"
+                rows.append(Estimate(text, run.colour, counts[part] / counts[whole]))
+        if rows:
+            title = f"{label}, in the test streams"
+            pictures.append(Picture(part, title, estimates(title, rows)))
+    return pictures
+
+
+def draw_analyses(run: Run) -> list[Picture]:
+    """Nothing for a run of another method."""
+    return _draw_call_mix(run.main) + _draw_use_in_training(run.main) + _draw_use_in_tests(run)

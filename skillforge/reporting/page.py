@@ -7,8 +7,7 @@ from typing import Any
 
 import jinja2
 
-from skillforge.formats import history
-from skillforge.reporting import curation, pictures
+from skillforge.reporting import figures, furnace
 from skillforge.reporting.reading import Record, Run, latest_success, progress
 from skillforge.skills import Skill, describe_contest
 from skillforge.stages import Stage
@@ -45,7 +44,7 @@ def sample_episodes(stage: Stage) -> list[Record]:
 
 def _fitness_history(stage: Stage) -> dict[str, list[tuple[int, float]]]:
     points = defaultdict(list)
-    for row in history.snapshot_rows(stage.snapshots, stage.min_uses):
+    for row in furnace.snapshot_rows(stage.snapshots, stage.min_uses):
         if row["uses"] >= stage.min_uses:
             points[row["skill_id"]].append((row["step"], row["fitness"]))
     return points
@@ -83,8 +82,8 @@ def details(run: Run) -> Record:
         interval = skill.lift.interval()
         if interval:
             lifts[skill.id] = interval
-    retirements = history.retirement_events(stage.snapshots, stage.min_uses) if stage.snapshots else []
-    events = history.own_events(stage.snapshots) if stage.snapshots else []
+    retirements = furnace.retirement_events(stage.snapshots, stage.min_uses) if stage.snapshots else []
+    events = furnace.own_events(stage.snapshots) if stage.snapshots else []
     posed = stage.log("posed.jsonl")
 
     def rank(skill: Skill) -> tuple[bool, bool, float]:
@@ -104,14 +103,14 @@ def details(run: Run) -> Record:
         "born": {event["skill"]: event["step"] for event in events if event["from"] is None},
         "replies": Counter(row["outcome"] for row in stage.log("teacher.jsonl")),
         "retirements": retirements,
-        "summary": history.summarise(retirements),
+        "summary": furnace.summarise(retirements),
         "staleness": describe_staleness(retirements),
         "episodes": sample_episodes(stage),
         "questions": posed[:: len(posed) // QUESTIONS_SHOWN + 1],
-        "mix_pictures": pictures.draw_mixes(stage) + curation.draw_analyses(run),
+        "mix_pictures": figures.draw_mixes(stage) + figures.draw_analyses(run),
         "seconds": _seconds_by_phase(stage),
-        "skill_pictures": pictures.draw_states(stage) + pictures.draw_skills(skills, stage.min_uses),
-        "time_pictures": pictures.draw_phases(stage),
+        "skill_pictures": figures.draw_states(stage) + figures.draw_skills(skills, stage.min_uses),
+        "time_pictures": figures.draw_phases(stage),
     }
 
 

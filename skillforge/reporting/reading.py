@@ -12,20 +12,20 @@ from typing import Any
 
 from skillforge import files, saved
 from skillforge.episodes import UserError
-from skillforge.reporting import figures
 from skillforge.runs import MAY_CHANGE
 from skillforge.skills import Library
 from skillforge.stages import Stage, is_complete, latest_library, stages_in, with_library
 from skillforge.stats import Difference
 
 Record = dict[str, Any]
+PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2a9fb8", "#c63d34", "#5c6670", "#9a9a1c")
 
 
 @dataclass
 class Run:
     name: str
     stages: list[Stage]
-    colour: str = figures.PALETTE[0]
+    colour: str = PALETTE[0]
     pooled_as: str = ""  # the name that it shares with runs in other folders
 
     @property
@@ -77,7 +77,7 @@ def find_runs(named: list[Path]) -> list[Run]:
 def coloured(runs: list[Run], pooled_as: dict[Path, str]) -> list[Run]:
     """A colour for each variant. A run whose last evaluation is pooled with others takes that pool's name."""
     runs = [replace(run, pooled_as=pooled_as.get(run.stages[-1].folder, "")) for run in runs]
-    colours = dict(zip(dict.fromkeys(run.variant for run in runs), cycle(figures.PALETTE)))
+    colours = dict(zip(dict.fromkeys(run.variant for run in runs), cycle(PALETTE)))
     return [replace(run, colour=colours[run.variant]) for run in runs]
 
 

@@ -118,7 +118,7 @@ class Smithy(Benchmark):
     name = "smithy"
     instructions = "You are a smith. Heat, shape with a tool, then quench."
     max_turns = 5
-    seed_skills = Path(__file__).parents[1] / "seeds" / "smithy.json"  # written for world 0
+    seed_skills = Path(__file__).with_name("smithy_skills.json")  # written for world 0
 
     def __init__(self, data: Path | None = None, worlds: int | str = 0) -> None:
         if not (str(worlds).isdecimal() and int(worlds) <= TRAINING_WORLDS):

@@ -1,27 +1,107 @@
-"""The ALFWorld benchmark: it lists the official games as tasks, starts them, and offers an expert and drills."""
+"""Where ALFWorld's game files lie: json_2.1.1/<split>/<task>/<trial>/game.tw-pddl."""
 
 from __future__ import annotations
 
+import http.client
 import json
+import os
 import random
 import re
+import tempfile
+import urllib.request
+import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Task, UserError
 from skillforge.skills import Skill
-from skillforge.tasks.alfworld.advice import write_advice
-from skillforge.tasks.alfworld.drills import drill
+from skillforge.tasks.alfworld.drills import Follower, Sweeper, drill, hide_on_the_way, write_advice
 from skillforge.tasks.alfworld.expert import Odds, Searcher, kind
-from skillforge.tasks.alfworld.folders import GAME_FILE, SPLITS, any_game, games_folder
-from skillforge.tasks.alfworld.follower import Follower, hide_on_the_way
-from skillforge.tasks.alfworld.game import Game
-from skillforge.tasks.alfworld.problem import Problem, read_problem, read_sentence, read_wording
-from skillforge.tasks.alfworld.sweeper import Sweeper
+from skillforge.tasks.alfworld.game import Game, Problem, read_problem, read_sentence, read_wording
+
+GAMES_FOLDER = "json_2.1.1"
+GAME_FILE = "game.tw-pddl"
+SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
+
+
+def games_folder(data: Path | None) -> Path:
+    """Where the splits are, or will be after a download."""
+    folder = Path(data or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
+    if (folder / GAMES_FOLDER).is_dir():
+        return folder / GAMES_FOLDER
+    if folder.name == GAMES_FOLDER or any_game(folder):
+        return folder
+    return folder / GAMES_FOLDER
+
+
+def any_game(folder: Path) -> Path | None:
+    for split in SPLITS:
+        for path in folder.glob(f"{split}/*/*/{GAME_FILE}"):
+            return path
+    return None
+
+
+# --- Downloading them ---
+
+
+GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+MAX_BYTES = 2 * 10**9  # for the archive, and again for the games in it
+
+
+def fetch(url: str, archive: Path) -> None:
+    with urllib.request.urlopen(url, timeout=60) as response, archive.open("wb") as file:
+        while True:
+            chunk = response.read(2**20)
+            if not chunk:
+                return
+            file.write(chunk)
+            if file.tell() > MAX_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as zipped:
+        games = [member for member in zipped.infolist() if member.filename.endswith(f"/{GAME_FILE}")]
+        if sum(member.file_size for member in games) > MAX_BYTES:
+            raise ValueError(f"it unpacks to over the limit of {MAX_BYTES:,} bytes")
+        for member in games:
+            parts = PurePosixPath(member.filename).parts[-4:]  # split, task, trial, file
+            if len(parts) == 4 and parts[0] in SPLITS:
+                member.filename = "/".join(parts)
+                zipped.extract(member, folder)  # `extract` keeps every path inside the folder
+    if any_game(folder) is None:
+        raise ValueError("it holds no games")
+
+
+def download(data: Path | None = None, url: str = GAMES_URL) -> Path:
+    """Fetch the official games, unless the folder has games already, and return the folder."""
+    folder = games_folder(data)
+    if any_game(folder):
+        return folder
+    if folder.is_dir() and any(folder.iterdir()):
+        raise UserError(f"{folder} holds other files and no games: give another folder with --data")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # Unpacking beside the target lets one rename make the games appear whole or not at all.
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
+            archive = Path(scratch, "games.zip")
+            staged = Path(scratch, GAMES_FOLDER)
+            fetch(url, archive)
+            unpack(archive, staged)
+            staged.rename(folder)
+    except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+        remedy = f"try again, or unzip it into {folder.parent} by hand"
+        raise UserError(f"could not download {url} ({error}): {remedy}") from error
+    return folder
+
+
+# --- The benchmark ---
+
 
 SLIPS = 0.07  # in a drill, the expert's chance of each mistake
 WITH_SKILLS = 0.25  # in a drill, the chance of seeing skills
@@ -63,7 +143,7 @@ class ALFWorld(Benchmark):
     max_turns = 50
     valid_split = "valid_seen"
     test_split = "valid_unseen"
-    seed_skills: Path = Path(__file__).parents[2] / "seeds" / "alfworld.json"
+    seed_skills: Path = Path(__file__).with_name("skills.json")
 
     def __init__(self, data: Path | None = None, warm_up: str = "games") -> None:
         super().__init__(data)

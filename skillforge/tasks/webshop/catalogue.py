@@ -18,8 +18,19 @@ from tqdm import tqdm
 
 from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import find_or_build, index_home, locked
-from skillforge.tasks.webshop.products import Instruction, Product, read_instructions, read_products, with_nouns
-from skillforge.tasks.webshop.sources import GET_DATA, Sources, get, read_table, reading, texts
+from skillforge.tasks.webshop.products import (
+    GET_DATA,
+    Instruction,
+    Product,
+    Sources,
+    get,
+    read_instructions,
+    read_products,
+    read_table,
+    reading,
+    texts,
+    with_nouns,
+)
 
 CACHE_FORMAT = 2  # raise it after changing what is cached, the search terms included
 

@@ -12,8 +12,8 @@ from skillforge import agent_skills, files, saved
 from skillforge.chat import connect_teacher
 from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle
 from skillforge.episodes import Episode, UserError
-from skillforge.formats import furnace, history, labels
 from skillforge.prompts import Tokens
+from skillforge.reporting import furnace
 from skillforge.skills import Library
 from skillforge.stages import Stage, latest_library, pre_retirement_episodes, retirement_filter, stages_in, with_library
 
@@ -82,8 +82,8 @@ def label_retirements(retirements: list[Record], stage: Stage, source: Path | No
     skills = {skill.id: skill for skill in stage.snapshots[max(stage.snapshots)].skills}
     environment = Path(stage.flags["env"]).stem
     episodes = training_episodes(stage, source)
-    cases = [labels.case_against(skills[event["skill_id"]], environment, episodes) for event in retirements]
-    exchanges = labels.label(retirements, cases, connect_teacher(flags, model_flags=flags))
+    cases = [furnace.case_against(skills[event["skill_id"]], environment, episodes) for event in retirements]
+    exchanges = furnace.label(retirements, cases, connect_teacher(flags, model_flags=flags))
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
         print(f"warning: the teacher failed {len(failed)} of {len(exchanges)} calls: {failed[0]}")
@@ -109,9 +109,9 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
         )
     source = cold_start(stage)
     trajectories, form = write_cold_start(source, out) if source else ([], None)
-    rows = history.snapshot_rows(stage.snapshots, stage.min_uses)
-    retirements = history.retirement_events(stage.snapshots, stage.min_uses)
-    broken = history.broken_rules(trajectories, rows, retirements, list(stage.snapshots))
+    rows = furnace.snapshot_rows(stage.snapshots, stage.min_uses)
+    retirements = furnace.retirement_events(stage.snapshots, stage.min_uses)
+    broken = furnace.broken_rules(trajectories, rows, retirements, list(stage.snapshots))
     if broken:
         raise UserError(
             f"{stage.folder} breaks SkillFurnace's integrity rules ({'; '.join(broken[:3])}): check that its "
@@ -119,7 +119,7 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
         )
     labelling = flags.teacher not in ("none", "policy")  # an export has no policy
     exchanges = label_retirements(retirements, stage, source, flags) if labelling and retirements else []
-    replies: dict[str, Counter[str]] = {question: Counter() for question in labels.QUESTIONS}
+    replies: dict[str, Counter[str]] = {question: Counter() for question in furnace.QUESTIONS}
     for exchange in exchanges:
         replies[exchange["asked_for"]][exchange["outcome"]] += 1
 
@@ -132,7 +132,7 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
     }
     lacks = [gap for gap, holds in gaps.items() if holds]
     counts = {"trajectories": len(trajectories), "snapshots": len(stage.snapshots), "snapshot_rows": len(rows)}
-    figures = counts | history.summarise(retirements)
+    figures = counts | furnace.summarise(retirements)
     about = {"format": saved.FORMAT, "env": stage.flags["env"], "form": form, "lacks": lacks}
     labelled_by = {"teacher": flags.teacher, "teacher_model": flags.teacher_model, "replies": replies}
     files.write_json(out / saved.TRAJECTORIES, trajectories)
