@@ -4,10 +4,15 @@ A script's flags are one dataclass: its own fields, and the groups below that it
 A field's docstring is its help, and its type holds its range, as in `steps: AtLeastOne = 200`.
 """
 
+import errno
+import functools
+import hashlib
 import io
+import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from string import Template
@@ -289,6 +294,54 @@ def prompt_form(flags: PromptFlags, model: str, env: str, defaults: PromptForm |
     return form
 
 
+# --- Keeping secrets out of files and messages ---
+
+_SECRET_NAME = r"(?:key|token|secret|password|passwd|pwd|authorization|credentials?|cookie|(?<![a-z])(?:pass|auth|sig))"
+_SECRETS = [  # in each, the group is the secret
+    r"://([^/\s]+)@",  # a URL's user and password
+    rf"""(?i){_SECRET_NAME}\\?["']?\s*(?::\s*str\s*)?[:=]\s*\\?"((?:[^"\\\n]|\\[^"])+)""",  # JSON or code
+    rf"""(?i){_SECRET_NAME}["']?\s*(?::\s*str\s*)?[:=]\s*'([^'\n]+)""",
+    r"\b((?:sk-|hf_)[\w-]{16,})",
+    r"(?i)\bbearer ([\w.~+/=-]{8,})",
+]
+_SECRETS_IN_FLAGS = [  # in code, these would match `sorted(key=...)` and a commit's hash
+    rf"(?i){_SECRET_NAME}=(?![\"'])(.+?)(?= --|$)",
+    r"(?<![\w/])((?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20,})(?![\w/.])",
+]
+
+
+@functools.cache
+def _mask(secret: str) -> str:
+    """A resumed run can tell from it that the secret has changed. The hash is slow, against guessing."""
+    if secret.startswith("[hidden-"):
+        return secret
+    digest = hashlib.scrypt(secret.encode(errors="replace"), salt=b"skillforge", n=2**14, r=8, p=1, dklen=4)
+    return f"[hidden-{digest.hex()}]"
+
+
+def hide_secrets(text: str, is_code: bool = False) -> str:
+    """Masks what is named like a key or a password, what looks like one, and what the environment holds as one."""
+    for pattern in _SECRETS if is_code else _SECRETS + _SECRETS_IN_FLAGS:
+        text = re.sub(pattern, lambda found: _mask(found[1]).join(found[0].rsplit(found[1], 1)), text)
+    for variable, value in os.environ.items():
+        if re.search(f"(?i){_SECRET_NAME}$", variable) and not variable.endswith("PWD"):  # which is a folder
+            secret = value.strip()
+            if len(secret) >= 8 and secret in text:  # a shorter one is a placeholder, such as EMPTY
+                text = text.replace(secret, _mask(secret))
+    return text
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """Flags or settings, as they may be stored or shown."""
+    if isinstance(value, dict):
+        return {key: without_secrets(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(inner, name) for inner in value]
+    if not isinstance(value, str):
+        return value
+    return _mask(value) if re.search(f"(?i){_SECRET_NAME}$", name) else hide_secrets(value)
+
+
 # --- Starting a script ---
 
 
@@ -325,13 +378,29 @@ def launch(commands: Mapping[Any, Callable[..., None]], about: str | None, args:
         program += f" {args[0]}"
         args = args[1:]
     wants_help = {"-h", "--help"} & set(args) and hasattr(kind, "MAIN_FLAGS")
-    try:
+    with plain_errors():
         commands[kind](tyro.cli(_in_groups(kind) if wants_help else kind, args=args, description=about, prog=program))
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """What is no fault of the code ends the program without a traceback."""
+    try:
+        yield
+        sys.stdout.flush()
     except UserError as error:
         where = f" on rank {ranks.rank()}" if ranks.count() > 1 else ""
-        sys.exit(f"error{where}: {' '.join(str(error).split())}")
+        sys.exit(f"error{where}: {hide_secrets(' '.join(str(error).split()), is_code=True)}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141 if error.errno == errno.EPIPE else "error: the disk is full: make room, and use --resume")
 
 
 def _choose_command(commands: Mapping[Any, Any], args: Sequence[str], about: str | None) -> Any:
@@ -347,10 +416,10 @@ def _in_groups(kind: Any) -> Any:
     """For --help alone. tyro draws a box for each nested class: one for the script's MAIN_FLAGS, then one a group."""
     headings = dict.fromkeys(kind.MAIN_FLAGS.split(), "main")
     for group in (*kind.__mro__[1:-1], kind):
-        heading = group.__name__.removesuffix("Flags").lower() if group is not kind else "other"
+        heading = group.__name__.removesuffix("Flags").lower() if group is not kind else "more"
         headings |= {name: heading for name in vars(group).get("__annotations__", {}) if name not in headings}
     boxes = []
     for heading in dict.fromkeys(headings.values()):
-        shown = {flag.name: flag for flag in fields(kind) if headings[flag.name] == heading}
+        shown = {name: kind.__dataclass_fields__[name] for name in headings if headings[name] == heading}
         boxes.append((heading, type(heading, (kind,), {"__dataclass_fields__": shown, "__doc__": " "})))
     return tyro.conf.OmitArgPrefixes[make_dataclass("Groups", boxes)]  # type: ignore[misc]

@@ -6,7 +6,6 @@ An input's fingerprint has a digest for each of its parts: the files of a folder
 import codecs
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 from collections import defaultdict
@@ -18,6 +17,7 @@ from typing import Any
 
 from skillforge import saved
 from skillforge.benchmark import Benchmark
+from skillforge.config import hide_secrets
 from skillforge.episodes import UserError
 from skillforge.files import LOCK
 
@@ -150,13 +150,16 @@ def _of_server(url: str, key_variable: str) -> Parts | None:
 
 
 def of_code(env: str) -> Inputs:
-    """Our scripts and package, and the Python files in the folder of your own --env."""
+    """Our scripts and package. For your own --env, its file, and the modules and packages that lie beside it."""
     ours = list(CHECKOUT.glob("skillforge/**/*.py"))
     if (CHECKOUT / "train_grpo.py").exists():  # else we are installed, and this is site-packages
         ours += CHECKOUT.glob("*.py")
     inputs = {"code": {str(path.relative_to(CHECKOUT)): _file_digest(path) for path in ours}}
     if env.endswith(".py"):
-        inputs["env"] = {path.name: _file_digest(path) for path in Path(env).expanduser().parent.glob("*.py")}
+        own = Path(env).expanduser()
+        inputs["env"] = {"": _file_digest(own)}
+        beside = {*own.parent.glob("*.py"), *own.parent.glob("[!.]*/*.py")} - {own}
+        inputs["code"] |= {str(path.relative_to(own.parent)): _file_digest(path) for path in beside}
     return inputs
 
 
@@ -210,12 +213,8 @@ def git(*arguments: str) -> str:
     return result.stdout.decode(errors="replace")
 
 
-def uncommitted_diff(values: dict[str, Any]) -> str:
-    """The changes to the checkout's tracked files. People paste keys into code while they try things out."""
-    text = git("diff", "HEAD", "--no-color", "--no-ext-diff")
-    named = {value for name, value in values.items() if name.endswith("key_variable")}
-    for variable, value in os.environ.items():
-        is_key = variable in named or variable.endswith(("KEY", "TOKEN", "SECRET", "PASSWORD"))
-        if is_key and len(value.strip()) >= 8:  # a shorter one is a placeholder, such as EMPTY
-            text = text.replace(value.strip(), "[key]")
-    return re.sub(r"\b(sk-|hf_)[\w-]{30,}", "[key]", text)
+def uncommitted_diff(env: str) -> str:
+    """The changes to the checkout's tracked files, but for your own --env. People paste keys into code."""
+    own = Path(env).expanduser().resolve()
+    left_out = [f":(exclude,literal){own.relative_to(CHECKOUT)}"] if own.is_relative_to(CHECKOUT) else []
+    return hide_secrets(git("diff", "HEAD", "--no-color", "--no-ext-diff", "--", ".", *left_out), is_code=True)

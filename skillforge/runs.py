@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from skillforge import files, fingerprints, ranks, saved
 from skillforge.benchmark import Benchmark
-from skillforge.config import REMEMBERED, PromptForm, RunFlags
+from skillforge.config import REMEMBERED, PromptForm, RunFlags, without_secrets
 from skillforge.episodes import Episode, UserError
 from skillforge.files import LOCK, take_lock
 from skillforge.skills import Library
@@ -86,7 +86,7 @@ class Run:
         self.folder = flags.out
         self.command = type(flags).__name__
         self.values = asdict(flags) | asdict(form)  # of all the script's flags, whichever group they are in
-        self.settings = json.loads(json.dumps(self.values, default=str))  # as config.json holds them
+        self.settings = without_secrets(json.loads(json.dumps(self.values, default=str)))  # as config.json has them
         self.model: str = self.values["model"]
         self.model_step = saved.note(self.model).get("step")
         self.signals: set[int] = set()  # that have come
@@ -145,7 +145,7 @@ class Run:
             for name in changed:
                 print(f"warning: --{name.replace('_', '-')} has changed, so the episodes that were kept do not count")
             free.update(changed)
-        self._check_flags(config["flags"], free)
+        self._check_flags(without_secrets(config["flags"]), free)
 
         trained_on = config["model_step"] != self.model_step
         if trained_on and self.command != "Evaluate":
@@ -283,7 +283,7 @@ class Run:
             if path:
                 files.write_text(self.folder / name, files.read_text(path))
 
-        diff = fingerprints.uncommitted_diff(self.values)
+        diff = fingerprints.uncommitted_diff(self.flags.env)
         earlier = [path.read_bytes() for path in self.folder.glob("uncommitted*.diff")]
         if diff and diff.encode() not in earlier:
             name = f"uncommitted-{len(earlier) + 1}.diff" if earlier else "uncommitted.diff"

@@ -21,6 +21,8 @@ from skillforge.stats import derive_seed, scored
 from skillforge.text import COLON, COLONS, NEGATION, STOPS, shorten, terms, words
 
 CASES_KEPT = 64
+_ERROR = re.compile(r"(?i)error|exception|traceback|\b(failed|invalid|denied|not found|timed out|unable to)\b")
+_ERRORS_SHOWN = 5  # of one episode, however little room there is
 
 # One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
 # its text as a `failure` and its last `action`; the `win` beside it, if any; and the group's `choices` and `attempts`.
@@ -66,19 +68,42 @@ def _actions(episode: Episode) -> list[str]:
     return [shorten(turn.action or "(no action)", 200) for turn in episode.turns]
 
 
-def _course(episode: Episode) -> str:
-    last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
+def _on_the_way(episode: Episode, room: int) -> str:
+    """The results before the last two. Errors are always shown, and then the others while they fit in `room`."""
+    turns = episode.turns[:-2]
+    lines = [f"\nAfter {shorten(turn.action or '(no action)', 200)}: {shorten(turn.result, 400)}" for turn in turns]
+    errors = [number for number, turn in enumerate(turns) if _ERROR.search(turn.result[:80])]
+    chosen = set(errors[:_ERRORS_SHOWN])
+    used = sum(len(lines[number]) for number in chosen)
+    for number in [*errors, *reversed(range(len(turns)))]:
+        if number not in chosen and used + len(lines[number]) <= room:
+            chosen.add(number)
+            used += len(lines[number])
+    return "".join(lines[number] for number in sorted(chosen))
+
+
+def _course(episode: Episode, room: int = 0) -> str:
     verdict = "Won" if episode.success else "Failed"
     if episode.graded:
         verdict = f"Scored {episode.score:.2f} of 1"
     feedback = f"\nFeedback: {shorten(episode.feedback, 1000)}" if episode.feedback else ""
-    return f"Actions: {shorten('; '.join(_actions(episode)), 3000)}\n{verdict} with: {last}{feedback}"
+    actions = shorten("; ".join(_actions(episode)), 3000)
+    earlier = _on_the_way(episode, room)
+    last = " / ".join(shorten(turn.result, 400) for turn in episode.turns[-2:])
+    if sum(len(turn.action or "") + len(turn.result) for turn in episode.turns) < room:  # nothing need be shortened
+        actions = "; ".join(turn.action or "(no action)" for turn in episode.turns)
+        earlier = "".join(f"\nAfter action {place}: {turn.result}" for place, turn in enumerate(episode.turns[:-2], 1))
+        last = " / ".join(turn.result for turn in episode.turns[-2:])
+    return f"Actions: {actions}{earlier}\n{verdict} with: {last}{feedback}"
 
 
-def describe_episode(episode: Episode) -> str:
-    """Goal, first observation, every action, the outcome and the last observations. Whatever is shortened says so."""
+def describe_episode(episode: Episode, room: int = 0) -> str:
+    """Goal, first observation, every action, errors, the outcome and the last results. What is shortened says so.
+
+    An episode of fewer than `room` characters is shown whole. A forging cycle gives no room, since it shows many.
+    """
     start = " ".join(episode.turns[0].observation.split()) if episode.turns else ""
-    return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode)}"
+    return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode, room)}"
 
 
 def _choices(group: Sequence[Episode]) -> dict[str, float]:

@@ -217,10 +217,11 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
         contest.result = result_of(contest, rules)
         if contest.result == "won":
             library.move(skill, "active", step, "won its contest")
-            if contest.rival in by_id and by_id[contest.rival].state != "retired":
+            if rules.retire and contest.rival in by_id and by_id[contest.rival].state != "retired":
                 library.move(by_id[contest.rival], "retired", step, f"lost its place to {skill.id}")
             for sibling, other in _open_contests(library):
-                if sibling.parent == skill.parent or (other.rival and other.rival == contest.rival):
+                same_parent = skill.parent and sibling.parent == skill.parent
+                if same_parent or (other.rival and other.rival == contest.rival):
                     _start_again(sibling, other, skill.id if sibling.parent else None, rules)
                 elif is_near_copy(sibling.principle, skill.principle):  # its gain may be the winner's, counted twice
                     _start_again(sibling, other, other.rival, rules)

@@ -74,7 +74,9 @@ def seed_request(environment: str, task_type: str | None, episodes: Sequence[Epi
     of_type = f" of the type {task_type}" if task_type else ""
     opening = f"An agent plays {environment}. Some of its tasks{of_type}:"
     lesson = "Find what decided these tasks, and would decide others like them."
-    return "\n\n".join([opening, *map(describe_episode, episodes), f"{lesson} {ASK} {FORM}"])
+    return "\n\n".join(
+        [opening, *(describe_episode(episode, room=4000) for episode in episodes), f"{lesson} {ASK} {FORM}"]
+    )
 
 
 def seed_requests(

@@ -1,0 +1,94 @@
+"""A key or a password reaches no file of a run, and no message."""
+
+from dataclasses import replace
+
+import pytest
+from helpers import environment
+
+import evaluate
+from skillforge import files
+from skillforge.config import hide_secrets, launch, without_secrets
+from skillforge.episodes import UserError
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password=hunter2",
+        "DB_PASS=a hunter2 & more",
+        "db=postgresql://ann:hunter2@localhost/shop",
+        "db=postgresql://ann:p@hunter2@localhost/shop",
+        "dsn=host=localhost password=hunter2 user=ann",
+        "retriever=http://localhost/search?api_key=hunter2",
+        '{"api_key": "hunter2"}',
+        '{"extra_headers": {"Authorization": "Bearer hunter2"}}',
+        '{"extra_headers": {"X-Gateway": "hunter2A1b2C3d4E5f6G7h8"}}',
+        '{"gateway": "sk-hunter2-0123456789"}',
+        "mine=--env-options token=hunter2 --kl 0",
+        """--api-options '{"accessToken": "hunter2"}'""",
+        "API_KEY = 'hunter2'",
+        'API_KEY: str = "hunter2"',
+    ],
+)
+def test_a_secret_is_hidden_once_and_another_gives_another_mask(text):
+    hidden = hide_secrets(text)
+    assert "hunter2" not in hidden and hide_secrets(hidden) == hidden
+    assert hide_secrets(text.replace("hunter2", "hunter3")) != hidden
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"max_tokens": 100, "reasoning_effort": "low", "seed": null}',
+        "passages=2",
+        "bypass=yes",
+        "OPENAI_API_KEY",
+        "http://localhost:8000/v1",
+        "meta-llama/Meta-Llama-3.1-8B-Instruct",
+        "/cache/snapshots/12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    ],
+)
+def test_other_text_stays(text):
+    assert hide_secrets(text) == text
+
+
+def test_code_keeps_its_keyword_arguments_and_settings_are_hidden_by_name():
+    assert hide_secrets("sorted(rows, key=len)", is_code=True) == "sorted(rows, key=len)"
+    assert "hunter2" not in str(without_secrets({"settings": {"password": "hunter2", "size": 3}}))
+
+
+def test_no_file_of_a_run_holds_one_and_a_resume_still_compares_them(api, tmp_path):
+    own = """
+    def __init__(self, data, password=""):
+        self.settings = {"password": password}
+        self.API_KEY = "hunter2-in-source"
+    """
+    step = """
+    if self.number == 0:
+        raise OSError("cannot reach postgresql://ann:hunter2@localhost")
+    return Step("Over.", done=True)
+    """
+    api.answer = lambda messages: "go"
+    flags = evaluate.Evaluate(env=environment(tmp_path, step, own), model=api.url, out=tmp_path / "out", resume=True)
+    flags = replace(flags, env_options=("password=hunter2",), api_options='{"api_key": "hunter2"}')
+    evaluate.main(replace(flags))
+    assert api.requests[-1]["api_key"] == "hunter2" and (flags.out / "traceback.txt").exists()
+    assert [path.name for path in flags.out.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()] == []
+    evaluate.main(replace(flags))
+    with pytest.raises(UserError, match="was run with --env-options") as refusal:
+        evaluate.main(replace(flags, env_options=("password=hunter3",)))
+    assert "hunter" not in str(refusal.value)
+
+    config = files.read_json(flags.out / "config.json")  # as earlier releases stored it
+    config["flags"]["env_options"] = ["password=hunter2"]
+    files.write_json(flags.out / "config.json", config)
+    evaluate.main(replace(flags))
+    assert "hunter2" not in (flags.out / "config.json").read_text()
+
+
+def test_an_error_message_holds_none():
+    def fail(flags):
+        raise UserError("cannot reach http://ann:hunter2@localhost")
+
+    with pytest.raises(SystemExit, match=r"cannot reach http://\[hidden-\w+\]@localhost"):
+        launch({evaluate.Evaluate: fail}, "", ["--out", "unused"])
