@@ -16,7 +16,16 @@ import envs
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import choose_tasks
 from skillforge.chat import connect, frozen_agent
-from skillforge.config import AtLeastOne, ModelFlags, PromptFlags, RunFlags, launch, prompt_form, settle
+from skillforge.config import (
+    AtLeastOne,
+    ModelFlags,
+    PromptFlags,
+    RunFlags,
+    launch,
+    prompt_form,
+    settle,
+    without_secrets,
+)
 from skillforge.episodes import Episode, UserError
 from skillforge.journal import Journal
 from skillforge.rollout import play_each_once, require_complete, warn_of_cut_replies
@@ -118,7 +127,7 @@ def main(flags: Evaluate) -> None:
         ranks.say("warning: --judge is not asked: it judges search answers, or the attempts of a --memory stream")
     evaluated = {
         "env": benchmark.name,
-        "settings": dict(benchmark.settings),
+        "settings": without_secrets(dict(benchmark.settings)),
         "split": split,
         "model": saved.locate(flags.model),
         "model_step": run.model_step,

@@ -305,7 +305,7 @@ _SECRETS = [  # in each, the group is the secret
     r"(?i)\bbearer ([\w.~+/=-]{8,})",
 ]
 _SECRETS_IN_FLAGS = [  # in code, these would match `sorted(key=...)` and a commit's hash
-    rf"(?i){_SECRET_NAME}=(?![\"'])(.+?)(?= --|$)",
+    rf"(?im){_SECRET_NAME}=(?![\"'])(.+?)(?= --|$)",
     r"(?<![\w/])((?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20,})(?![\w/.])",
 ]
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from skillforge import files, ranks, stats, tools
 from skillforge.benchmark import Benchmark, Expert, Slip
-from skillforge.config import PromptForm
+from skillforge.config import PromptForm, hide_secrets
 from skillforge.episodes import Episode, Reply, Step, Task, Turn, UserError, still_thinking
 from skillforge.prompts import Briefing, Dialogue, Tokens
 from skillforge.skills import Library, Skill
@@ -54,8 +54,8 @@ class RunningEpisode:
         if isinstance(error, UserError):  # not this episode's accident: a dead retriever, say
             raise error
         if error is not None:
-            self.episode.error = f"{type(error).__name__}: {error}"
-            self.episode.traceback = "".join(traceback.format_exception(error))
+            self.episode.error = hide_secrets(f"{type(error).__name__}: {error}")
+            self.episode.traceback = hide_secrets("".join(traceback.format_exception(error)))
             self.episode.success = False
         self.close()
 
