@@ -9,33 +9,37 @@ With --memory the tasks arrive as a stream, as in SkillOS: the memory starts emp
 """
 
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
+
+from tabulate import tabulate
 
 import envs
 from skillforge import files, ranks, saved, stats
-from skillforge.benchmark import choose_tasks
+from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import connect, frozen_agent
 from skillforge.config import (
     AtLeastOne,
     ModelFlags,
     PromptFlags,
+    PromptForm,
     RunFlags,
     launch,
     prompt_form,
     settle,
     without_secrets,
 )
-from skillforge.episodes import Episode, UserError
+from skillforge.episodes import Chat, Episode, Task, UserError
 from skillforge.journal import Journal
-from skillforge.rollout import play_each_once, require_complete, warn_of_cut_replies
+from skillforge.judge import Judge, JudgeFlags, connect_judge
+from skillforge.rollout import Player, play_each_once, report_troubles, require_complete
 from skillforge.runs import Run
 from skillforge.skills import warn_of_stray_types
-from skillforge.stream_flags import Streaming
 
 
 @dataclass(kw_only=True)
-class Evaluate(RunFlags, ModelFlags, PromptFlags, Streaming):
+class Evaluate(RunFlags, ModelFlags, PromptFlags, JudgeFlags):
     MAIN_FLAGS = "out resume env data model api_model skills split limit repeats temperature"
 
     split: str | None = None
@@ -44,6 +48,71 @@ class Evaluate(RunFlags, ModelFlags, PromptFlags, Streaming):
     """Play only this many tasks, spread evenly over the split."""
     repeats: AtLeastOne = 1
     """Play each task under this many sampling seeds, from --seed up."""
+    judge: str | None = None
+    """A local model or a URL. It judges a stream's attempts in place of --model, or else inexact search answers."""
+
+    # SkillOS's streams
+    memory: Literal["library", "none", "curator", "reasoningbank", "memp"] = "library"
+    """library: --skills, unchanged. The others are streams, with no memory or with one that is kept in that way."""
+    orders: AtLeastOne = 3
+    """Orders in which a stream's tasks arrive. Each order plays every task once."""
+    stream_per_type: bool = False
+    """Give each task type a stream and a memory of its own."""
+    outcome: Literal["judged", "true"] = "judged"
+    """What the memory is told of a task: a judge's view of the attempt, or the truth. The score is always the truth."""
+    curator: str | None = None
+    """Who writes the memory: a local model, a run folder or an OpenAI-compatible URL. Default: --model."""
+    curator_model: str | None = None
+    """When --curator is a URL, the model's name there. Default: the only one that it serves."""
+    curator_tokens: AtLeastOne = 4096
+    """The curator's reply after each task is cut off after this many tokens."""
+    curator_prompt_tokens: AtLeastOne = 16384
+    """About the most tokens that the curator reads. A longer attempt loses its middle."""
+
+
+def play_as_streams(
+    benchmark: Benchmark,
+    tasks: list[Task],
+    player: Player,
+    curator: Chat,
+    judge: Judge,
+    flags: Evaluate,
+    form: PromptForm,
+    journal: Journal,
+) -> tuple[list[Episode], dict[str, Any]]:
+    """The episodes, and the streams' figures. Also writes what the memory was asked, and each last repository."""
+    from skillforge.skillos import memories, streams
+
+    play = partial(
+        streams.play_streams,
+        benchmark,
+        player=player,
+        memory=memories.MEMORIES[flags.memory],
+        write=streams.chat_writer(curator, flags.curator_tokens, form.temperature),
+        form=form,
+        self_judge=judge if flags.outcome == "judged" and flags.memory != "none" else None,
+        prompt_tokens=flags.curator_prompt_tokens,
+        journal=journal,
+    )
+    played = ranks.spread(play, streams.in_orders(tasks, flags.orders, flags.stream_per_type, flags.seed))
+    episodes = streams.episodes_of(played)
+    report_troubles(episodes, flags.out)
+    streams.warn_of_lost_replies(played)
+
+    for number, stream in enumerate(played, 1):
+        with files.whole_folder(flags.out / "repositories" / f"stream-{number}") as folder:
+            ranks.on_first(partial(streams.write_repository, stream, folder))
+    records = [visit.record() for stream in played for visit in stream.scored if visit.request]
+    ranks.on_first(lambda: files.write_jsonl(flags.out / "curator.jsonl", records))
+    return episodes, {
+        "memory": flags.memory,
+        "curator": flags.curator,
+        "outcome": flags.outcome,
+        "orders": flags.orders,
+        "per_order": [stats.success_rate(order) for order in stats.in_parts(episodes, flags.orders)],
+        "repository_size": fmean(len(stream.library.live()) for stream in played),
+        **streams.use_figures(played),
+    }
 
 
 def _success_by_turn(episodes: list[Episode]) -> list[float]:
@@ -78,11 +147,13 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
     rows = sorted(results["per_type"].items())
     rows.append((f"all of {results['evaluated']['split']}", results))
     rows.append(("mean over types", results["mean_over_types"]))
+    table = []
     for name, row in rows:
         count = f"n={row['n']}" if "n" in row else ""
         interval = "[{:.1%}, {:.1%}]".format(*row["interval"]) if "n" in row else ""
         score = f"{score_name} {row['score']:.3f}" if has_partial_credit else ""
-        print(f"{name:<24} {count:<7} {row['success']:6.1%}  {interval:<17} {score}".rstrip())
+        table.append([name, count, f"{row['success']:.1%}", interval, score])
+    print(tabulate(table, tablefmt="plain", colalign=("left", "left", "right"), disable_numparse=True))
     cut = f", {results['cut_replies']:.1%} cut off" if "cut_replies" in results else ""  # earlier releases lack it
     replies = f"{results['malformed']:.1%} malformed replies{cut}"
     print(f"{results['turns']:.1f} turns an episode, {replies}, {results['errors']} errors")
@@ -143,7 +214,7 @@ def main(flags: Evaluate) -> None:
     curator = None
     if flags.curator:
         curator = connect("curator", flags.curator, flags.curator_model, flags, form.think, journal)
-    judge = connect("judge", flags.judge, flags.judge_model, flags) if flags.judge else None
+    judge = connect_judge(flags, model_flags=flags)
     if flags.dry_run:
         return
 
@@ -151,20 +222,15 @@ def main(flags: Evaluate) -> None:
     run.start()
     more: dict[str, Any] = {}
     if streaming:
-        from skillforge.skillos import evaluation, streams
-
-        played = evaluation.play_streams(
-            benchmark, tasks, player, curator or own_chat, judge or own_chat, flags, journal
-        )
-        episodes = streams.episodes_of(played)
-        warn_of_cut_replies(stats.cut_replies(episodes))
-        more["stream"] = evaluation.stream_results(played, flags)
+        judge = judge or Judge(own_chat, flags.judge_tokens, flags.seed)
+        curator = curator or own_chat
+        episodes, more["stream"] = play_as_streams(benchmark, tasks, player, curator, judge, flags, form, journal)
     else:
         episodes = play_each_once(benchmark, tasks, library, player, form, flags.seed, flags.repeats, journal.play)
     if judge and judges_answers:
-        from skillforge.sesa import judging
+        from skillforge.sesa import posing
 
-        more |= judging.judge_answers(benchmark, episodes, judge, flags)
+        more |= posing.judge_answers(benchmark, episodes, judge)
     if ranks.rank() == 0:
         results = write_results(episodes, evaluated, more, flags)
         print_results(results, benchmark.score_name)

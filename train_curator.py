@@ -22,23 +22,36 @@ import train_grpo
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import connect, frozen_agent, sampler_chat
-from skillforge.config import AtLeastOne, AtLeastZero, Frozen, NotNegative, launch, settle
+from skillforge.config import (
+    AtLeastOne,
+    AtLeastZero,
+    Auto,
+    ModelFlags,
+    NotNegative,
+    PromptFlags,
+    PromptForm,
+    RunFlags,
+    TrainingFlags,
+    launch,
+    prompt_form,
+    settle,
+)
 from skillforge.episodes import Chat, Episode, UserError
-from skillforge.learner import check_setup, load_policy
+from skillforge.judge import Judge, JudgeFlags, connect_judge
 from skillforge.prompts import Tokens
 from skillforge.rollout import ModelPlayer, warn_of_cut_replies
 from skillforge.runs import Meter, Run
-from skillforge.skillos import analyses, curation, judge, streams, task_groups
+from skillforge.skillos import curation, streams, task_groups
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
 from skillforge.skills import Library
 from skillforge.stats import derive_seed
-from skillforge.stream_flags import Curating
+
+PAPERS_FORM = PromptForm(history=3, top_k=5)  # the executor's, unless it was trained here
 
 
 @dataclass(kw_only=True)
-class TrainCurator(train_grpo.Grpo, Curating, Frozen):
-    HEADING = "curator"
+class TrainCurator(RunFlags, ModelFlags, PromptFlags, TrainingFlags, train_grpo.Grpo, JudgeFlags):
     MAIN_FLAGS = "out resume env data model executor judge steps tasks_per_step group_size stream_length lr lora_rank"
 
     model: str = "Qwen/Qwen3-8B"
@@ -75,22 +88,19 @@ class TrainCurator(train_grpo.Grpo, Curating, Frozen):
     """The reward's weight for r_comp, how much shorter the repository is than what the curator read."""
     divide_by_std: bool = False
     """Divide advantages by the group's standard deviation."""
-    history: AtLeastZero | Literal["all"] = 3
-    """N: each of the executor's turns is a fresh prompt with the last N turns. all: a transcript."""
-    top_k: AtLeastZero = 5
-    """Skills retrieved for a task."""
-
-    def agent(self) -> str:
-        return self.executor or self.model
-
-
-def curated(stream: Stream) -> list[Visit]:
-    return [visit for visit in stream.visits if visit.episode.error is None]
+    curator_tokens: AtLeastOne = 4096
+    """The curator's reply after each task is cut off after this many tokens."""
+    curator_prompt_tokens: AtLeastOne = streams.PROMPT_TOKENS
+    """About the most tokens that the curator reads. A longer attempt loses its middle."""
+    history: Literal["auto", "all"] | AtLeastZero = "auto"
+    """N: the executor's prompt has the last N turns. all: a transcript. auto: the executor's, else 3."""
+    top_k: Auto | AtLeastZero = "auto"
+    """Skills retrieved for a task. auto: the executor's, else 5."""
 
 
 def r_task(stream: Stream) -> float:
     """No skill can have helped with the first task."""
-    return fmean(visit.episode.outcome for visit in curated(stream) if visit.number > 1)
+    return fmean(visit.episode.outcome for visit in stream.scored if visit.number > 1)
 
 
 def r_fc(stream: Stream) -> float:
@@ -99,7 +109,7 @@ def r_fc(stream: Stream) -> float:
     def valid_share(visit: Visit) -> float:
         return fmean(call.fault is None for call in visit.calls) if visit.calls else 0.0
 
-    return fmean(map(valid_share, curated(stream)))
+    return fmean(map(valid_share, stream.scored))
 
 
 def r_comp(stream: Stream, tokens: Tokens) -> float:
@@ -107,7 +117,7 @@ def r_comp(stream: Stream, tokens: Tokens) -> float:
         repository = "\n".join(map(curation.markdown, stream.repository_after(visit.number)))
         return max(0.0, 1 - len(tokens.encode(repository)) / len(visit.reply.prompt))
 
-    return fmean(map(saving, curated(stream)))
+    return fmean(map(saving, stream.scored))
 
 
 def content_question(visit: Visit) -> str:
@@ -121,7 +131,7 @@ def content_question(visit: Visit) -> str:
 
 def r_cnt(stream: Stream, verdicts: dict[str, bool | None]) -> float:
     """A reply that the judge gave no verdict on is left out."""
-    approvals = [verdicts.get(content_question(visit), False) for visit in curated(stream)]
+    approvals = [verdicts.get(content_question(visit), False) for visit in stream.scored]
     return fmean([approved for approved in approvals if approved is not None] or [0])
 
 
@@ -152,7 +162,7 @@ def draw_streams(draw: task_groups.Draw, step: int, flags: TrainCurator) -> list
 
 
 def _has_reward(stream: Stream) -> bool:
-    return any(visit.number > 1 for visit in curated(stream))
+    return any(visit.number > 1 for visit in stream.scored)
 
 
 def into_groups(played: list[Stream], size: int) -> list[list[Stream]]:
@@ -160,27 +170,25 @@ def into_groups(played: list[Stream], size: int) -> list[list[Stream]]:
     groups = [list(filter(_has_reward, played[start : start + size])) for start in range(0, len(played), size)]
     if not any(groups):
         cause = next(episode.error for episode in streams.episodes_of(played) if episode.error)
-        raise UserError(f"no rollout could be scored; mend it and use --resume. The first error: {cause}")
+        raise UserError(f"no rollout could be scored; fix it and use --resume. The first error: {cause}")
     return [group for group in groups if group]
 
 
 def as_episode(stream: Stream) -> Episode:
     """All that the curator wrote in one rollout, which shares one advantage."""
-    return Episode(stream.tasks[0], rows=[row for visit in curated(stream) for row in visit.as_episode().rows])
+    return Episode(stream.tasks[0], rows=[row for visit in stream.scored for row in visit.as_episode().rows])
 
 
-def ask_judge(played: list[Stream], model: Chat, flags: TrainCurator) -> dict[str, bool | None]:
+def ask_judge(played: list[Stream], judge: Judge) -> dict[str, bool | None]:
     """The verdict on each distinct question."""
-    asked = [content_question(visit) for stream in played for visit in curated(stream)]
+    asked = [content_question(visit) for stream in played for visit in stream.scored]
     questions = [question for question in dict.fromkeys(asked) if question]
-    verdicts = ranks.spread(lambda share: judge.ask(model, share, flags), questions)
-    judge.warn_of_missing(verdicts)
-    return dict(zip(questions, verdicts, strict=True))
+    return dict(zip(questions, judge.ask_on_all_ranks(questions), strict=True))
 
 
 def call_figures(played: Sequence[Stream]) -> dict[str, float]:
     """Calls a task, by kind, and the size of a repository at the end."""
-    visits = [visit for stream in played for visit in curated(stream)]
+    visits = [visit for stream in played for visit in stream.scored]
     counts = Counter("invalid" if call.fault else call.name for visit in visits for call in visit.calls)
     kinds = {"inserts": curation.INSERT, "updates": curation.UPDATE, "deletes": curation.DELETE, "invalid": "invalid"}
     figures = {f"calls_{name}": counts[kind] / len(visits) for name, kind in kinds.items()}
@@ -191,7 +199,7 @@ def call_figures(played: Sequence[Stream]) -> dict[str, float]:
 def record_sample(run: Run, step: int, stream: Stream) -> None:
     """One rollout, to read: its episodes, the curator's replies, and its repository as Markdown."""
     run.log("samples.jsonl", step, *(visit.episode.readable() for visit in stream.visits[-2:]))
-    run.log("curator.jsonl", step, *(visit.record() for visit in curated(stream)))
+    run.log("curator.jsonl", step, *(visit.record() for visit in stream.scored))
     with files.whole_folder(run.folder / "repository") as folder:
         ranks.on_first(lambda: streams.write_repository(stream, folder))
 
@@ -217,34 +225,48 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
 
 
 def main(flags: TrainCurator) -> None:
+    # Everything that can be refused comes before any weights load.
     settle(flags)
+    executor_name = flags.executor or flags.model
+    form = prompt_form(flags, executor_name, flags.env, defaults=PAPERS_FORM)
     train_grpo.check_groups(flags.temperature, flags.group_size)
     if flags.skills or flags.stream_length < 2:
         raise UserError("a rollout starts empty and is scored from its second task: no --skills, --stream-length 2+")
-    run = Run(flags)
-    benchmark = run.watch(envs.from_flags(flags))
+    run = Run(flags, form)
+    benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     choose_tasks(benchmark, benchmark.train_split, None)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):
         return
-    tokens = Tokens(flags.model, flags.think)
-    judge_chat = judge.connect(flags)
-    check_setup(flags)
+    tokens = Tokens(flags.model, form.think)
+    judge = connect_judge(flags, model_flags=flags)
+
+    from skillforge.learner import check_setup, load_policy  # only now, since torch takes seconds to load
+
+    check_setup(flags, training=flags, out=flags.out, steps=flags.steps)
     if flags.dry_run:
-        connect("executor", flags.agent(), flags.api_model, flags)
+        connect("executor", executor_name, flags.api_model, flags)
         return
 
     # A process has one vLLM engine, and that is the curator's.
-    frozen = replace(flags, model=flags.agent(), sampler="transformers", load_in_4bit=False)
-    executor, executor_chat = frozen_agent(frozen, "executor")
+    frozen = replace(flags, model=executor_name, sampler="transformers", load_in_4bit=False)
+    executor, executor_chat = frozen_agent(frozen, form, "executor")
+    self_judge = Judge(executor_chat, flags.judge_tokens, flags.seed)
+    judge = judge or self_judge
     run.start()
-    draw = related_tasks(benchmark, judge_chat or executor_chat, flags)
-    limits = replace(flags, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
-    learner, sampler = load_policy(limits, tokens, checkpoint)
-    write = streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags)
-    play = partial(streams.play_streams, benchmark, player=executor, memory=MEMORIES["curator"], write=write)
-    if flags.outcome == "judged":
-        play = partial(play, self_judge=executor_chat)
+    draw = related_tasks(benchmark, judge.chat, flags)
+    curator_form = replace(form, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
+    learner, sampler = load_policy(flags, flags, curator_form, checkpoint, reference=flags.kl > 0)
+    play = partial(
+        streams.play_streams,
+        benchmark,
+        player=executor,
+        memory=MEMORIES["curator"],
+        write=streams.chat_writer(sampler_chat(lambda: sampler, tokens), flags.curator_tokens, form.temperature),
+        form=form,
+        self_judge=self_judge if flags.outcome == "judged" else None,
+        prompt_tokens=flags.curator_prompt_tokens,
+    )
     library = Library.load(checkpoint / saved.LIBRARY) if checkpoint else Library()  # a sample: no rollout reads it
 
     with run.catching_signals():
@@ -254,7 +276,7 @@ def main(flags: TrainCurator) -> None:
 
             # Retrieve, execute, curate and apply, in all rollouts together.
             with meter.phase("play"):
-                played = ranks.spread(partial(play, flags=flags), draw_streams(draw, step, flags))
+                played = ranks.spread(play, draw_streams(draw, step, flags))
             groups = into_groups(played, flags.group_size)
             streams.warn_of_lost_replies(played)
             if isinstance(executor, ModelPlayer):
@@ -262,13 +284,13 @@ def main(flags: TrainCurator) -> None:
 
             # The four terms of the reward.
             with meter.phase("judge"):
-                verdicts = ask_judge(played, judge_chat or executor_chat, flags) if flags.content_weight else None
+                verdicts = ask_judge(played, judge) if flags.content_weight else None
             terms = [[reward_terms(stream, verdicts, tokens) for stream in group] for group in groups]
             rewards = [[reward(own_terms, flags) for own_terms in group] for group in terms]
 
             rollouts = [list(map(as_episode, group)) for group in groups]
             metrics = stats.figures(streams.episodes_of(played)) | call_figures(list(chain(*groups)))
-            metrics |= analyses.figures(played)
+            metrics |= streams.use_figures(played)
             with meter.phase("update"):
                 sampler.sleep()
                 metrics |= train_grpo.update(learner, train_grpo.weighted_rows(rollouts, rewards, flags), flags)

@@ -9,7 +9,8 @@ saved model is the solver, with the bank beside it and the challenger inside it.
 from __future__ import annotations
 
 import random
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,33 +18,47 @@ from typing import TYPE_CHECKING, Any
 
 import envs
 import train_grpo
-from skillforge import ranks, stats, trials
+from skillforge import files, ranks, stats, trials
 from skillforge.chat import connect_teacher, sampler_chat
-from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, launch, settle
-from skillforge.episodes import Chat, Episode, UserError
-from skillforge.learner import check_setup, load_learner, load_policy
+from skillforge.config import (
+    AtLeastOne,
+    AtLeastZero,
+    Auto,
+    ModelFlags,
+    NotNegative,
+    PromptFlags,
+    PromptForm,
+    RunFlags,
+    TeacherFlags,
+    TrainingFlags,
+    launch,
+    prompt_form,
+    settle,
+)
+from skillforge.episodes import Episode, UserError
+from skillforge.judge import Judge, JudgeFlags, connect_judge
 from skillforge.prompts import Tokens
 from skillforge.rollout import Job, ModelPlayer, Player, play, play_on_all_ranks
-from skillforge.runs import Meter, Run, load_library
-from skillforge.sampler import load_sampler
-from skillforge.sesa import cards, logs, posing
-from skillforge.sesa.judging import second_opinion
+from skillforge.runs import Meter, Run
+from skillforge.sesa import cards, posing
 from skillforge.sesa.posing import Posed, Question
-from skillforge.sesa.supplies import Waiting, read_targets
-from skillforge.skillos import judge
 from skillforge.skills import Library, describe_events
 from skillforge.stats import derive_seed, draw_tasks
-from skillforge.stream_flags import JudgeFlags
 from skillforge.tasks.search.benchmark import Corpus
+from skillforge.teacher import Teacher, describe_replies
 
 if TYPE_CHECKING:
     from skillforge.learner import Learner
     from skillforge.sampler import Sampler
 
 
+PAPERS_FORM = PromptForm(top_k=3, max_turns=10)  # unless the model was trained here
+
+
 @dataclass(kw_only=True)
-class TrainSelfplay(train_grpo.Grpo, cards.CardRules, JudgeFlags):
-    HEADING = "selfplay"
+class TrainSelfplay(
+    RunFlags, ModelFlags, PromptFlags, TrainingFlags, train_grpo.Grpo, cards.CardRules, TeacherFlags, JudgeFlags
+):
     MAIN_FLAGS = "out resume data model targets steps tasks_per_step group_size lr lora_rank teacher ssp"
 
     env: str = "search"
@@ -84,10 +99,25 @@ class TrainSelfplay(train_grpo.Grpo, cards.CardRules, JudgeFlags):
     """Start with the seed cards. --no-seed-bank starts with none."""
     kl: NotNegative = 0.01
     """Weight of the KL penalty. The reference is --model."""
-    top_k: AtLeastZero = 3
-    """Cards retrieved for a question."""
-    max_turns: AtLeastOne | None = 10
-    """An episode of either role ends after this many turns."""
+    top_k: Auto | AtLeastZero = "auto"
+    """Cards retrieved for a question. auto: the model's, else 3."""
+    max_turns: Auto | AtLeastOne | None = "auto"
+    """An episode of either role ends after this many turns. auto: the model's, else 10."""
+
+
+@dataclass
+class Waiting:
+    """What a checkpoint holds besides the weights and the bank."""
+
+    buffer: list[Question] = field(default_factory=list)
+    queue: list[cards.Failure] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, checkpoint: Path) -> Waiting:
+        state = files.read_json(checkpoint / "state.json")
+        buffer = [Question(**record) for record in state["buffer"]]
+        queue = [cards.Failure(**record) for record in state["queue"]]
+        return cls(buffer, queue)
 
 
 @dataclass
@@ -108,18 +138,23 @@ class Role:
         return train_grpo.update(self.learner, rows, flags) | train_grpo.reward_figures(rewards)
 
 
-def load_roles(flags: TrainSelfplay, tokens: Tokens, checkpoint: Path | None) -> tuple[Role, Role]:
+def load_roles(flags: TrainSelfplay, form: PromptForm, checkpoint: Path | None) -> tuple[Role, Role]:
     """The challenger and the solver."""
-    solver = Role(*load_policy(flags, tokens, checkpoint))
+    from skillforge.learner import load_learner, load_policy, sampler_for
+
+    solver = Role(*load_policy(flags, flags, form, checkpoint, reference=flags.kl > 0))
     solver.sampler.sleep()
-    learner = load_learner(flags, tokens, checkpoint / "challenger" if checkpoint else None)
+    challenger_checkpoint = checkpoint / "challenger" if checkpoint else None
+    learner = load_learner(flags, flags, form, challenger_checkpoint, reference=flags.kl > 0)
     learner.share_base(solver.learner)
     in_place = getattr(solver.sampler, "shared", False)  # it samples from the solver's own model, and cannot swap
-    sampler = load_sampler(flags, learner.model) if in_place else solver.sampler
+    sampler = sampler_for(learner) if in_place else solver.sampler
     return Role(learner, sampler), solver
 
 
-def pose(corpus: Corpus, targets: list[str], player: Player, step: int, flags: TrainSelfplay) -> list[Posed]:
+def pose(
+    corpus: Corpus, targets: list[str], player: Player, form: PromptForm, step: int, flags: TrainSelfplay
+) -> list[Posed]:
     """Group after group, with the rule filters applied."""
     start = (step - 1) * flags.tasks_per_step
     drawn = draw_tasks(targets, start, flags.tasks_per_step, derive_seed(flags.seed, "targets"))
@@ -129,7 +164,7 @@ def pose(corpus: Corpus, targets: list[str], player: Player, step: int, flags: T
     jobs = []
     for number, (target, hops) in enumerate(orders):
         jobs.append(Job(posing.Posing.task(target, hops), [], derive_seed(flags.seed, "pose", step, number)))
-    episodes = play_on_all_ranks(posing.Posing(corpus), jobs, player, flags)
+    episodes = play_on_all_ranks(posing.Posing(corpus), jobs, player, form)
     posed = []
     for episode, (target, hops) in zip(episodes, orders, strict=True):
         fault = posing.rule_fault(episode, target, hops if flags.enforce_hops else 1)
@@ -138,7 +173,13 @@ def pose(corpus: Corpus, targets: list[str], player: Player, step: int, flags: T
 
 
 def check_evidence(
-    corpus: Corpus, posed: list[Posed], player: Player, judge_chat: Chat | None, step: int, flags: TrainSelfplay
+    corpus: Corpus,
+    posed: list[Posed],
+    player: Player,
+    form: PromptForm,
+    judge: Judge | None,
+    step: int,
+    flags: TrainSelfplay,
 ) -> None:
     """The solver, without search or skills, must recover the answer from the evidence. An error is no pass."""
     rng = random.Random(derive_seed(flags.seed, "check", step))
@@ -149,9 +190,9 @@ def check_evidence(
     shown = [posing.with_distractors(list(evidence), pool, flags.distractors, rng) for _, evidence in distinct]
     game = posing.Checking(corpus, [question for question, _ in distinct], shown)
     jobs = [Job(task, [], rng.getrandbits(62)) for task in game.tasks()]
-    one_turn = replace(flags, max_turns=1)
-    episodes = ranks.spread(lambda share: play(game, share, player, one_turn, flags.batch_size), jobs)
-    second_opinion(list(zip(game.questions, episodes, strict=True)), judge_chat, flags)
+    one_turn = replace(form, max_turns=1)
+    episodes = ranks.spread(lambda share: play(game, share, player, one_turn), jobs)
+    posing.second_opinion(list(zip(game.questions, episodes, strict=True)), judge)
     passed = {case for case, episode in zip(distinct, episodes, strict=True) if episode.success}
     for entry, case in zip(candidates, cases, strict=True):
         if case not in passed:
@@ -165,22 +206,28 @@ def fill(valid: list[Question], buffer: list[Question], places: int, seed: int) 
 
 
 def solve(
-    corpus: Corpus, questions: list[Question], bank: Library, player: Player, step: int, flags: TrainSelfplay
+    corpus: Corpus,
+    questions: list[Question],
+    bank: Library,
+    player: Player,
+    form: PromptForm,
+    step: int,
+    flags: TrainSelfplay,
 ) -> dict[Question, list[Episode]]:
     """Each question's attempts, without those that ended in an error."""
-    fixtures = trials.Fixtures(bank, flags.top_k, flags) if flags.promotion == "contest" else None
+    fixtures = trials.Fixtures(bank, form.top_k, flags.contest_rules()) if flags.promotion == "contest" else None
     rng = random.Random(derive_seed(flags.seed, "contest", step))
     jobs: list[Job] = []
     for question in questions:
-        retrieved = bank.nearest(question.text, flags.top_k)
+        retrieved = bank.nearest(question.text, form.top_k)
         fixture = fixtures.choose(question.task(), retrieved) if fixtures else None
         prompts: trials.Group = [(retrieved, [])] * flags.group_size
         if fixture:  # ours: half of the attempts see a new card, and half do not
             contender, place = fixture
-            prompts = trials.plan_group(retrieved, contender, place, flags.group_size, rng, lift=None)
+            prompts = trials.contest_group(retrieved, contender, place, flags.group_size, rng)
         for shown, withheld in prompts:
             jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))
-    episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, flags)
+    episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, form)
     attempts = {}
     for number, question in enumerate(questions):
         group = stats.scored(episodes[number * flags.group_size : (number + 1) * flags.group_size])
@@ -215,13 +262,13 @@ def challenger_groups(
 
 
 def tend_bank(
-    run: Run, flags: TrainSelfplay, step: int, bank: Library, queue: list[cards.Failure], chat: Chat | None
+    run: Run, flags: TrainSelfplay, step: int, bank: Library, queue: list[cards.Failure], teacher: Teacher | None
 ) -> tuple[Library, list[cards.Failure], dict[str, int]]:
     """Rank 0 does it, and all ranks take its bank and queue."""
     known = len(bank.events)
     if flags.promotion == "contest":
-        trials.settle(bank, flags, step)
-    exchanges = cards.distil(bank, queue, chat, flags, step) if chat else []
+        trials.settle_contests(bank, flags.contest_rules(), step)
+    exchanges = cards.distil(bank, queue, teacher, flags, step) if teacher else []
     cards.evict(bank, flags, step)
     failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
     if failed:
@@ -231,6 +278,40 @@ def tend_bank(
     if exchanges:
         ranks.say(describe_replies(exchanges))
     return bank, queue, run.log_cycle(step, bank, known, exchanges)
+
+
+def _how_often(success: float) -> str:
+    if success == 0:
+        return "never"
+    if success == 1:
+        return "always"
+    return "rarely" if success < 0.5 else "mostly"
+
+
+def question_figures(posed: list[Posed], rates: dict[Question, float]) -> dict[str, float]:
+    """What became of the questions, and how the solver's success rate is spread over the valid ones."""
+    outcomes = Counter(entry.fault or "valid" for entry in posed)
+    figures = {f"posed_{name}": outcomes[name] / len(posed) for name in ("valid", *posing.FAULTS)}
+    solved = [_how_often(rates[entry.question]) for entry in posed if not entry.fault and entry.question in rates]
+    for name in ("never", "rarely", "mostly", "always"):
+        figures[f"solved_{name}"] = solved.count(name) / max(len(solved), 1)
+    return figures
+
+
+def record_questions(run: Run, step: int, posed: list[Posed], rates: dict[Question, float]) -> None:
+    """The valid ones in FlashRAG's format, and one group whole, to read: at random, so that all hops show."""
+    valid = dict.fromkeys(entry.question for entry in posed if not entry.fault)
+    rows = []
+    for number, question in enumerate(valid):
+        row = {"id": f"{step}-{number}", "question": question.text, "golden_answers": [question.answer]}
+        rows.append(row | {"metadata": {"p": rates.get(question)}})
+    run.log("questions.jsonl", step, *rows)
+
+    shown = random.Random(step).choice(posed).episode.task
+    for entry in posed:
+        if entry.episode.task == shown:
+            outcome = {"fault": entry.fault, "p": None if entry.fault else rates.get(entry.question)}
+            run.log("posed.jsonl", step, asdict(entry.question) | outcome | {"episode": entry.episode.readable()})
 
 
 def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
@@ -243,37 +324,42 @@ def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
 
 
 def main(flags: TrainSelfplay) -> None:
+    # Everything that can be refused comes before any weights load.
     settle(flags)
+    form = prompt_form(flags, flags.model, flags.env, defaults=PAPERS_FORM)
     train_grpo.check_groups(flags.temperature, flags.group_size)
     if flags.questions_per_target < 2:
         raise UserError("GRPO compares the challenger's questions for a target: use --questions-per-target 2 or more")
     if flags.env != "search":
         raise UserError(f"self-play needs a corpus to search, which {flags.env} is not: drop --env")
-    run = Run(flags)
-    corpus = run.watch(envs.build(Corpus, flags.data, envs.options(flags)))
-    targets = read_targets(corpus, flags.targets)
+    run = Run(flags, form)
+    corpus = run.watch(envs.build(Corpus, flags.data, envs.options(flags.env_options)))
+    targets = posing.read_targets(corpus, flags.targets)
     checkpoint, done = run.last_checkpoint()
     if run.trained_for(flags.steps):
         return
-    remembers = not flags.ssp and flags.top_k > 0
-    bank = load_library(flags, corpus, checkpoint)
+    remembers = not flags.ssp and form.top_k > 0
+    bank = run.load_library(corpus, checkpoint)
     if not checkpoint and not (remembers and flags.seed_bank):
-        bank = Library(embedder=flags.embedder)
+        bank = Library(embedder=form.embedder)
     bank.extra["retrieval"] = "relevance"
     waiting = Waiting.load(checkpoint) if checkpoint else Waiting()
     teaching = remembers and flags.distil
-    chat = connect_teacher(flags) if teaching and flags.teacher != "policy" else None
-    judge_chat = judge.connect(flags)
-    tokens = Tokens(flags.model, flags.think)
-    check_setup(flags, learners=2)
+    teacher = connect_teacher(flags, model_flags=flags) if teaching and flags.teacher != "policy" else None
+    judge = connect_judge(flags, model_flags=flags)
+    Tokens(flags.model, form.think)  # refuses a model without a chat template
+
+    from skillforge.learner import check_setup  # only now, since torch takes seconds to load
+
+    check_setup(flags, training=flags, out=flags.out, steps=flags.steps, learners=2)
     if flags.dry_run:
         return
 
     run.start()
-    challenger, solver = load_roles(flags, tokens, checkpoint)
+    challenger, solver = load_roles(flags, form, checkpoint)
     run.companions["challenger"] = challenger.learner
     if teaching and flags.teacher == "policy":
-        chat = sampler_chat(lambda: solver.sampler, Tokens(flags.model))
+        teacher = Teacher(sampler_chat(lambda: solver.sampler, Tokens(flags.model)), flags.teacher_tokens, flags.seed)
     if not done:
         ranks.on_first(lambda: run.log_cycle(0, bank, len(bank.events), []))
 
@@ -283,18 +369,18 @@ def main(flags: TrainSelfplay) -> None:
 
             # Pose, filter, and check against the evidence.
             with meter.phase("pose"):
-                posed = pose(corpus, targets, challenger.player(), step, flags)
+                posed = pose(corpus, targets, challenger.player(), form, step, flags)
             with meter.phase("check"):
                 player = solver.player()
-                check_evidence(corpus, posed, replace(player, temperature=0.0), judge_chat, step, flags)
+                check_evidence(corpus, posed, replace(player, temperature=0.0), form, judge, step, flags)
             valid = list(dict.fromkeys(entry.question for entry in posed if not entry.fault))
 
             # Solve the valid questions, and recent ones in the places that are left.
             questions = fill(valid, waiting.buffer, flags.solver_tasks, derive_seed(flags.seed, "fill", step))
             with meter.phase("play"):
-                attempts = solve(corpus, questions, bank, player, step, flags)
+                attempts = solve(corpus, questions, bank, player, form, step, flags)
                 answers = [(question, episode) for question, group in attempts.items() for episode in group]
-                second_opinion(answers, judge_chat, flags)
+                posing.second_opinion(answers, judge)
             rates = {question: stats.success_rate(group) for question, group in attempts.items()}
             waiting.buffer = list(dict.fromkeys(waiting.buffer + valid)) if step % flags.buffer_steps else []
 
@@ -305,11 +391,11 @@ def main(flags: TrainSelfplay) -> None:
                     cards.credit(bank, group if question in valid else [])
                     cards.enqueue(waiting.queue, question, group, bank, flags.queue_size, retriever)
             if flags.promotion == "contest":
-                trials.measure(bank, attempts.values(), flags)
-            metrics: dict[str, Any] = logs.question_figures(posed, rates)
+                trials.measure_contests(bank, attempts.values(), flags.contest_rules())
+            metrics: dict[str, Any] = question_figures(posed, rates)
             if remembers and step % flags.distil_every == 0:
                 with meter.phase("distil"):
-                    tend = partial(tend_bank, run, flags, step, bank, waiting.queue, chat)
+                    tend = partial(tend_bank, run, flags, step, bank, waiting.queue, teacher)
                     bank, waiting.queue, counts = ranks.on_first(tend)
                 metrics |= counts
 
@@ -328,7 +414,7 @@ def main(flags: TrainSelfplay) -> None:
             metrics |= meter.figures(episodes) | {"skills": len(bank.live()), "queued": len(waiting.queue)}
             run.log("metrics.jsonl", step, metrics)
             run.log("samples.jsonl", step, *(group[0].readable() for group in groups[:2]))
-            logs.record_questions(run, step, posed, rates)
+            record_questions(run, step, posed, rates)
             report(step, metrics, flags)
             run.end_step(step, solver.learner, bank, asdict(waiting), force=step == flags.steps)
         run.save_model("final", solver.learner, bank, step=max(done, flags.steps))

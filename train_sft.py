@@ -72,13 +72,13 @@ def expert_episodes(
     flags: TrainSft, form: PromptForm, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
 ) -> list[Episode]:
     if flags.role == "curator":
-        from skillforge.skillos import demonstrations as for_curator
+        from skillforge.skillos import memories
 
-        return for_curator.demonstrations(benchmark, tokens, form, flags.seed, count)
+        return memories.demonstrations(benchmark, tokens, form, flags.seed, count)
     if flags.role == "selfplay":
-        from skillforge.sesa import demonstrations as for_selfplay
+        from skillforge.sesa import almanac
 
-        return for_selfplay.demonstrations(benchmark, library, tokens, form, flags.seed, count)
+        return almanac.demonstrations(benchmark, library, tokens, form, flags.seed, count)
     rng = random.Random(derive_seed(flags.seed, "practice"))
     tasks = draw_tasks(benchmark.tasks(benchmark.train_split), 0, count, derive_seed(flags.seed, "expert"))
     jobs = []

@@ -15,7 +15,7 @@ from typing import Any
 import envs
 from skillforge import Episode, Library, Skill, files, stats
 from skillforge.chat import connect_teacher, frozen_agent
-from skillforge.config import Frozen, launch, settle
+from skillforge.config import ModelFlags, PromptFlags, RunFlags, TeacherFlags, launch, prompt_form, settle
 from skillforge.rollout import play_each_once
 from skillforge.sesa import almanac, cards, posing
 from skillforge.tasks.search.benchmark import Corpus
@@ -32,7 +32,7 @@ CARDS = {  # model-written, and but for the first in wordings that no warm-up ha
 
 
 @dataclass(kw_only=True)
-class CardRoom(Frozen, cards.CardRules):
+class CardRoom(RunFlags, ModelFlags, PromptFlags, cards.CardRules, TeacherFlags):
     env: str = "search"
     temperature: float = 0.0
     teacher: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,13 +65,14 @@ def fault(episode: Episode, question: posing.Question) -> str:
 
 def main(flags: CardRoom) -> None:
     settle(flags)
+    form = prompt_form(flags, flags.model, flags.env)
     questions = practice_questions(flags)
     rows = [{"question": question.text, "answer": question.answer} for question in questions.values()]
     files.write_jsonl(flags.out / "practice_test.jsonl", rows)
     benchmark = envs.load("search", flags.out / "practice_test.jsonl", corpus=flags.data, passages=2)
     tasks = benchmark.tasks("test")
-    player, _ = frozen_agent(flags)
-    without = play_each_once(benchmark, tasks, Library(), player, flags)
+    player, _ = frozen_agent(flags, form)
+    without = play_each_once(benchmark, tasks, Library(), player, form, flags.seed)
     results: dict[str, Any] = {}
 
     def describe(name: str, episodes: list[Episode]) -> None:
@@ -89,18 +90,18 @@ def main(flags: CardRoom) -> None:
     describe("no card", without)
     for name in flags.cards:
         library = Library([Skill("s1", "Lesson", CARDS[name])])
-        describe(name, play_each_once(benchmark, tasks, library, player, flags))
+        describe(name, play_each_once(benchmark, tasks, library, player, form, flags.seed))
 
     bank = Library()
     queue: list[cards.Failure] = []
     retriever = envs.build(Corpus, flags.data, {}).retriever if flags.show_missed else None
     for episode in without:
         cards.enqueue(queue, questions[episode.task.goal], [episode], bank, flags.queue_size, retriever)
-    exchanges = cards.distil(bank, queue, connect_teacher(flags), flags, 0)
+    exchanges = cards.distil(bank, queue, connect_teacher(flags, model_flags=flags), flags, 0)
     files.write_jsonl(flags.out / "teacher.jsonl", exchanges)
     print(f"{len(bank.skills)} of the teacher's {len(exchanges)} replies are cards")
     for card in bank.skills[: flags.distilled]:
-        describe(card.text, play_each_once(benchmark, tasks, Library([card]), player, flags))
+        describe(card.text, play_each_once(benchmark, tasks, Library([card]), player, form, flags.seed))
 
 
 if __name__ == "__main__":

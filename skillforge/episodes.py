@@ -117,3 +117,8 @@ def still_thinking(reply: str) -> bool:
 def after_thinking(reply: str) -> str:
     """What follows the reasoning: nothing, if the reply never left it."""
     return "" if still_thinking(reply) else reply.rpartition("</think>")[2].strip()
+
+
+def final_answer(reply: Reply) -> str:
+    """Nothing if the reply was cut off: all of it may be reasoning, whose opening tag was in the prompt."""
+    return after_thinking(reply.text) if reply.finished else ""

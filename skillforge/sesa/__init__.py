@@ -1,4 +1,1 @@
-"""SESA (arXiv 2607.29468): posing questions, the solver's cards, and the almanac. train_selfplay.py trains with them.
-
-It may import the core, and SkillOS's judge. The core never imports it.
-"""
+"""SESA (arXiv 2607.29468), for train_selfplay.py. Begin with posing.py."""

@@ -8,12 +8,19 @@ Scattered, each fact is a passage of its own. A name is then in four passages, a
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skillforge import files
-from skillforge.episodes import UserError
+from skillforge.benchmark import Benchmark
+from skillforge.config import PromptForm
+from skillforge.episodes import Episode, Reply, UserError
+from skillforge.prompts import Tokens
+from skillforge.rollout import Job, RunningEpisode, play
 from skillforge.sesa import posing
+from skillforge.skills import Library, Skill
+from skillforge.stats import derive_seed
+from skillforge.tasks.search.benchmark import Corpus
 
 RELATIONS = {
     "warm-up": ("painted", "married", "hired", "rescued", "taught", "visited", "robbed", "paid", "followed", "blamed"),
@@ -105,3 +112,137 @@ def write(edition: str, folder: Path, scattered: bool = False) -> None:
     for name, text in content.items():
         if not (folder / name).exists():
             files.write_text(folder / name, text)
+
+
+# --- Cards for the scattered warm-up. They are model-written, in the manner of a small teacher's ---
+
+_ADD_THE_VERB = (
+    "Put the name and the question's verb in the query.",
+    "Search for the name together with what that person did.",
+    "Search with the key words. Query: [name] {verb}",
+    "The agent should add the action from the question to its search.",
+    "The agent should include the relationship in the search query, and not only the name.",
+    "The agent should search for the whole question.",
+    "The agent should search for the name of the person that [name] {verb}.",
+    'The agent should search for "[name] {verb}".',
+    'The agent should use a query with the word "{verb}" in it.',
+    "The agent should look up the person whom [name] {verb}.",
+)
+_OTHERS = (
+    "Search for the name alone.",
+    "Leave the question's verb out of the query.",
+    "Keep the search short. Query: [name]",
+    "The agent should read each passage of its search with care.",
+    "The agent should include the name of the person in the search query.",
+    "The agent should answer the whole question.",
+    "The agent should identify the name of the person that [name] {verb}.",
+    'The agent should search for "[name]".',
+    "The agent should not confuse [name] with the person who was {verb}.",
+    "The agent should answer with the person whom [name] {verb}.",
+)
+_CONFUSIONS = ("", " Usual confusion: The agent gives the wrong person.", " Usual confusion: Who {verb} [name].")
+_CONDITIONS = ("", "", "The question asks for a name.", "The question says {verb}.")
+_TITLES = ("Lesson", "Lesson", "Finding a person", "Who did what")
+
+
+def write_card(adds_verb: bool, verbs: Sequence[str], rng: random.Random) -> Skill:
+    """Its verb is only an example, and seldom that of the question."""
+    verb = rng.choice(verbs)
+    principle = rng.choice(_ADD_THE_VERB if adds_verb else _OTHERS) + rng.choice(_CONFUSIONS)
+    return Skill("advice", rng.choice(_TITLES), principle.format(verb=verb), rng.choice(_CONDITIONS).format(verb=verb))
+
+
+# --- The warm-up, for train_sft.py: right play of self-play's three games, on the other edition ---
+
+MAX_MISSES = 200  # in a row
+DRILLS = 2  # questions, for each one that is played to its end. Obeying is one token of an episode, and learnt late
+
+
+@dataclass
+class Script:
+    """A player whose replies are fixed in advance, for each task's id."""
+
+    plans: dict[str, list[str]]
+    tokens: Tokens
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> list[Reply]:
+        texts = [self.plans[live.job.task.id][len(live.episode.turns)] for live in batch]
+        return [Reply(text, [*self.tokens.encode(text), self.tokens.end]) for text in texts]
+
+
+def _brings_up(episode: Episode, facts: Sequence[Fact]) -> bool:
+    return all(str(fact) in turn.result for fact, turn in zip(facts, episode.turns, strict=False))
+
+
+def _lessons_in_obeying(chain: Sequence[Fact], rng: random.Random) -> list[tuple[list[Skill], list[str]]]:
+    """Twice a card, and the queries of a solver that obeys it. It adds the verb only when a card says so."""
+    verbs = MORE_VERBS.split()
+    advising = [write_card(True, verbs, rng)]
+    other = [write_card(False, verbs, rng)] if rng.random() < 0.8 else []
+    with_verbs = [f"{fact.subject} {fact.relation}" for fact in chain]
+    return [(advising, with_verbs), (other, [fact.subject for fact in chain])]
+
+
+def demonstrations(
+    corpus: Benchmark, library: Library, tokens: Tokens, form: PromptForm, seed: int, count: int
+) -> list[Episode]:
+    """A challenger's episode, an evidence check and a solver's episode, in turn. Half the solvers see skills.
+
+    On the scattered almanac the solver plays with two cards in turn, and first queries are drilled.
+    """
+    someone = draw_facts("warm-up")[0].subject
+    found = corpus.retriever.search([someone], 1)[0] if isinstance(corpus, Corpus) else []
+    if not (isinstance(corpus, Corpus) and found):
+        raise UserError(
+            "--role selfplay needs the almanac as --data: write it with `envs.py almanac --edition warm-up`"
+        )
+    is_scattered = not found[0].title
+    facts = draw_facts("warm-up", is_scattered)
+    by_length = {hops: [chain for chain in chains(facts) if len(chain) == hops] for hops in (1, 2)}
+
+    def show(game: Corpus, job: Job, queries: list[str], last: str) -> Episode:
+        """Without a `last` reply, the episode stops after its searches."""
+        searches = [f"<search>{query}</search>" for query in queries]
+        script = Script({job.task.id: [*searches, last]}, tokens)
+        (episode,) = play(game, [job], script, replace(form, max_turns=len(searches) + bool(last)))
+        return replace(episode, success=True)
+
+    rng = random.Random(derive_seed(seed, "almanac"))
+    episodes: list[Episode] = []
+    misses = 0
+    hops = 1
+    while len(episodes) < count:
+        if misses == MAX_MISSES:
+            raise UserError("the warm-up's searches never bring up their facts: raise passages or --max-prompt-tokens")
+        chain = rng.choice(by_length[hops])
+        asked = question(chain)
+
+        backwards = chain[::-1]
+        job = Job(posing.Posing.task(asked.answer, hops), [], 0)
+        queries = [fact.object for fact in backwards]
+        posed = show(posing.Posing(corpus), job, queries, f"<question>{asked.text}</question>")
+        if not _brings_up(posed, backwards):
+            misses += 1
+            continue  # a challenger can only go on from what its last search brought up
+        misses = 0
+        hops = 2 if hops == 1 else 1  # in turn, or misses would favour one hop
+
+        answer = f"<answer>{asked.answer}</answer>"
+        pool = [passage for episode in episodes[-30:] for passage in posing.evidence(episode)]
+        checking = posing.Checking(corpus, [asked], [posing.with_distractors(posing.evidence(posed), pool, 4, rng)])
+        checked = show(checking, Job(checking.tasks()[0], [], 0), [], answer)
+
+        episodes += [posed, checked]
+
+        skills = library.nearest(asked.text, rng.choice((0, form.top_k)))
+        lessons = [(skills, [fact.subject for fact in chain])]
+        for shown, queries in _lessons_in_obeying(chain, rng) if is_scattered else lessons:
+            solved = show(posing.Solving(corpus, [asked]), Job(asked.task(), shown, 0), queries, answer)
+            if _brings_up(solved, chain):  # or its answer would be a guess
+                episodes.append(solved)
+
+        for drilled in rng.sample(by_length[hops], DRILLS) if is_scattered else []:
+            asked = question(drilled)
+            for shown, queries in _lessons_in_obeying(drilled, rng):
+                episodes.append(show(posing.Solving(corpus, [asked]), Job(asked.task(), shown, 0), queries[:1], ""))
+    return episodes[:count]

@@ -11,16 +11,17 @@ from functools import partial
 from typing import Any, Literal
 
 from skillforge import trials
-from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, TeacherFlags
-from skillforge.episodes import Chat, Episode, Reply, after_thinking
+from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, Rules
+from skillforge.episodes import Episode, Reply, after_thinking
 from skillforge.sesa import posing
 from skillforge.skills import Library, Skill, describe, similarities
 from skillforge.stats import derive_seed
 from skillforge.tasks.search.retrievers import Retriever
-from skillforge.teacher import MAX_CHARACTERS, Request, consult, read_skill
+from skillforge.teacher import MAX_CHARACTERS, Request, Teacher, read_skill
 from skillforge.text import STOP_WORDS, shorten, terms, words
 
 LONG_EVIDENCE = 1000  # characters
+SAME_WORDS = 0.7  # without --embedder, a card is a copy if it shares over this part of its and another's words
 MAX_TEMPLATES = 3  # queries on a card
 OPENERS = STOP_WORDS | {"how", "if", "name", "this", "what", "when", "where", "which", "who", "whom", "whose", "why"}
 DETAIL = re.compile(r"^[\W\d]*(confusion|query)[*_]*:[*_ ]*(.+)$", re.IGNORECASE | re.MULTILINE)
@@ -32,8 +33,8 @@ ASK = (
 
 
 @dataclass(kw_only=True)
-class CardRules(TeacherFlags, trials.ContestRules):
-    HEADING = "memory"
+class CardRules:
+    """How cards are written, get in and leave."""
 
     promotion: Literal["uses", "contest"] = "uses"
     """How a new card gets in. uses: the paper's rule, at once until --evict-uses. contest: by beating its absence."""
@@ -53,12 +54,30 @@ class CardRules(TeacherFlags, trials.ContestRules):
     """Write [name] where a card names an entity of its question. Else such a card is refused."""
     same_cosine: NotNegative = 0.93
     """With --embedder, a new card is refused if its cosine with another is over this."""
-    same_words: NotNegative = 0.7
-    """Without --embedder, a new card is refused if it shares more than this part of its and another card's words."""
     evict_uses: AtLeastZero = 3
     """From this many uses, a card that is no seed leaves if it hurt more often than it helped."""
     cap: AtLeastZero = 800
     """With more live cards than this, the distilled ones that helped least are retired. Seed cards stay."""
+    contests: AtLeastOne = Rules.contests
+    """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
+    admit_odds: AtLeastOne = Rules.admit_odds
+    """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
+    drop_odds: AtLeastOne = Rules.drop_odds
+    """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
+    contest_groups: AtLeastOne = Rules.contest_groups
+    """A contender that is still undecided after this many groups is given up."""
+
+    def contest_rules(self) -> Rules:
+        """As trials.py takes them."""
+        return Rules(
+            contests=self.contests,
+            admit_odds=self.admit_odds,
+            drop_odds=self.drop_odds,
+            contest_groups=self.contest_groups,
+        )
+
+
+# --- Crediting cards, and queueing failures ---
 
 
 @dataclass
@@ -77,13 +96,9 @@ class Failure:
         return informative - 20 * self.refusals
 
 
-def answered(episode: Episode) -> bool:
-    return episode.error is None and bool(posing.moves(episode, "answer"))
-
-
 def credit(bank: Library, attempts: Sequence[Episode]) -> None:
     """A question counts once for a card, by the majority of the well-formed attempts that saw it. A tie does not."""
-    well_formed = list(filter(answered, attempts))
+    well_formed = list(filter(posing.answered, attempts))
     for card_id in {card_id for episode in well_formed for card_id in episode.skill_ids}:
         results = [episode.success for episode in well_formed if card_id in episode.skill_ids]
         if 2 * sum(results) != len(results):
@@ -113,7 +128,7 @@ def enqueue(
 ) -> None:
     """Informative: a well-formed wrong answer after a search. A question has one place, however often it fails."""
     searched = [episode for episode in attempts if posing.moves(episode, "search")]
-    wrong = [episode for episode in searched if answered(episode) and not episode.success]
+    wrong = [episode for episode in searched if posing.answered(episode) and not episode.success]
     if not wrong:
         return
     for known in queue:
@@ -129,6 +144,9 @@ def enqueue(
     queue.append(failure)
     if len(queue) > size:
         queue.remove(min(queue, key=Failure.priority))
+
+
+# --- Distilling failures into cards ---
 
 
 def request(failure: Failure) -> str:
@@ -180,10 +198,10 @@ def nearly_same(text: str, bank: Library, rules: CardRules) -> bool:
         return any(cosine > rules.same_cosine for cosine in cosines)
     own = set(terms(text))
     other_terms = [set(terms(other)) for other in others]
-    return any(len(own & other) > rules.same_words * len(own | other) for other in other_terms)
+    return any(len(own & other) > SAME_WORDS * len(own | other) for other in other_terms)
 
 
-def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, step: int) -> list[dict[str, Any]]:
+def distil(bank: Library, queue: list[Failure], teacher: Teacher, rules: CardRules, step: int) -> list[dict[str, Any]]:
     """One pass. A failure leaves the queue only once the teacher has answered."""
     if not queue or len(queue) < rules.min_queued:
         return []
@@ -202,13 +220,16 @@ def distil(bank: Library, queue: list[Failure], chat: Chat, rules: CardRules, st
     chosen = sorted(queue, key=Failure.priority, reverse=True)[: rules.max_distilled]
     requests = []
     for place, failure in enumerate(chosen):
-        seed = derive_seed(rules.seed, "distil", step, place)
+        seed = derive_seed(teacher.seed, "distil", step, place)
         requests.append(Request(request(failure), seed, partial(add_card, failure)))
-    exchanges = consult(chat, requests, rules)
+    exchanges = teacher.consult(requests)
     for failure, asked in zip(chosen, requests, strict=True):
         if isinstance(asked.error, ValueError):
             failure.refusals += 1
     return exchanges
+
+
+# --- Evicting ---
 
 
 def net_score(card: Skill) -> float:

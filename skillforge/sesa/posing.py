@@ -4,12 +4,16 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from skillforge.episodes import Episode, Step, Task, after_thinking
+from skillforge import files, ranks, stats
+from skillforge.episodes import Episode, Step, Task, UserError, after_thinking
+from skillforge.judge import Judge
 from skillforge.tasks.questions import digest
 from skillforge.tasks.search.benchmark import Corpus
 from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, normalise, parse
+from skillforge.tasks.search.retrievers import LocalIndex
 from skillforge.text import LETTER
 
 MOVE = re.compile(r"<(search|question)>((?:(?!</?(?:search|question)>).)*)</\1>", re.DOTALL)
@@ -25,6 +29,9 @@ FAULTS = (
     "too_few_hops",
     "unanswerable",
 )
+
+
+# --- A question, and what makes it valid ---
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,29 @@ class Posed:
     fault: str | None  # None: the question is valid
 
 
+def read_targets(corpus: Corpus, path: Path | None) -> list[str]:
+    if path:
+        names = files.read_text(path).splitlines()
+    elif isinstance(corpus.retriever, LocalIndex):
+        index = corpus.retriever
+        # A title such as "Titanic (1997 film)" stands for the answer Titanic.
+        names = [re.sub(r" \([^()]*\)$", "", index[place].title) for place in range(len(index))]
+    else:
+        raise UserError("a retrieval server does not list its titles: give --targets, a file with one answer a line")
+    targets = list(dict.fromkeys(name.strip() for name in names if name.strip()))
+    if not targets:
+        raise UserError(f"{path or 'the corpus'} has no titles to ask about: give --targets, with one answer a line")
+    return targets
+
+
 def moves(episode: Episode, kind: str) -> list[str]:
     """What the episode's actions held inside this tag."""
     actions = [turn.action for turn in episode.turns if turn.action and turn.action.startswith(f"<{kind}>")]
     return [action.removeprefix(f"<{kind}>").removesuffix(f"</{kind}>") for action in actions]
+
+
+def answered(episode: Episode) -> bool:
+    return episode.error is None and bool(moves(episode, "answer"))
 
 
 def evidence(episode: Episode) -> list[str]:
@@ -88,6 +114,9 @@ def with_distractors(own: list[str], pool: Sequence[str], count: int, rng: rando
     others = [passage for passage in dict.fromkeys(pool) if passage not in own]
     passages = own + rng.sample(others, min(count, len(others)))
     return rng.sample(passages, len(passages))
+
+
+# --- The games ---
 
 
 class PosingEnv(SearchEnv):
@@ -169,3 +198,33 @@ class Checking(Game):
 
     def step_all(self, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
         return [env.step(action) for env, action in zip(envs, actions, strict=True)]
+
+
+# --- A judge's second opinion on answers, in train_selfplay.py and in evaluate.py ---
+
+
+def second_opinion(attempts: list[tuple[Question, Episode]], judge: Judge | None) -> None:
+    """The judge may accept a well-formed answer that is no exact match."""
+    if judge is None:
+        return
+    wrong = [(question, episode) for question, episode in attempts if answered(episode) and not episode.success]
+    requests = [
+        f"Question: {question.text}\nReference answer: {question.answer}\n"
+        f"Given answer: {moves(episode, 'answer')[0]}\nDo the two answers mean the same?"
+        for question, episode in wrong
+    ]
+    verdicts = judge.ask_on_all_ranks(requests)
+    for (_, episode), verdict in zip(wrong, verdicts, strict=True):
+        episode.success = bool(verdict)
+
+
+def judge_answers(search: Any, episodes: Sequence[Episode], judge: Judge) -> dict[str, float]:
+    """An evaluation's episodes of the search benchmark. Returns their success before the judge had its say."""
+    exact_match = stats.success_rate(episodes)
+    attempts = []
+    for episode in episodes:
+        answers = " or ".join(search.start(episode.task).answers)
+        attempts.append((Question(episode.task.goal, answers), episode))
+    second_opinion(attempts, judge)
+    ranks.say(f"the judge's verdicts count below; by exact match alone, success is {exact_match:.1%}")
+    return {"exact_match": exact_match}

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from skillforge import agent_skills
-from skillforge.episodes import Reply, after_thinking
+from skillforge.episodes import after_thinking
 from skillforge.skills import Library, Skill
 
 INSERT = "new_skill_insert"
@@ -39,11 +39,6 @@ class Call:
     name: str  # empty if it could not be read
     content: str = ""  # what it wrote
     fault: str | None = None  # why it did not run
-
-
-def final_answer(reply: Reply) -> str:
-    """Nothing if the reply was cut off: all of it may be reasoning, whose opening tag was in the prompt."""
-    return after_thinking(reply.text) if reply.finished else ""
 
 
 def markdown(skill: Skill) -> str:

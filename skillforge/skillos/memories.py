@@ -1,11 +1,21 @@
-"""The memories that a stream can keep: a curator's, and the baselines ReasoningBank and MemP."""
+"""The memories that a stream can keep: a curator's, and the baselines ReasoningBank and MemP.
 
+At the end is a script that curates, whose replies a small curator imitates before GRPO.
+"""
+
+import random
 import re
 from contextlib import suppress
 
-from skillforge.episodes import Reply
-from skillforge.skillos import curation
-from skillforge.skillos.streams import Memory, Visit
+from skillforge.benchmark import Benchmark
+from skillforge.config import PromptForm
+from skillforge.episodes import Episode, Reply, UserError, final_answer
+from skillforge.prompts import Tokens
+from skillforge.rollout import ExpertPlayer
+from skillforge.skillos import curation, task_groups
+from skillforge.skillos.curation import DELETE, INSERT, UPDATE, markdown, write_call
+from skillforge.skillos.streams import Memory, Stream, Visit, episodes_of, play_streams
+from skillforge.skills import Library, Skill
 from skillforge.teacher import read_skill
 from skillforge.text import shorten
 
@@ -16,7 +26,7 @@ MEMP_SUCCESS = 0.5  # if its success rate is below this
 
 def curator_request(visit: Visit, limit: int) -> str:
     """It sees the skills that were retrieved, and not the whole repository."""
-    skills = shorten("\n".join(map(curation.markdown, visit.shown)), limit) or "none"
+    skills = shorten("\n".join(map(markdown, visit.shown)), limit) or "none"
     return f"{curation.INSTRUCTIONS}\n\nSkills:\n{skills}\n\n{visit.story()}"
 
 
@@ -35,7 +45,7 @@ def lessons_request(visit: Visit, limit: int) -> str:
 
 def lessons_edit(visit: Visit) -> None:
     """ReasoningBank only ever appends."""
-    parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", curation.final_answer(visit.reply))
+    parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", final_answer(visit.reply))
     parts = parts[1:] or parts  # what comes before the first title is no lesson
     for part in parts[:MAX_LESSONS]:
         with suppress(ValueError):
@@ -55,7 +65,7 @@ def workflow_request(visit: Visit, limit: int) -> str:
 def workflow_edit(visit: Visit) -> None:
     """MemP: a workflow for each solved task, a failure rewrites the top one, and those that keep failing go."""
     library = visit.library
-    text = curation.final_answer(visit.reply)
+    text = final_answer(visit.reply)
     if text and visit.won:
         library.add(visit.number, "workflow", "active", title=visit.episode.task.goal, principle=text)
     elif text:
@@ -71,3 +81,46 @@ MEMORIES = {
     "reasoningbank": Memory(lessons_request, lessons_edit),
     "memp": Memory(workflow_request, workflow_edit),
 }
+
+
+# --- The warm-up, for train_sft.py: the benchmark's expert solves, and a script curates ---
+
+SHOWN_LENGTH = 6  # tasks in a stream
+
+
+def demonstration(library: Library, shown: list[Skill], lessons: list[Skill], rng: random.Random) -> str:
+    """One reply. It draws evenly among the valid kinds of call: which is wise is left to GRPO."""
+    names = {skill.title for skill in library.live()}
+    new = [lesson for lesson in lessons if lesson.title not in names]
+    inserts = [write_call(INSERT, skill_name=lesson.title, content=markdown(lesson)) for lesson in new]
+    replies = ["\n".join(inserts)] if inserts else []
+    if shown:
+        old = rng.choice(shown)
+        learned = {lesson.title: lesson for lesson in lessons}
+        replies.append(write_call(UPDATE, skill_name=old.title, new_content=markdown(learned.get(old.title, old))))
+        replies.append(write_call(DELETE, skill_name=old.title))
+    return rng.choice(replies or [""])
+
+
+def demonstrations(benchmark: Benchmark, tokens: Tokens, form: PromptForm, seed: int, count: int) -> list[Episode]:
+    """Each of the script's replies is one episode."""
+
+    def write(visits: list[Visit]) -> list[Reply]:
+        replies = []
+        for visit in visits:
+            lessons = benchmark.lessons(visit.episode)
+            text = demonstration(visit.library, visit.shown, lessons, random.Random(visit.seed))
+            replies.append(Reply(text, [*tokens.encode(text), tokens.end], prompt=tokens.opening(visit.request)))
+        return replies
+
+    draw = task_groups.by_type(benchmark.tasks(benchmark.train_split), SHOWN_LENGTH)
+    rng = random.Random(seed)
+    streams: list[Stream] = []
+    while sum(len(stream.tasks) for stream in streams) < count:
+        streams.append(Stream(draw(rng), rng.getrandbits(62), rng.getrandbits(62)))
+    play_streams(benchmark, streams, ExpertPlayer(benchmark, tokens), MEMORIES["curator"], write, form)
+    for episode in episodes_of(streams):
+        if episode.error:
+            raise UserError(f"the expert's episode ended in an error ({episode.error}): fix the benchmark")
+    episodes = [visit.as_episode() for stream in streams for visit in stream.visits]
+    return episodes[:count]

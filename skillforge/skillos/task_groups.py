@@ -1,16 +1,16 @@
 """Sequences of related tasks for the curator: by type, or by SkillOS's tags and gates for problems that have none."""
 
-import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import json_repair
+
 from skillforge import files, ranks, skills
 from skillforge.chat import ask_all
-from skillforge.episodes import Chat, Task, UserError, after_thinking
-from skillforge.skillos.curation import final_answer
+from skillforge.episodes import Chat, Task, UserError, final_answer
 
 WEIGHTS = {"concepts": 5, "skills": 4, "strategies": 3, "pitfalls": 1, "topics": 2}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -50,9 +50,9 @@ def by_type(tasks: Sequence[Task], length: int, mixed: bool = False) -> Draw:
 
 
 def read_tags(reply: str) -> Tags | None:
-    text = after_thinking(reply)
+    """None unless the reply holds one JSON object with all that was asked for."""
     try:
-        record = json.loads(text[text.index("{") : text.rindex("}") + 1])
+        record: Any = json_repair.loads(reply[reply.index("{") : reply.rindex("}") + 1])
         if not all(isinstance(record[kind], list) for kind in WEIGHTS):
             return None
         tags: Tags = {}
