@@ -1,4 +1,8 @@
-"""The model that is trained: score rows, step, save. It knows nothing of episodes or of any loss."""
+"""The model that is trained. It takes rows of token ids, and knows nothing of episodes or of any loss.
+
+`load_policy` gives a Learner and its sampler. An update splits the rows with `micro_batches`, calls `logprobs` and
+`backward` on each, and ends with `step`. Then `weights` goes to the sampler. Under torchrun, FSDP2 shards the weights.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +41,43 @@ from skillforge.sampler import Sampler, TransformersSampler, announce, check_sam
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # saving from one process is intended
 
-
 LOGIT_CHUNK = 1024  # positions whose logits exist at once: 0.6 GB in fp32 with Qwen's vocabulary
 FULL_LR = 1e-6  # GRPO's defaults
 LORA_LR = 2e-5
+
+
+def load_policy(
+    flags: ModelFlags, training: TrainingFlags, form: PromptForm, checkpoint: Path | None, reference: bool
+) -> tuple[Learner, Sampler]:
+    """The learner, and a sampler with its weights. `reference` keeps --model too, for a KL penalty."""
+    engine = None
+    if wants_vllm(flags):  # first, while the GPU is empty
+        engine = start_vllm(flags, form, saved.adapter(flags.model).get("r") or training.lora_rank)
+        engine.sleep()
+    learner = load_learner(flags, training, form, checkpoint, reference)
+    sampler = engine or sampler_for(learner)
+    sampler.sync(learner.weights())
+    return learner, sampler
+
+
+def load_learner(
+    flags: ModelFlags, training: TrainingFlags, form: PromptForm, checkpoint: Path | None, reference: bool
+) -> Learner:
+    default_lr = LORA_LR if uses_lora(flags, training) else FULL_LR
+    lr = default_lr if training.lr is None else training.lr
+    return Learner(flags, training, Tokens(flags.model, form.think), lr, form.temperature, checkpoint, reference)
+
+
+def sampler_for(learner: Learner) -> Sampler:
+    """With transformers. It shares the learner's model, unless that is sharded or in another precision."""
+    flags = learner.flags
+    device, dtype = announce(flags.model, flags, "transformers")
+    if ranks.count() == 1 and learner.model.dtype == dtype:
+        return TransformersSampler(learner.model, shared=True)
+    model = load_model(flags.model, dtype, device, learner.training.pack, bool(flags.load_in_4bit))
+    if learner.lora and not saved.adapter(flags.model):
+        add_adapter(model, learner.training.lora_rank, flags.seed)
+    return TransformersSampler(model)
 
 
 class Learner:
@@ -82,42 +119,57 @@ class Learner:
         if checkpoint and (checkpoint / "optimizer").exists():
             self.load_optimizer(checkpoint / "optimizer")
 
+    def load(self, source: str) -> None:
+        """Sets `model`, its `layers`, the `scorer` around it, and the weights that are `trained`."""
+        flags = self.flags
+        sharded = ranks.count() > 1
+        place = torch.device("cpu") if sharded and not flags.load_in_4bit else self.device  # sharding moves it later
+        dtype = self.dtype if self.lora else torch.float32
+        self.model = load_model(source, dtype, place, self.training.pack, bool(flags.load_in_4bit))
+        if self.lora and not saved.adapter(source):
+            add_adapter(self.model, self.training.lora_rank, flags.seed)
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(not self.lora or "lora_" in name)
+        self.model.eval()  # no dropout: the learner must score what the sampler drew from
+        layer_classes = self.model._no_split_modules
+        self.layers = [module for module in self.model.modules() if type(module).__name__ in layer_classes]
+        if self.training.frozen_share:
+            count = round(self.training.frozen_share * len(self.layers))
+            lower = self.layers[:-1][:count]  # the top one always learns
+            for module in (self.model.get_input_embeddings(), *lower):
+                module.requires_grad_(False)
+        if self.training.recompute == "on" or (self.training.recompute == "auto" and self.device.type != "cpu"):
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.scorer: Any = Scorer(self.model, self.temperature)
+        if sharded:
+            self.shard([*self.layers, self.scorer])
+        self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def shard(self, modules: list[Any]) -> None:
+        """Each rank keeps a part of every weight, and gathers a module's weights only while it runs."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self.device.type, (ranks.count(),))
+        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        in_4bit = {weight for weight in self.model.parameters() if hasattr(weight, "quant_state")}  # small: kept whole
+        for module in modules:
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=in_4bit)
+
+    def share_base(self, other: Learner) -> None:
+        """Two adapters need their frozen base only once. Sharded, each keeps its own part of it."""
+        for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            if ranks.count() == 1 and not own.requires_grad:
+                own.data = theirs.data
+
+    # An update
+
     def micro_batches(self, rows: Sequence[Row]) -> list[list[Row]]:
         """Sharded passes are collectives, so a rank with fewer of them adds some that weigh nothing."""
         batches = split_rows(rows, self.training.micro_batch_tokens, is_packed(self.model))
         missing = max(ranks.gather(len(batches))) - len(batches)
         filler = [Row([0, 0], sampled=[1], logprobs=[0.0], advantages=[0.0], weights=[0.0])]
         return batches + [filler] * missing
-
-    def column(self, batch: Sequence[Row], name: str) -> Tensor:
-        """One of the rows' per-token lists, in the order of `logprobs`: [sampled tokens]."""
-        return torch.tensor([value for row in batch for value in getattr(row, name)], device=self.device)
-
-    def logprobs(self, batch: Sequence[Row], grad: bool = True) -> Tensor:
-        """[sampled tokens], all rows end to end."""
-        for layer in self.layers:
-            layer.training = grad  # transformers recomputes only such layers; the modules inside stay as they are
-        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
-        with torch.set_grad_enabled(grad), autocast:
-            logprobs = self.scorer([row.ids for row in batch], [row.sampled for row in batch])
-        for layer in self.layers:
-            layer.training = False  # or it would ignore the cache of a sampler that shares this model
-        if ranks.count() > 1 and not grad:
-            self.scorer.reshard()  # FSDP2 keeps the outermost weights gathered for a backward pass
-        return logprobs
-
-    def backward(self, loss: Tensor) -> None:
-        """`loss` is this micro-batch's share of the whole batch's. FSDP2 averages over ranks, and we want the sum."""
-        (loss * ranks.count()).backward()
-
-    def step(self) -> float:
-        """Returns the gradient's norm before clipping."""
-        norm = whole(torch.nn.utils.clip_grad_norm_(self.trained.values(), self.training.grad_clip or torch.inf))
-        if not norm.isfinite():
-            raise UserError("the gradient is not finite: start over with a lower --lr, or resume with --precision fp32")
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return float(norm)
 
     def reference_logprobs(self, batches: Sequence[Sequence[Row]]) -> list[Tensor]:
         """Policy and reference trade places for these passes, so the card never holds both."""
@@ -138,10 +190,42 @@ class Learner:
         trade()
         return logprobs
 
+    def logprobs(self, batch: Sequence[Row], grad: bool = True) -> Tensor:
+        """[sampled tokens], all rows end to end."""
+        for layer in self.layers:
+            layer.training = grad  # transformers recomputes only such layers; the modules inside stay as they are
+        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        with torch.set_grad_enabled(grad), autocast:
+            logprobs = self.scorer([row.ids for row in batch], [row.sampled for row in batch])
+        for layer in self.layers:
+            layer.training = False  # or it would ignore the cache of a sampler that shares this model
+        if ranks.count() > 1 and not grad:
+            self.scorer.reshard()  # FSDP2 keeps the outermost weights gathered for a backward pass
+        return logprobs
+
+    def column(self, batch: Sequence[Row], name: str) -> Tensor:
+        """One of the rows' per-token lists, in the order of `logprobs`: [sampled tokens]."""
+        return torch.tensor([value for row in batch for value in getattr(row, name)], device=self.device)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is this micro-batch's share of the whole batch's. FSDP2 averages over ranks, and we want the sum."""
+        (loss * ranks.count()).backward()
+
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping."""
+        norm = whole(torch.nn.utils.clip_grad_norm_(self.trained.values(), self.training.grad_clip or torch.inf))
+        if not norm.isfinite():
+            raise UserError("the gradient is not finite: start over with a lower --lr, or resume with --precision fp32")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return float(norm)
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a sampler, one at a time, and tied ones under both names."""
         parameters = self.model.named_parameters(remove_duplicate=False)
         return AdaptedWeights(self.model) if self.lora else ((name, whole(weight)) for name, weight in parameters)
+
+    # Checkpoints
 
     def save_model(self, folder: Path, exact: bool = True) -> None:
         """Only a checkpoint has to be `exact`."""
@@ -176,50 +260,6 @@ class Learner:
         except (OSError, RuntimeError, distributed_checkpoint.CheckpointException) as error:
             raise cannot_write(folder, error) from error
 
-    # Loading
-
-    def load(self, source: str) -> None:
-        flags = self.flags
-        sharded = ranks.count() > 1
-        place = torch.device("cpu") if sharded and not flags.load_in_4bit else self.device  # sharding moves it later
-        dtype = self.dtype if self.lora else torch.float32
-        self.model = load_model(source, dtype, place, self.training.pack, bool(flags.load_in_4bit))
-        if self.lora and not saved.adapter(source):
-            add_adapter(self.model, self.training.lora_rank, flags.seed)
-        for name, weight in self.model.named_parameters():
-            weight.requires_grad_(not self.lora or "lora_" in name)
-        self.model.eval()  # no dropout: the learner must score what the sampler drew from
-        layer_classes = self.model._no_split_modules
-        self.layers = [module for module in self.model.modules() if type(module).__name__ in layer_classes]
-        if self.training.frozen_share:
-            count = min(
-                round(self.training.frozen_share * len(self.layers)), len(self.layers) - 1
-            )  # the top one always learns
-            for module in (self.model.get_input_embeddings(), *self.layers[:count]):
-                module.requires_grad_(False)
-        if self.training.recompute == "on" or (self.training.recompute == "auto" and self.device.type != "cpu"):
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.scorer: Any = Scorer(self.model, self.temperature)
-        if sharded:
-            self.shard([*self.layers, self.scorer])
-        self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-
-    def shard(self, modules: list[Any]) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh = init_device_mesh(self.device.type, (ranks.count(),))
-        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        in_4bit = {weight for weight in self.model.parameters() if hasattr(weight, "quant_state")}  # small: kept whole
-        for module in modules:
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=in_4bit)
-
-    def share_base(self, other: Learner) -> None:
-        """Two adapters need their frozen base only once. Sharded, each keeps its own part of it."""
-        for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
-            if ranks.count() == 1 and not own.requires_grad:
-                own.data = theirs.data
-
     def load_optimizer(self, path: Path) -> None:
         if self.training.adam_8bit:
             self.optimizer.load_state_dict(torch.load(path, map_location=self.device))
@@ -232,7 +272,7 @@ class Learner:
 
 
 class Scorer(nn.Module):
-    """A module, so that FSDP2 can wrap the whole computation."""
+    """From token ids to log-probabilities. It is a module so that FSDP2 can wrap the whole computation."""
 
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
@@ -242,7 +282,7 @@ class Scorer(nn.Module):
     def forward(self, sequences: Sequence[list[int]], sampled: Sequence[list[int]]) -> Tensor:
         """[sampled tokens]: one value for each position in `sampled`, all sequences end to end."""
         if not is_packed(self.model):
-            return self.pick(*logits_and_targets(self.model, sequences, sampled))
+            return self.row_by_row(sequences, sampled)
         pack = Pack(Tree())
         pairs: dict[tuple[int, int], int] = {}  # numbers each distinct token, with the place before it that predicts it
         wanted = []
@@ -261,6 +301,17 @@ class Scorer(nn.Module):
         logprobs = torch.cat([*parts, self.head(*last)])  # [distinct]
         return logprobs[wanted]
 
+    def row_by_row(self, sequences: Sequence[list[int]], sampled: Sequence[list[int]]) -> Tensor:
+        """The same with the model's own attention, which computes a shared prefix again in every row."""
+        logits = []
+        targets = []
+        for ids, positions in zip(sequences, sampled, strict=True):
+            inputs = torch.tensor([ids], device=self.model.device)  # [1, length]
+            wanted = torch.tensor(positions, device=self.model.device)
+            logits.append(self.model(inputs, logits_to_keep=wanted - 1, use_cache=False).logits[0])
+            targets.append(inputs[0, wanted])
+        return self.pick(torch.cat(logits), torch.cat(targets))
+
     def head(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         return self.pick(self.model.lm_head(hidden), tokens)
 
@@ -269,21 +320,21 @@ class Scorer(nn.Module):
         return -nn.functional.cross_entropy(logits.float() / self.temperature, tokens, reduction="none")
 
 
-def logits_and_targets(
-    model: Any, sequences: Sequence[list[int]], sampled: Sequence[list[int]]
-) -> tuple[Tensor, Tensor]:
-    """For all sampled tokens end to end: the logits that predict them, [tokens, vocabulary], and their ids."""
-    logits = []
-    targets = []
-    for ids, positions in zip(sequences, sampled, strict=True):
-        inputs = torch.tensor([ids], device=model.device)  # [1, length]
-        wanted = torch.tensor(positions, device=model.device)
-        logits.append(model(inputs, logits_to_keep=wanted - 1, use_cache=False).logits[0])
-        targets.append(inputs[0, wanted])
-    return torch.cat(logits), torch.cat(targets)
-
-
 # --- Dealing rows out to the ranks, and into micro-batches ---
+
+
+def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
+    """This rank's micro-batches, of up to `budget` distinct tokens. A longer row is never cut."""
+    batches: list[list[Row]] = []
+    used = 0
+    for row, cost in own_share(rows, pack):
+        if pack and batches and used + cost <= budget:
+            batches[-1].append(row)
+            used += cost
+        else:
+            batches.append([row])
+            used = len(row.ids)
+    return batches
 
 
 def own_share(rows: Sequence[Row], pack: bool) -> list[tuple[Row, int]]:
@@ -301,21 +352,15 @@ def own_share(rows: Sequence[Row], pack: bool) -> list[tuple[Row, int]]:
     return share
 
 
-def split_rows(rows: Sequence[Row], budget: int, pack: bool) -> list[list[Row]]:
-    """This rank's micro-batches, of up to `budget` distinct tokens. A longer row is never cut."""
-    batches: list[list[Row]] = []
-    used = 0
-    for row, cost in own_share(rows, pack):
-        if pack and batches and used + cost <= budget:
-            batches[-1].append(row)
-            used += cost
-        else:
-            batches.append([row])
-            used = len(row.ids)
-    return batches
+# --- What is refused before any weights load: flags that clash, and too little room on disk ---
 
 
-# --- Setting up GRPO ---
+def check_setup(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int, learners: int = 1) -> None:
+    """Refuse what cannot work, before any weights load."""
+    uses_lora(flags, training)
+    check_loads(flags.model, to_train=True)
+    check_sampler(flags, training=True)
+    check_room(flags, training, out, steps, learners)
 
 
 def uses_lora(flags: ModelFlags, training: TrainingFlags) -> bool:
@@ -332,69 +377,18 @@ def uses_lora(flags: ModelFlags, training: TrainingFlags) -> bool:
     return bool(own_rank or training.lora_rank)
 
 
-def load_policy(
-    flags: ModelFlags, training: TrainingFlags, form: PromptForm, checkpoint: Path | None, reference: bool
-) -> tuple[Learner, Sampler]:
-    """The learner, and a sampler with its weights. `reference` keeps --model too, for a KL penalty."""
-    engine = None
-    if wants_vllm(flags):  # first, while the GPU is empty
-        engine = start_vllm(flags, form, saved.adapter(flags.model).get("r") or training.lora_rank)
-        engine.sleep()
-    learner = load_learner(flags, training, form, checkpoint, reference)
-    sampler = engine or sampler_for(learner)
-    sampler.sync(learner.weights())
-    return learner, sampler
+def check_room(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int, learners: int = 1) -> None:
+    def check() -> None:
+        written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())  # by the run that we resume
+        needed = learners * peak_bytes(flags, training, steps) - written
+        free = free_bytes(out)
+        if needed > free:
+            raise UserError(
+                f"models and checkpoints will take {needed / 1e9:.3g} GB of disk, and {out} has {free / 1e9:.3g} GB "
+                "free: make room, name an --out on another disk, or train less with --lora-rank"
+            )
 
-
-def load_learner(
-    flags: ModelFlags, training: TrainingFlags, form: PromptForm, checkpoint: Path | None, reference: bool
-) -> Learner:
-    default_lr = LORA_LR if uses_lora(flags, training) else FULL_LR
-    lr = default_lr if training.lr is None else training.lr
-    return Learner(flags, training, Tokens(flags.model, form.think), lr, form.temperature, checkpoint, reference)
-
-
-def sampler_for(learner: Learner) -> Sampler:
-    """With transformers. It shares the learner's model, unless that is sharded or in another precision."""
-    flags = learner.flags
-    device, dtype = announce(flags.model, flags, "transformers")
-    if ranks.count() == 1 and learner.model.dtype == dtype:
-        return TransformersSampler(learner.model, shared=True)
-    model = load_model(flags.model, dtype, device, learner.training.pack, bool(flags.load_in_4bit))
-    if learner.lora and not saved.adapter(flags.model):
-        add_adapter(model, learner.training.lora_rank, flags.seed)
-    return TransformersSampler(model)
-
-
-def check_setup(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int, learners: int = 1) -> None:
-    """Refuse what cannot work, before any weights load."""
-    uses_lora(flags, training)
-    check_loads(flags.model, to_train=True)
-    check_sampler(flags, training=True)
-    check_room(flags, training, out, steps, learners)
-
-
-# --- The room that training needs on disk ---
-
-
-def stored_dtype(flags: ModelFlags, training: TrainingFlags) -> torch.dtype:
-    """Of Adam's moments and of finished models. On a GPU those were sampled in bf16, and no resume is bit for bit."""
-    device = pick_device(flags.device)
-    is_full = not (training.lora_rank or saved.adapter(flags.model))
-    return pick_dtype(flags.precision, device) if is_full and device.type == "cuda" else torch.float32
-
-
-def trained_weights(source: str, lora_rank: int) -> int:
-    model = without_weights(source)
-    rank = lora_rank or saved.adapter(source).get("r")
-    if not rank:
-        return model.num_parameters()
-    matrices = [weight for name, weight in model.named_parameters() if weight.ndim > 1 and "embed" not in name]
-    return sum(rank * sum(weight.shape) for weight in matrices)
-
-
-def model_bytes(flags: ModelFlags, training: TrainingFlags) -> int:
-    return trained_weights(flags.model, training.lora_rank) * stored_dtype(flags, training).itemsize
+    ranks.on_first(check)
 
 
 def peak_bytes(flags: ModelFlags, training: TrainingFlags, steps: int) -> int:
@@ -409,15 +403,21 @@ def peak_bytes(flags: ModelFlags, training: TrainingFlags, steps: int) -> int:
     return saves * checkpoint + 2 * model
 
 
-def check_room(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int, learners: int = 1) -> None:
-    def check() -> None:
-        written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())  # by the run that we resume
-        needed = learners * peak_bytes(flags, training, steps) - written
-        free = free_bytes(out)
-        if needed > free:
-            raise UserError(
-                f"models and checkpoints will take {needed / 1e9:.3g} GB of disk, and {out} has {free / 1e9:.3g} GB "
-                "free: make room, name an --out on another disk, or train less with --lora-rank"
-            )
+def model_bytes(flags: ModelFlags, training: TrainingFlags) -> int:
+    return trained_weights(flags.model, training.lora_rank) * stored_dtype(flags, training).itemsize
 
-    ranks.on_first(check)
+
+def trained_weights(source: str, lora_rank: int) -> int:
+    model = without_weights(source)
+    rank = lora_rank or saved.adapter(source).get("r")
+    if not rank:
+        return model.num_parameters()
+    matrices = [weight for name, weight in model.named_parameters() if weight.ndim > 1 and "embed" not in name]
+    return sum(rank * sum(weight.shape) for weight in matrices)
+
+
+def stored_dtype(flags: ModelFlags, training: TrainingFlags) -> torch.dtype:
+    """Of Adam's moments and of finished models. On a GPU those were sampled in bf16, and no resume is bit for bit."""
+    device = pick_device(flags.device)
+    is_full = not (training.lora_rank or saved.adapter(flags.model))
+    return pick_dtype(flags.precision, device) if is_full and device.type == "cuda" else torch.float32

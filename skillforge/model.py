@@ -1,7 +1,7 @@
-"""Loading a language model: which families work, the device and precision, LoRA adapters and 4-bit weights.
+"""A language model in memory: its device and precision, loading it, and its weights as plain tensors.
 
-What cannot work is refused from the model's config alone, before any weights load. tests/test_families.py tries each
-family that is named here, and holds the table in docs/gpus.md to what it finds.
+The weights may be whole, sharded over ranks, held in 4 bits, or a frozen base with a LoRA adapter. A model that cannot
+work is refused from its config alone, before any weights load. docs/gpus.md has the table of families.
 """
 
 import functools
@@ -20,13 +20,118 @@ from skillforge import machine, ranks, saved
 from skillforge.episodes import UserError
 from skillforge.packing import is_packed
 
+transformers.logging.disable_progress_bar()
+torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two of our passes share one
+
 PACKED = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite")  # plain causal attention, plain output layer
 # vLLM knows these by the learner's names for their weights. A mixture's experts have other names there. SmolLM3 and
 # OLMo it runs with transformers' own classes, which it alters so that no learner can be built in the same process.
 SYNCED_TO_VLLM = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gemma3_text", "phi3")
 
 
+# --- The device and the precision ---
+
+
+def pick_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name in ("auto", "cuda") and not present["cuda"]:
+        _check_for_idle_card()
+    if name == "auto":
+        name = next(kind for kind in present if present[kind])
+    if not present[name]:
+        raise UserError(f"--device {name}: torch finds no such device here; use --device auto")
+    return torch.device("cuda", ranks.local_rank()) if name == "cuda" else torch.device(name)
+
+
+@functools.cache
+def _check_for_idle_card() -> None:
+    """Without this, torch would take the CPU and say nothing."""
+    if not machine.driver():
+        return
+    if torch.version.cuda is None:
+        ranks.say("warning: there is an NVIDIA card, but this torch is built for the CPU: see docs/gpus.md")
+        return
+    cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a card"
+    raise UserError(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
+    if name in ("auto", "int8"):  # which is for frozen models alone
+        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
+        name = "bf16" if on_gpu or on_cpu else "fp32"
+    return torch.bfloat16 if name == "bf16" else torch.float32
+
+
+def cpu_gains_from_bf16() -> bool:
+    """Intel's AVX-512 has bf16 too, but multiplies it more slowly than fp32. There only AMX counts."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and cpu.get("sse4a")))  # only AMD has SSE4a
+
+
+def describe_device(device: torch.device, dtype: torch.dtype) -> str:
+    name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    several = f" on {ranks.count()} ranks" if ranks.count() > 1 else ""
+    precision = {torch.bfloat16: "bf16", torch.int8: "int8"}.get(dtype, "fp32")
+    return f"device {name}{several}, precision {precision}"
+
+
+# --- Loading ---
+
+
+def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
+    """A frozen model, with its adapter if it has one. With `pack`, where it can be packed, it takes only `Pack`s."""
+    check_loads(source)
+    base = base_of(source)
+    options: dict[str, Any] = {"attn_implementation": _attention_for(config_of(source), pack)}
+    if in_4bit:
+        nf4 = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+        options |= {"quantization_config": nf4, "device_map": {"": device}}
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
+    scale_logits(model)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
+            module.support_avx512bf16_for_cpu = False
+    if saved.adapter(source):
+        import peft
+
+        peft.PeftModel.from_pretrained(model, saved.locate(source), torch_device="cpu")  # changes `model` in place
+    if not in_4bit:  # such weights are loaded straight onto the device
+        model.to(device)
+    return model.requires_grad_(False).eval()
+
+
+def _attention_for(config: Any, pack: bool) -> str | None:
+    """None is transformers' own choice, which would drop Gemma 2's cap on the attention's logits."""
+    if pack and config.model_type in PACKED and getattr(config, "sliding_window", None) is None:
+        return "packed"
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def scale_logits(model: Any) -> None:
+    """A `Pack` bypasses Granite's own code for this."""
+    if is_packed(model) and model.config.model_type == "granite":
+        scaling = model.config.logits_scaling
+        model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits / scaling)
+
+
+def add_adapter(model: Any, rank: int, seed: int) -> None:
+    """A new LoRA adapter on every linear layer, in place. It changes nothing until it is trained."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    peft.get_peft_model(model, config)
+
+
+# --- What the config alone tells ---
+
+
 def base_of(source: str) -> str:
+    """Where the full weights are: an adapter names its base."""
     return saved.adapter(source).get("base_model_name_or_path") or saved.locate(source)
 
 
@@ -44,33 +149,8 @@ def without_weights(source: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config_of(source))
 
 
-def can_pack(config: Any) -> bool:
-    """Other models go row by row."""
-    return config.model_type in PACKED and getattr(config, "sliding_window", None) is None
-
-
-def attention_for(config: Any, pack: bool) -> str | None:
-    """None is transformers' own choice, which would drop Gemma 2's cap on the attention's logits."""
-    if pack and can_pack(config):
-        return "packed"
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-
-
-def cache_bytes(model: Any) -> int:
-    """Of one token's keys and values, in all layers."""
-    values = 0
-    for layer in model.config.get_text_config().per_layer_config:  # Gemma 4's layers differ in size
-        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
-        size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
-        values += 2 * heads * size
-    return values * model.dtype.itemsize
-
-
-def _refuse(source: str, reason: str, remedy: str = "choose a family from the table in docs/gpus.md") -> UserError:
-    return UserError(f"{source} is of the family {config_of(source).model_type}, {reason}: {remedy}")
-
-
 def check_loads(source: str, to_train: bool = False) -> None:
+    """Refuses a family that cannot be sampled from, or with `to_train` one that cannot be trained."""
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config_of(source)), None)
     if kind is None:
         raise _refuse(source, "which transformers does not load as a plain language model")
@@ -94,98 +174,11 @@ def check_syncs_to_vllm(source: str) -> None:
             raise UserError(f"{source} is an adapter with {feature}, which vLLM does not take: {remedy}")
 
 
-# --- Loading ---
+def _refuse(source: str, reason: str, remedy: str = "choose a family from the table in docs/gpus.md") -> UserError:
+    return UserError(f"{source} is of the family {config_of(source).model_type}, {reason}: {remedy}")
 
 
-transformers.logging.disable_progress_bar()
-torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two of our passes share one
-
-
-@functools.cache
-def _check_for_idle_card() -> None:
-    """Without this, torch would take the CPU and say nothing."""
-    if not machine.driver():
-        return
-    if torch.version.cuda is None:
-        ranks.say("warning: there is an NVIDIA card, but this torch is built for the CPU: see docs/gpus.md")
-        return
-    cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a card"
-    raise UserError(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
-
-
-def pick_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name in ("auto", "cuda") and not present["cuda"]:
-        _check_for_idle_card()
-    if name == "auto":
-        name = next(kind for kind in present if present[kind])
-    if not present[name]:
-        raise UserError(f"--device {name}: torch finds no such device here; use --device auto")
-    return torch.device("cuda", ranks.local_rank()) if name == "cuda" else torch.device(name)
-
-
-def cpu_gains_from_bf16() -> bool:
-    """Intel's AVX-512 has bf16 too, but multiplies it more slowly than fp32. There only AMX counts."""
-    cpu = torch.cpu.get_capabilities()
-    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and cpu.get("sse4a")))  # only AMD has SSE4a
-
-
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
-    if name in ("auto", "int8"):  # which is for frozen models alone
-        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
-        name = "bf16" if on_gpu or on_cpu else "fp32"
-    return torch.bfloat16 if name == "bf16" else torch.float32
-
-
-def describe_device(device: torch.device, dtype: torch.dtype) -> str:
-    name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-    several = f" on {ranks.count()} ranks" if ranks.count() > 1 else ""
-    precision = {torch.bfloat16: "bf16", torch.int8: "int8"}.get(dtype, "fp32")
-    return f"device {name}{several}, precision {precision}"
-
-
-def scale_logits(model: Any) -> None:
-    """A `Pack` bypasses Granite's own code for this."""
-    if is_packed(model) and model.config.model_type == "granite":
-        scaling = model.config.logits_scaling
-        model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits / scaling)
-
-
-def load_model(source: str, dtype: torch.dtype, device: torch.device, pack: bool = True, in_4bit: bool = False) -> Any:
-    """A frozen model, with its adapter if it has one. With `pack`, where it can be packed, it takes only `Pack`s."""
-    check_loads(source)
-    base = base_of(source)
-    options: dict[str, Any] = {"attn_implementation": attention_for(config_of(source), pack)}
-    if in_4bit:
-        nf4 = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-        options |= {"quantization_config": nf4, "device_map": {"": device}}
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **options)
-    scale_logits(model)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack 4-bit weights, and spoil later gradients
-            module.support_avx512bf16_for_cpu = False
-    if saved.adapter(source):
-        import peft
-
-        peft.PeftModel.from_pretrained(model, saved.locate(source), torch_device="cpu")  # changes `model` in place
-    if not in_4bit:  # such weights are loaded straight onto the device
-        model.to(device)
-    return model.requires_grad_(False).eval()
-
-
-def add_adapter(model: Any, rank: int, seed: int) -> None:
-    import peft
-
-    torch.manual_seed(seed)
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    peft.get_peft_model(model, config)
-
-
-# --- Weights as plain tensors, however they are held: sharded, in 4 bits, or as an adapter ---
+# --- Weights as plain tensors, to send to a sampler or to save ---
 
 
 def local(tensor: Any) -> Tensor:

@@ -22,10 +22,10 @@ from transformers import AttentionInterface
 
 ROOT = -1
 PIECE = 160  # tokens of a span. Masked pairs are computed all the same, and in pieces there are fewer
-
-
-def is_packed(model: Any) -> bool:
-    return model.config._attn_implementation == "packed"
+MAX_MASK = 1024**2  # entries
+# Rough costs, in pairs of query and key. They affect only speed.
+CALL_COST = {"cpu": 4_000, "cuda": 400_000}  # of one call of attention
+KEY_COST = 8  # of fetching one key
 
 
 class Tree:
@@ -50,6 +50,13 @@ class Tree:
         self.nodes = kept
         taken = set(kept.values())
         self.unused = (node for node in itertools.count() if node not in taken)
+
+
+class Span(NamedTuple):
+    """The run of new tokens that one sequence added to a pack."""
+
+    length: int
+    path: list[int]  # the nodes from the root to its last token
 
 
 class Pack:
@@ -132,20 +139,11 @@ def packed_attention(
 AttentionInterface.register("packed", packed_attention)
 
 
+def is_packed(model: Any) -> bool:
+    return model.config._attn_implementation == "packed"
+
+
 # --- Attention over the tree, in blocks: each token sees the tokens on its own path, and no others ---
-
-
-# Rough costs, in pairs of query and key. They affect only speed.
-CALL_COST = {"cpu": 4_000, "cuda": 400_000}  # of one call of attention
-KEY_COST = 8  # of fetching one key
-MAX_MASK = 1024**2
-
-
-class Span(NamedTuple):
-    """The run of new tokens that one sequence added to a pack."""
-
-    length: int
-    path: list[int]  # the nodes from the root to its last token
 
 
 def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
@@ -207,13 +205,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     return scaled_dot_product_attention(grouped[None], key[None], value[None], mask, scale=scale).reshape(query.shape)
 
 
-def common_length(a: list[int], b: list[int]) -> int:
-    for place, (token, other) in enumerate(zip(a, b, strict=False)):
-        if token != other:
-            return place
-    return min(len(a), len(b))
+# --- Counting what packing saves ---
 
 
 def new_tokens(sequences: Sequence[list[int]], pack: bool) -> list[int]:
     """What each sequence adds to the one before it."""
     return [len(ids) - (common_length(before, ids) if pack else 0) for before, ids in pairwise([[], *sequences])]
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    for place, (token, other) in enumerate(zip(a, b, strict=False)):
+        if token != other:
+            return place
+    return min(len(a), len(b))

@@ -1,5 +1,8 @@
-"""Tokens in, tokens out. A sampler draws from the model's own distribution at one temperature, and nothing else:
-the top-k, top-p and repetition penalty of a checkpoint's generation_config.json would bias training.
+"""Sampling replies: token ids in, token ids and their log-probabilities out.
+
+A GRPO step calls `sample` for each turn, `sleep` before the update, and `sync` after it. There are two samplers: ours on
+transformers, which runs anywhere, and vLLM, which is faster on a GPU. Both draw from the model's own distribution at one
+temperature. The top-k, top-p and repetition penalty of a checkpoint's generation_config.json would bias training.
 """
 
 from __future__ import annotations
@@ -24,7 +27,6 @@ from skillforge.episodes import UserError
 from skillforge.model import (
     AdaptedWeights,
     base_of,
-    cache_bytes,
     cannot_write,
     check_loads,
     check_syncs_to_vllm,
@@ -40,6 +42,8 @@ from skillforge.packing import Pack, Tree, is_packed, new_tokens
 PREFILL_TOKENS = 2048  # a pass is started once this many new prompt tokens wait
 MAX_CACHED_TOKENS = 2**19  # however small the model: the tree itself takes memory
 LOGITS_AS_TOKENS = 64  # a row's logits take about as much memory as this many cached tokens
+TEACHER_TOKENS = 8192  # more context in vLLM, for when the policy is its own teacher
+ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM makes room for one of these
 Prompts = Sequence[list[int]]
 
 
@@ -52,7 +56,8 @@ class Sample:
 class Sampler(Protocol):
     def sample(
         self, prompts: Prompts, seeds: Sequence[int], max_tokens: int, temperature: float, stop: Collection[int]
-    ) -> list[Sample]: ...
+    ) -> list[Sample]:
+        """One reply for each prompt, drawn with that prompt's seed."""
 
     def forget(self) -> None:
         """Empty the cache of earlier prompts."""
@@ -64,16 +69,7 @@ class Sampler(Protocol):
         """Wake up with new weights of the same architecture, and forget all that the old ones cached."""
 
 
-def draw(logits: Tensor, uniforms: list[float], temperature: float) -> tuple[list[int], list[float]]:
-    """One token a row, by inverting the cumulative distribution, so that a row's draw does not depend on its batch."""
-    logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)  # [rows, vocabulary]
-    if temperature == 0:
-        tokens = logprobs.argmax(dim=-1, keepdim=True)  # [rows, 1]
-    else:
-        cumulative = logprobs.exp().cumsum(dim=-1)  # [rows, vocabulary]
-        shares = (1 - cumulative.new_tensor(uniforms)[:, None]).clamp(min=1e-12)  # [rows, 1]
-        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:])
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+# --- With transformers ---
 
 
 class TransformersSampler:
@@ -84,24 +80,6 @@ class TransformersSampler:
         self.shared = shared  # it is the learner's own model, and needs no weights sent
         self.tokens_computed = 0
         self.token_bytes = cache_bytes(model)
-        self.sleep()
-
-    def sleep(self) -> None:
-        """Empty the cache. It may then take a third of the memory, and half as much again as room to grow."""
-        self.tree = Tree()
-        self.tree.cache = {}
-        torch.cuda.empty_cache()
-        memory = torch.cuda.mem_get_info()[0] if self.model.device.type == "cuda" else machine.MAIN_MEMORY
-        self.budget = min(memory // 3 // self.token_bytes, MAX_CACHED_TOKENS)
-
-    forget = sleep
-
-    @torch.no_grad()
-    def sync(self, weights: Any) -> None:
-        if not self.shared:
-            own = self.model.state_dict()
-            for name, weight in weights.adapter() if hasattr(self.model, "peft_config") else weights:
-                own[name].copy_(weight)
         self.sleep()
 
     @torch.no_grad()
@@ -150,71 +128,59 @@ class TransformersSampler:
         return torch.cat(logits)
 
     def advance_plain(self, caches: list[list[Any]], tokens: list[list[int]]) -> Tensor:
-        self.tokens_computed += sum(map(len, tokens))
-        return next_logits(self.model, caches, tokens)
+        """The same row by row, for a model that is not packed. Each of `caches` is empty or holds its row's cache."""
+        logits = []
+        for cache, ids in zip(caches, tokens, strict=True):
+            inputs = torch.tensor([ids], device=self.model.device)
+            past = cache.pop() if cache else None
+            output = self.model(inputs, past_key_values=past, use_cache=True, logits_to_keep=1)
+            cache.append(output.past_key_values)
+            logits.append(output.logits[0, -1])
+            self.tokens_computed += len(ids)
+        return torch.stack(logits)
+
+    def sleep(self) -> None:
+        """Empty the cache. It may then take a third of the memory, and half as much again as room to grow."""
+        self.tree = Tree()
+        self.tree.cache = {}
+        torch.cuda.empty_cache()
+        memory = torch.cuda.mem_get_info()[0] if self.model.device.type == "cuda" else machine.MAIN_MEMORY
+        self.budget = min(memory // 3 // self.token_bytes, MAX_CACHED_TOKENS)
+
+    forget = sleep
+
+    @torch.no_grad()
+    def sync(self, weights: Any) -> None:
+        if not self.shared:
+            own = self.model.state_dict()
+            for name, weight in weights.adapter() if hasattr(self.model, "peft_config") else weights:
+                own[name].copy_(weight)
+        self.sleep()
 
 
-def next_logits(model: Any, caches: list[list[Any]], tokens: list[list[int]]) -> Tensor:
-    """[rows, vocabulary], for a model that is not packed. Each of `caches` is empty or holds its row's cache."""
-    logits = []
-    for cache, ids in zip(caches, tokens, strict=True):
-        past = cache.pop() if cache else None
-        output = model(torch.tensor([ids], device=model.device), past_key_values=past, use_cache=True, logits_to_keep=1)
-        cache.append(output.past_key_values)
-        logits.append(output.logits[0, -1])
-    return torch.stack(logits)
+def draw(logits: Tensor, uniforms: list[float], temperature: float) -> tuple[list[int], list[float]]:
+    """One token a row, by inverting the cumulative distribution, so that a row's draw does not depend on its batch."""
+    logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)  # [rows, vocabulary]
+    if temperature == 0:
+        tokens = logprobs.argmax(dim=-1, keepdim=True)  # [rows, 1]
+    else:
+        cumulative = logprobs.exp().cumsum(dim=-1)  # [rows, vocabulary]
+        shares = (1 - cumulative.new_tensor(uniforms)[:, None]).clamp(min=1e-12)  # [rows, 1]
+        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:])
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
 
 
-# --- vLLM inside this process: one engine a rank, asleep while the learner works ---
+def cache_bytes(model: Any) -> int:
+    """Of one token's keys and values, in all layers."""
+    values = 0
+    for layer in model.config.get_text_config().per_layer_config:  # Gemma 4's layers differ in size
+        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        values += 2 * heads * size
+    return values * model.dtype.itemsize
 
 
-TEACHER_TOKENS = 8192  # more context, for when the policy is its own teacher
-ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM makes room for one of these
-
-
-def _refuse_missing_weights(record: logging.LogRecord) -> bool:
-    """vLLM only warns of them, and then samples from whatever is in their place."""
-    if "not loaded" in record.getMessage():
-        warning = shorten(record.getMessage(), 300)
-        raise UserError(f"vLLM did not take all the weights ({warning}): use --sampler transformers")
-    return True
-
-
-def start_engine(
-    model: str, dtype: torch.dtype, device: torch.device, flags: ModelFlags, form: PromptForm, lora_rank: int = 0
-) -> Any:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so that weights can be handed over in memory
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    import vllm
-
-    longest = form.max_prompt_tokens + form.max_reply_tokens + TEACHER_TOKENS
-    context = getattr(config_of(model).get_text_config(), "max_position_embeddings", longest)
-    options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": flags.gpu_memory}
-    if device.type == "cpu":
-        options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.1}
-        options["enable_chunked_prefill"] = False  # vLLM 0.32 on a CPU crashes when it splits a prompt that has a seed
-    if lora_rank > max(ADAPTER_RANKS):
-        raise UserError(f"vLLM takes adapters up to rank {max(ADAPTER_RANKS)}: lower it, or use --sampler transformers")
-    if lora_rank:
-        options |= {"enable_lora": True, "max_lora_rank": min(rank for rank in ADAPTER_RANKS if rank >= lora_rank)}
-    if ranks.count() > 1:
-        ranks.join()
-        options["distributed_executor_backend"] = "external_launcher"
-    engine = vllm.LLM(
-        model,
-        dtype=dtype,
-        seed=flags.seed + ranks.rank(),
-        max_model_len=min(longest, context),
-        logprobs_mode="processed_logprobs",  # after the temperature, as the learner computes them
-        generation_config="vllm",  # not the checkpoint's
-        enable_prefix_caching=True,
-        **options,
-    )
-    reloading = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
-    reloading.setLevel(logging.WARNING)  # only now: vLLM resets its loggers as it starts
-    reloading.addFilter(_refuse_missing_weights)
-    return engine
+# --- With vLLM, inside this process: one engine a rank, asleep while the learner works ---
 
 
 class VllmSampler:
@@ -229,22 +195,16 @@ class VllmSampler:
         self.asleep = False
 
     def sample(
-        self,
-        prompts: Sequence[list[int]],
-        seeds: Sequence[int],
-        max_tokens: int,
-        temperature: float,
-        stop: Collection[int],
+        self, prompts: Prompts, seeds: Sequence[int], max_tokens: int, temperature: float, stop: Collection[int]
     ) -> list[Sample]:
         import vllm
 
-        # ignore_eos: only our own stop tokens end a reply, as with the other sampler.
         shared = {
             "max_tokens": max_tokens,
             "temperature": temperature,
             "logprobs": 0,
             "detokenize": False,
-            "ignore_eos": True,
+            "ignore_eos": True,  # only our own stop tokens end a reply, as with the other sampler
         }
         settings = [vllm.SamplingParams(seed=seed, stop_token_ids=list(stop), **shared) for seed in seeds]
         inputs = [{"prompt_token_ids": ids} for ids in prompts]
@@ -303,7 +263,62 @@ class VllmSampler:
         self.adapter = LoRARequest(f"adapter-{self.adapters_sent}", self.adapters_sent, self.folder.name)
 
 
-# --- Choosing and loading a sampler ---
+def start_vllm(flags: ModelFlags, form: PromptForm, lora_rank: int) -> VllmSampler:
+    """It has read the base model. An adapter or 4-bit weights have yet to be synced."""
+    device, dtype = announce(flags.model, flags, "vllm")
+    if device.type == "cuda" and dtype == torch.float32:
+        lora_rank = 0  # vLLM's kernels for adapters take no fp32, where merging loses nothing
+    engine = start_engine(base_of(flags.model), dtype, device, flags, form, lora_rank)
+    has_head = config_of(flags.model).model_type != "gemma2"
+    return VllmSampler(engine, takes_adapters=lora_rank > 0, has_base=not flags.load_in_4bit, has_head=has_head)
+
+
+def start_engine(
+    model: str, dtype: torch.dtype, device: torch.device, flags: ModelFlags, form: PromptForm, lora_rank: int = 0
+) -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so that weights can be handed over in memory
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    import vllm
+
+    longest = form.max_prompt_tokens + form.max_reply_tokens + TEACHER_TOKENS
+    context = getattr(config_of(model).get_text_config(), "max_position_embeddings", longest)
+    options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": flags.gpu_memory}
+    if device.type == "cpu":
+        options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.1}
+        options["enable_chunked_prefill"] = False  # vLLM 0.32 on a CPU crashes when it splits a prompt that has a seed
+    if lora_rank > max(ADAPTER_RANKS):
+        raise UserError(f"vLLM takes adapters up to rank {max(ADAPTER_RANKS)}: lower it, or use --sampler transformers")
+    if lora_rank:
+        options |= {"enable_lora": True, "max_lora_rank": min(rank for rank in ADAPTER_RANKS if rank >= lora_rank)}
+    if ranks.count() > 1:
+        ranks.join()
+        options["distributed_executor_backend"] = "external_launcher"
+    engine = vllm.LLM(
+        model,
+        dtype=dtype,
+        seed=flags.seed + ranks.rank(),
+        max_model_len=min(longest, context),
+        logprobs_mode="processed_logprobs",  # after the temperature, as the learner computes them
+        generation_config="vllm",  # not the checkpoint's
+        enable_prefix_caching=True,
+        **options,
+    )
+    reloading = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
+    reloading.setLevel(logging.WARNING)  # only now: vLLM resets its loggers as it starts
+    reloading.addFilter(_refuse_missing_weights)
+    return engine
+
+
+def _refuse_missing_weights(record: logging.LogRecord) -> bool:
+    """vLLM only warns of them, and then samples from whatever is in their place."""
+    if "not loaded" in record.getMessage():
+        warning = shorten(record.getMessage(), 300)
+        raise UserError(f"vLLM did not take all the weights ({warning}): use --sampler transformers")
+    return True
+
+
+# --- Choosing a sampler. learner.load_policy loads the one for a model that is trained ---
 
 
 def wants_vllm(flags: ModelFlags) -> bool:
@@ -326,38 +341,11 @@ def check_sampler(flags: ModelFlags, training: bool) -> None:
         raise UserError(f"{machine.compiler_fault()}. To go on without it, add --sampler transformers")
 
 
-def check_frozen(model: str, flags: ModelFlags) -> None:
-    """For a teacher or a judge, whose weights load only when it is first asked."""
-    check_loads(model)
-    if flags.precision == "int8":
-        int8.check(model, pick_device(flags.device))
-
-
 def announce(model: str, flags: ModelFlags, sampler: str) -> tuple[torch.device, torch.dtype]:
     device = pick_device(flags.device)
     dtype = pick_dtype(flags.precision, device)
     ranks.say(f"{model}: {describe_device(device, dtype)}, sampler {sampler}")
     return device, dtype
-
-
-def load_frozen_sampler(model: str, flags: ModelFlags, in_4bit: bool = False) -> Sampler:
-    """With transformers: a process can have only one vLLM engine."""
-    device = pick_device(flags.device)
-    if not in_4bit and int8.is_wanted(model, flags.precision, device):
-        ranks.say(f"{model}: {describe_device(device, torch.int8)}, sampler transformers")
-        return TransformersSampler(int8.load_in_int8(model))
-    device, dtype = announce(model, flags, "transformers")
-    return TransformersSampler(load_model(model, dtype, device, in_4bit=in_4bit))
-
-
-def start_vllm(flags: ModelFlags, form: PromptForm, lora_rank: int) -> VllmSampler:
-    """It has read the base model. An adapter or 4-bit weights have yet to be synced."""
-    device, dtype = announce(flags.model, flags, "vllm")
-    if device.type == "cuda" and dtype == torch.float32:
-        lora_rank = 0  # vLLM's kernels for adapters take no fp32, where merging loses nothing
-    engine = start_engine(base_of(flags.model), dtype, device, flags, form, lora_rank)
-    has_head = config_of(flags.model).model_type != "gemma2"
-    return VllmSampler(engine, takes_adapters=lora_rank > 0, has_base=not flags.load_in_4bit, has_head=has_head)
 
 
 def load_sampler(flags: ModelFlags, form: PromptForm) -> Sampler:
@@ -375,3 +363,20 @@ def load_sampler(flags: ModelFlags, form: PromptForm) -> Sampler:
             AdaptedWeights(load_model(flags.model, pick_dtype(flags.precision, device), place, in_4bit=in_4bit))
         )
     return sampler
+
+
+def load_frozen_sampler(model: str, flags: ModelFlags, in_4bit: bool = False) -> Sampler:
+    """With transformers: a process can have only one vLLM engine."""
+    device = pick_device(flags.device)
+    if not in_4bit and int8.is_wanted(model, flags.precision, device):
+        ranks.say(f"{model}: {describe_device(device, torch.int8)}, sampler transformers")
+        return TransformersSampler(int8.load_in_int8(model))
+    device, dtype = announce(model, flags, "transformers")
+    return TransformersSampler(load_model(model, dtype, device, in_4bit=in_4bit))
+
+
+def check_frozen(model: str, flags: ModelFlags) -> None:
+    """For a teacher or a judge, whose weights load only when it is first asked."""
+    check_loads(model)
+    if flags.precision == "int8":
+        int8.check(model, pick_device(flags.device))
