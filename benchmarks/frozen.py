@@ -10,7 +10,7 @@ import torch
 import tyro
 
 from benchmarks.speed import apart, timed
-from skillforge.config import Compute
+from skillforge.config import ModelFlags
 from skillforge.packing import Pack, Tree
 from skillforge.prompts import Tokens
 from skillforge.sampler import load_frozen_sampler
@@ -24,7 +24,7 @@ REPLIES = 3  # to one request, as a teacher gives
 
 def answer(model: str, precision: Literal["fp32", "int8"]) -> tuple[float, float, np.ndarray]:
     """Seconds, GB, and the log-probabilities after each of the prompt's first 200 tokens. Loading is not timed."""
-    sampler = load_frozen_sampler(model, Compute(device="cpu", precision=precision))
+    sampler = load_frozen_sampler(model, ModelFlags(device="cpu", precision=precision))
     skills = Library.load(ALFWorld.seed_skills).skills
     prompt = Tokens(model).opening(as_prompt(skills, ""))[:PROMPT_TOKENS]
     seconds, memory = timed(lambda: sampler.sample([prompt] * REPLIES, range(REPLIES), REPLY_TOKENS, 1.0, stop=[]))

@@ -2,7 +2,7 @@
 
     python -m benchmarks.trials --model runs/smithy/sft --steps 3 --tasks-per-step 8 --out runs/trials
 
-Every live skill has a contender. As many play as --contests allows, or all of them: then every group holds a contest.
+Every live skill has a contender, and as many play as --contests allows. With --contests 999 every group holds one.
 """
 
 import random
@@ -14,12 +14,11 @@ from typing import Any
 import envs
 import train_grpo
 from benchmarks.speed import timed
-from skillforge import trials
-from skillforge.config import launch
+from skillforge import stats, trials
+from skillforge.config import launch, prompt_form, settle
 from skillforge.learner import load_policy
-from skillforge.prompts import Tokens
 from skillforge.rollout import ModelPlayer, play_on_all_ranks
-from skillforge.runs import load_library
+from skillforge.runs import Run
 from skillforge.skills import Library
 from train_grpo import TrainGrpo
 
@@ -34,25 +33,24 @@ def with_contenders(library: Library) -> Library:
 
 
 def main(flags: TrainGrpo) -> None:
-    benchmark = envs.from_flags(flags)
+    settle(flags)
+    form = prompt_form(flags, flags.model, flags.env)
+    benchmark = envs.from_flags(flags, flags.concurrency)
     train = benchmark.tasks(benchmark.train_split)
-    library = load_library(flags, benchmark)
-    tokens = Tokens(flags.model, flags.think)
-    learner, sampler = load_policy(replace(flags, lr=0.0), tokens)
-    player = ModelPlayer(sampler, tokens, flags.temperature)
+    library = Run(flags, form).load_library(benchmark)
+    learner, sampler = load_policy(flags, replace(flags, lr=0.0), form, checkpoint=None, reference=flags.kl > 0)
+    player = ModelPlayer(sampler, learner.tokens, form.temperature)
     ways = {
         "plain": (flags, library),
         "contest": (replace(flags, promotion="contest"), with_contenders(library)),
-        "contest, all at once": (replace(flags, promotion="contest", contests=999), with_contenders(library)),
         "lift": (replace(flags, fitness="lift"), library),
-        "lift, half of the groups split": (replace(flags, fitness="lift", split_share=0.5), library),
-        "lift, three quarters split": (replace(flags, fitness="lift", split_share=0.75), library),
     }
 
     def run_step(step: int, own: TrainGrpo, shown: Library) -> None:
-        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, shown, step, own), player, own)
+        jobs = train_grpo.draw_jobs(train, shown, step, own, form.top_k)
+        episodes = play_on_all_ranks(benchmark, jobs, player, form)
         sampler.sleep()
-        groups = train_grpo.into_groups(episodes, own.group_size)
+        groups = stats.into_groups(episodes, own.group_size)
         train_grpo.update(learner, train_grpo.training_rows(groups, own), own)
         sampler.sync(learner.weights())
 

@@ -77,11 +77,11 @@ def is_wanted(source: str, precision: str, device: torch.device) -> bool:
     return precision == "int8"
 
 
-def load_in_int8(source: str, pack: bool = True) -> Any:
+def load_in_int8(source: str) -> Any:
     """transformers maps the file into memory, and what was read stays there. So each part is read from a new load."""
     torch.backends.quantized.engine = "fbgemm"
     as_stored = config_of(source).dtype or torch.float32
-    load = partial(load_model, source, as_stored, torch.device("cpu"), pack)
+    load = partial(load_model, source, as_stored, torch.device("cpu"))
     model = load()
     names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     for part in range(_PARTS):

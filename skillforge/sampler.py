@@ -1,8 +1,8 @@
 """Sampling replies: token ids in, token ids and their log-probabilities out.
 
-A GRPO step calls `sample` for each turn, `sleep` before the update, and `sync` after it. There are two samplers: ours on
-transformers, which runs anywhere, and vLLM, which is faster on a GPU. Both draw from the model's own distribution at one
-temperature. The top-k, top-p and repetition penalty of a checkpoint's generation_config.json would bias training.
+A GRPO step calls `sample` for each turn, `sleep` before the update, and `sync` after it. There are two samplers: ours
+on transformers, which runs anywhere, and vLLM. Both draw from the model's own distribution at one temperature: the
+top-k, top-p and repetition penalty of a checkpoint's generation_config.json would bias training.
 """
 
 from __future__ import annotations

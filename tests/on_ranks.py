@@ -9,15 +9,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import pytest
 import torch
 from helpers import grpo_flags, make_learner, random_rows
+from test_sampler import frozen, policy_of
 
 import check
 import train_grpo
 from skillforge import files, ranks
 from skillforge.episodes import Row, UserError
-from skillforge.learner import load_policy
 from skillforge.model import whole
-from skillforge.prompts import Tokens
-from skillforge.sampler import load_sampler
 
 FORGING = {"forge_every": 1, "retire_below": 0.0, "device": "cpu", "max_mutations": 1, "top_k": 1}
 CASES = {
@@ -86,7 +84,7 @@ def resume_broken(model, out, teacher):
 
 def stale_vllm(model, out):
     """The gap after a large change: with no sync, with no reset of the prefix cache, and with both."""
-    learner, sampler = load_policy(grpo_flags(model, sampler="vllm", temperature=0.6), Tokens(model))
+    learner, sampler = policy_of(model, sampler="vllm", temperature=0.6)
     prompt = list(range(2, 402))  # long enough to fill some blocks of the cache
 
     def gap(prompts=(prompt,) * 4):
@@ -126,7 +124,7 @@ def sampled_gap(learner, sampler):
 
 def vllm_follows(model):
     """One engine takes an adapter, then another, and then all weights. The gaps before and after each sync."""
-    adapted, sampler = load_policy(grpo_flags(model, sampler="vllm", lora_rank=4), Tokens(model))
+    adapted, sampler = policy_of(model, sampler="vllm", lora_rank=4)
     gaps = []
     for learner in adapted, adapted, make_learner(model):
         shake(learner)
@@ -146,7 +144,7 @@ def vllm_plays_a_saved_adapter_on_4_bits(model, out):
     learner = make_learner(model, lora_rank=4, load_in_4bit=True)
     shake(learner)
     learner.save_model(Path(out))
-    sampler = load_sampler(grpo_flags(out, sampler="vllm", load_in_4bit=True))
+    sampler = frozen(out, sampler="vllm", load_in_4bit=True)
     assert sampler.adapter and sampled_gap(learner, sampler) < 1e-3
 
 

@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-from helpers import grpo_flags, make_learner, make_model, random_rows
+from helpers import make_learner, make_model, random_rows
+from test_sampler import frozen
 
 import train_grpo
-from skillforge import learner as policy
-from skillforge import model as loading
-from skillforge import ranks
-from skillforge import sampler as vllm_sampler
-from skillforge.learner import LORA_LR, machine
-from skillforge.sampler import VllmSampler, load_sampler
+from skillforge import machine, ranks
+from skillforge import sampler as samplers
+from skillforge.learner import LORA_LR, sampler_for
 
 
 def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
@@ -43,9 +41,9 @@ def test_how_much_of_an_update_reaches_a_sampler_in_bf16(tmp_path):
 def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeypatch, in_4bit):
     learner = make_learner(tiny, lora_rank=4, lr=1e-3, precision="bf16", load_in_4bit=in_4bit, sampler="transformers")
     train_grpo.update(learner, random_rows(0), learner.flags)
-    shared = load_sampler(learner.flags, learner.model)
+    shared = sampler_for(learner)
     monkeypatch.setattr(ranks, "count", lambda: 2)
-    separate = load_sampler(learner.flags, learner.model)
+    separate = sampler_for(learner)
 
     def sample(sampler):
         sampler.forget()  # a cached prompt is computed in other pieces, which round differently
@@ -58,12 +56,12 @@ def test_a_separate_sampler_is_the_learners_policy_to_the_last_bit(tiny, monkeyp
 
 def test_4_bits_for_vllm_are_made_on_the_card(tiny, monkeypatch):
     places = []
-    monkeypatch.setattr(policy, "wants_vllm", lambda _: True)
+    monkeypatch.setattr(samplers, "wants_vllm", lambda _: True)
     monkeypatch.setattr(machine, "compiler_fault", lambda: None)
-    monkeypatch.setattr(loading, "pick_device", torch.device)
-    monkeypatch.setattr(loading, "describe", lambda *_: "")
-    monkeypatch.setattr(loading, "load_model", lambda _, dtype, place, in_4bit: places.append(place))
-    monkeypatch.setattr(vllm_sampler, "start_engine", lambda *_: None)
-    monkeypatch.setattr(VllmSampler, "sync", lambda *_: None)
-    load_sampler(grpo_flags(tiny, device="cuda", precision="bf16", load_in_4bit=True))
+    monkeypatch.setattr(samplers, "pick_device", torch.device)
+    monkeypatch.setattr(samplers, "describe_device", lambda *_: "")
+    monkeypatch.setattr(samplers, "load_model", lambda _, dtype, place, in_4bit: places.append(place))
+    monkeypatch.setattr(samplers, "start_engine", lambda *_: None)
+    monkeypatch.setattr(samplers.VllmSampler, "sync", lambda *_: None)
+    frozen(tiny, device="cuda", precision="bf16", load_in_4bit=True)
     assert places == [torch.device("cuda")]

@@ -7,21 +7,20 @@ import pytest
 import torch
 import transformers
 from families import NESTED, SETTINGS, make_family
-from helpers import CHATML, ROOT, grpo_flags, logprobs_of, make_model
+from helpers import CHATML, ROOT, form_of, grpo_flags, logprobs_of, make_model
+from test_sampler import frozen, policy_of
 
 import check
 import evaluate
 import train_grpo
-from skillforge import learner as policy
-from skillforge import sampler as vllm_sampler
+from skillforge import sampler as samplers
 from skillforge.chat import local_chat
-from skillforge.config import Compute
+from skillforge.config import ModelFlags
 from skillforge.episodes import Row, UserError
-from skillforge.learner import load_policy
 from skillforge.model import PACKED, SYNCED_TO_VLLM
 from skillforge.packing import is_packed
 from skillforge.prompts import Tokens
-from skillforge.sampler import load_sampler, start_engine
+from skillforge.sampler import start_engine
 
 TABLE = {}  # family -> plays, trains, shares prefixes, trains with vLLM
 for line in (ROOT / "docs/gpus.md").read_text().splitlines():
@@ -42,8 +41,8 @@ def sampled_rows(sampler):
 
 def forbid_weights(monkeypatch):
     monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
-    monkeypatch.delattr(vllm_sampler, "start_engine")
-    monkeypatch.setattr(policy, "find_spec", lambda name: name)  # as if vLLM were installed
+    monkeypatch.delattr(samplers, "start_engine")
+    monkeypatch.setattr(samplers, "find_spec", lambda name: name)  # as if vLLM were installed
 
 
 def test_the_table_has_each_family_that_the_code_names():
@@ -56,27 +55,26 @@ def test_a_family_works_or_is_refused_before_its_weights_load(tmp_path, monkeypa
     plays, trains, packs, syncs = TABLE[family]
     model = make_family(tmp_path / "model", family)
     if plays:
-        sampler = load_sampler(grpo_flags(model, device="cpu"))
+        sampler = frozen(model, device="cpu")
         auto = transformers.AutoModelForImageTextToText if family in NESTED else transformers.AutoModelForCausalLM
         plain = auto.from_pretrained(model, attn_implementation="eager")
         for row in sampled_rows(sampler):
             assert torch.allclose(logprobs_of(plain, row.ids, row.sampled), torch.tensor(row.logprobs), atol=1e-4)
         assert is_packed(sampler.model) == packs
     for rank in (0, 4) if trains else ():
-        flags = grpo_flags(model, lora_rank=rank, lr=1e-2, sampler="transformers")
-        learner, sampler = load_policy(flags, Tokens(model))
+        learner, sampler = policy_of(model, lora_rank=rank, lr=1e-2)
         before = sampled_rows(sampler)
-        train_grpo.update(learner, check.rewarded(before, -1), flags)
+        train_grpo.update(learner, check.rewarded(before, -1), learner.flags)
         sampler.sync(learner.weights())
         assert check.gap(learner, sampled_rows(sampler)) < 1e-4 < 1e-2 < check.gap(learner, before)
 
     forbid_weights(monkeypatch)
     for works, attempt in [
         (plays, lambda: evaluate.main(evaluate.Evaluate(model=model, out=tmp_path / "out", sampler="transformers"))),
-        (plays, lambda: local_chat(model, Compute())),
+        (plays, lambda: local_chat(model, ModelFlags())),
         (trains, lambda: train_grpo.main(grpo_flags(model, tmp_path / "out"))),
         (syncs, lambda: train_grpo.main(grpo_flags(model, tmp_path / "out", sampler="vllm"))),
-        (syncs, lambda: load_sampler(grpo_flags(model, sampler="vllm", load_in_4bit=True))),
+        (syncs, lambda: frozen(model, sampler="vllm", load_in_4bit=True)),
     ]:
         if not works:
             with pytest.raises(UserError, match=f"of the family {family}"):
@@ -87,7 +85,8 @@ def test_vllm_finds_the_context_length_in_nested_settings(tmp_path, monkeypatch)
     monkeypatch.setattr("os.environ", {})
     monkeypatch.setitem(sys.modules, "vllm", type("vllm", (), {"LLM": lambda _, **options: options}))
     model = make_family(tmp_path, "gemma3")
-    options = start_engine(model, torch.bfloat16, torch.device("cuda"), grpo_flags(model), lora_rank=24)
+    flags = grpo_flags(model)
+    options = start_engine(model, torch.bfloat16, torch.device("cuda"), flags, form_of(flags), lora_rank=24)
     assert (options["max_model_len"], options["max_lora_rank"]) == (8192, 32)
 
 

@@ -1,14 +1,12 @@
 import pytest
 import torch
 from helpers import CPU, make_model, random_rows
-from test_sampler import gap
+from test_sampler import frozen, gap
 
 from skillforge import int8
-from skillforge import model as loading
 from skillforge.chat import local_chat
-from skillforge.config import Compute
+from skillforge.config import ModelFlags
 from skillforge.episodes import UserError
-from skillforge.sampler import load_frozen_sampler
 
 pytestmark = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs an x86 CPU")
 
@@ -27,14 +25,12 @@ def test_one_huge_channel_does_not_round_the_others_away_and_rows_stay_apart(mon
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "pack"),
-    [("llama", {}, False), ("qwen2", {"dtype": torch.bfloat16}, True), ("granite", {"logits_scaling": 8.0}, True)],
+    ("kind", "settings"),
+    [("mistral", {"sliding_window": 8}), ("qwen2", {"dtype": torch.bfloat16}), ("granite", {"logits_scaling": 8.0})],
 )
-def test_a_frozen_model_samples_near_its_true_probabilities(tmp_path, capsys, kind, settings, pack):
+def test_a_frozen_model_samples_near_its_true_probabilities(tmp_path, capsys, kind, settings):
     model = make_model(tmp_path, kind, initializer_range=0.1, **settings)
-    compute = Compute(device="cpu", precision="int8")
-    compute.pack = pack
-    sampler, prompts = load_frozen_sampler(model, compute), [row.ids for row in random_rows(0)]
+    sampler, prompts = frozen(model, device="cpu", precision="int8"), [row.ids for row in random_rows(0)]
     assert not any(isinstance(module, torch.nn.Linear) for module in sampler.model.modules())
     assert 0 < gap(model, prompts, sampler.sample(prompts, range(len(prompts)), 4, 1.0, stop=[]), 1.0) < 0.15
     assert "precision int8" in capsys.readouterr().out
@@ -46,11 +42,11 @@ def test_a_frozen_model_samples_near_its_true_probabilities(tmp_path, capsys, ki
 )
 def test_auto_takes_it_only_for_a_large_model_without_bf16(tiny, monkeypatch, precision, large, has_bf16, wanted):
     monkeypatch.setattr(int8, "LARGE", large)
-    monkeypatch.setattr(loading, "cpu_gains_from_bf16", lambda: has_bf16)
+    monkeypatch.setattr(int8, "cpu_gains_from_bf16", lambda: has_bf16)
     assert int8.is_wanted(tiny, precision, CPU) == wanted
     assert not int8.is_wanted(tiny, "auto", torch.device("cuda"))
 
 
 def test_a_teacher_that_cannot_have_it_is_refused_before_it_is_asked(tmp_path):
     with pytest.raises(UserError, match="serves only the families"):
-        local_chat(make_model(tmp_path, "gpt2", head_dim=16), Compute(device="cpu", precision="int8"))
+        local_chat(make_model(tmp_path, "gpt2", head_dim=16), ModelFlags(device="cpu", precision="int8"))

@@ -12,6 +12,10 @@ from skillforge.model import pick_dtype
 from skillforge.packing import Pack, Span, into_blocks
 
 
+def lora_for(flags):
+    return uses_lora(flags, training=flags)
+
+
 def gradient(learner, rows):
     for batch in learner.micro_batches(rows):
         learner.backward((learner.logprobs(batch) * learner.column(batch, "advantages")).sum())
@@ -43,9 +47,8 @@ def test_packed_and_row_by_row_gradients_agree(tmp_path, monkeypatch, kind):
 
 def test_bf16_stays_near_fp32(tiny):
     rows = random_rows(0, 12)
-    assert (
-        0 < difference(gradient(make_learner(tiny, precision="bf16"), rows), gradient(make_learner(tiny), rows)) < 0.05
-    )
+    rounded, exact = (gradient(make_learner(tiny, precision=name), rows) for name in ("bf16", "fp32"))
+    assert 0 < difference(rounded, exact) < 0.05
 
 
 @pytest.mark.parametrize(("recompute", "passes"), [("off", 1), ("on", 2)])
@@ -143,13 +146,13 @@ def test_the_saved_model_loads_plainly_and_differs_from_the_base(tiny, tmp_path,
 
 def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"--load-in-4bit .* --lora-rank"):
-        uses_lora(grpo_flags(tiny, load_in_4bit=True))
+        lora_for(grpo_flags(tiny, load_in_4bit=True))
     make_learner(tiny, lora_rank=4).save_model(tmp_path)
     with pytest.raises(UserError, match="use --lora-rank 4"):
-        uses_lora(grpo_flags(tmp_path, lora_rank=8))
+        lora_for(grpo_flags(tmp_path, lora_rank=8))
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="--adam-8bit"):
-        uses_lora(grpo_flags(tiny, adam_8bit=True))
+        lora_for(grpo_flags(tiny, adam_8bit=True))
 
 
 @pytest.mark.parametrize(

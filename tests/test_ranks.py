@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 
 import on_ranks
 import pytest
@@ -33,7 +32,7 @@ def test_an_error_on_one_rank_ends_the_job(warm, tmp_path):
 
 
 def test_gloo_is_done_with_python_before_python_shuts_down(tmp_path):
-    run("tests/gloo_at_exit.py", tmp_path, ranks=2, env=os.environ | {"PYTHON_EXEC": sys.executable})  # for the ranks
+    run("tests/gloo_at_exit.py", tmp_path, ranks=2)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["['freed']"] * 2
 
 
@@ -50,9 +49,8 @@ def test_ranks_hold_one_library_and_resume_on_two_or_on_one(warm, tmp_path, api)
         resumed = weights_of(tmp_path / folder / "final")
         assert moved > 0 and sum((whole[name] - resumed[name]).abs().sum() for name in whole) <= tolerance * moved
         assert rows_of(tmp_path / folder / "samples.jsonl") == rows_of(tmp_path / "whole" / "samples.jsonl")
-        assert files.read_json(tmp_path / folder / "final/skills.json") == files.read_json(
-            tmp_path / "whole/final/skills.json"
-        )
+        library, expected = (files.read_json(tmp_path / name / "final/skills.json") for name in (folder, "whole"))
+        assert library == expected
 
 
 @needs_vllm

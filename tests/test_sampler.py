@@ -5,19 +5,31 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import CPU, grpo_flags, logprobs_of, make_learner, make_model, random_rows, rows_of, weights_of
+from helpers import CPU, form_of, grpo_flags, logprobs_of, make_learner, make_model, random_rows, rows_of, weights_of
 
 import train_grpo
 from skillforge.chat import sampler_chat
-from skillforge.config import Compute
+from skillforge.learner import load_policy
 from skillforge.model import load_model
 from skillforge.packing import is_packed
 from skillforge.prompts import Tokens
-from skillforge.sampler import TransformersSampler, VllmSampler, draw, load_frozen_sampler, load_sampler
+from skillforge.sampler import TransformersSampler, VllmSampler, draw, load_sampler
 
 
 def sampler_of(model):
     return TransformersSampler(load_model(model, torch.float32, CPU))
+
+
+def frozen(model, **changes):
+    """As an evaluation loads it."""
+    flags = grpo_flags(model, **changes)
+    return load_sampler(flags, form_of(flags))
+
+
+def policy_of(model, **changes):
+    """A learner and its sampler."""
+    flags = grpo_flags(model, **{"sampler": "transformers"} | changes)
+    return load_policy(flags, flags, form_of(flags), checkpoint=None, reference=True)
 
 
 def gap(model, prompts, samples, temperature):
@@ -80,7 +92,7 @@ def test_the_checkpoints_generation_config_is_ignored(tiny, tmp_path):
     biased = make_model(tmp_path)
     config = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "temperature": 0.1}
     Path(biased, "generation_config.json").write_text(json.dumps(config))
-    clean, other = (load_sampler(grpo_flags(x)).sample([[3, 4]] * 8, range(8), 5, 1.0, []) for x in (tiny, biased))
+    clean, other = (frozen(x).sample([[3, 4]] * 8, range(8), 5, 1.0, []) for x in (tiny, biased))
     assert clean == other and len({sample.ids[0] for sample in other}) > 4
 
 
@@ -113,7 +125,7 @@ def test_vllm_sleeps_and_wakes_in_the_order_that_a_gpu_needs():
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_failed_call_leaves_nothing_false_in_the_cache(tiny, error):
-    sampler, prompts = load_frozen_sampler(tiny, Compute(precision="fp32")), [list(range(2, 40))]
+    sampler, prompts = frozen(tiny), [list(range(2, 40))]
     expected = sampler.sample(prompts, [0], 4, 1.0, [])
     sampler.sleep()
     sampler.sample([list(range(50, 90))], [0], 4, 1.0, [])
@@ -129,9 +141,9 @@ def test_a_failed_call_leaves_nothing_false_in_the_cache(tiny, error):
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_batch_over_the_budget_goes_in_parts_with_the_same_result(tiny, monkeypatch, pack):
     prompts = [[first, *range(2, 100)] for first in range(40)]
-    expected = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)).sample(prompts, range(40), 5, 1.0, [])
+    expected = policy_of(tiny, device="cpu", pack=pack)[1].sample(prompts, range(40), 5, 1.0, [])
     monkeypatch.setattr("skillforge.machine.MAIN_MEMORY", 3 * 1000 * 1024)  # a token takes 1,024 bytes
-    sampler, rows = load_sampler(grpo_flags(tiny, device="cpu", pack=pack)), []
+    sampler, rows = policy_of(tiny, device="cpu", pack=pack)[1], []
     monkeypatch.setattr("skillforge.sampler.draw", lambda *args: rows.append(len(args[0])) or draw(*args))
     samples = sampler.sample(prompts, range(40), 5, 1.0, [])
     assert [sample.ids for sample in samples] == [sample.ids for sample in expected]
@@ -145,11 +157,10 @@ def test_a_chat_gives_its_cache_back(tiny):
     assert reply.ids and not sampler.tree.cache
 
 
-def test_no_pack_reaches_every_sampler(tiny):
-    flags = grpo_flags(tiny, pack=False, precision="bf16", sampler="transformers")
-    separate = load_sampler(flags, make_learner(tiny, pack=False, precision="bf16").model)
-    assert not separate.shared and not is_packed(separate.model)
-    assert not is_packed(load_sampler(flags).model) and not is_packed(load_frozen_sampler(tiny, flags).model)
+@pytest.mark.parametrize(("precision", "shared"), [("fp32", True), ("bf16", False)])
+def test_no_pack_reaches_the_policys_sampler(tiny, precision, shared):
+    _, sampler = policy_of(tiny, pack=False, precision=precision)
+    assert sampler.shared == shared and not is_packed(sampler.model)
 
 
 @pytest.mark.parametrize(
