@@ -142,17 +142,17 @@ def as_args(**flags):
     return args
 
 
-def command(script, *args, ranks=1):
+def command(script, *args, ranks=1, python=sys.executable):
     launcher = []
     if ranks > 1:
         with socket.create_server(("127.0.0.1", 0)) as unused:  # torchrun can find a port too, but takes a second
             port = unused.getsockname()[1]
         launcher = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={ranks}"]
-    return [sys.executable, *launcher, str(ROOT / script), *map(str, args)]
+    return [python, *launcher, str(ROOT / script), *map(str, args)]
 
 
-def run(script, *args, ranks=1, check=True, **options):
-    line = command(script, *args, ranks=ranks)
+def run(script, *args, ranks=1, check=True, python=sys.executable, **options):
+    line = command(script, *args, ranks=ranks, python=python)
     result = subprocess.run(line, capture_output=True, text=True, timeout=900, **options)
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-5000:]
     return result
