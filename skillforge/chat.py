@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from skillforge.sampler import Sampler
 
 
-def local_chat(model: str, flags: ModelFlags, think: bool = False) -> Chat:
+def local_chat(model: str, flags: ModelFlags, think: bool = False, scored: bool = False) -> Chat:
     """Checks the name now, and loads the weights when they are first needed."""
     from skillforge.sampler import check_frozen, load_frozen_sampler
 
     tokens = Tokens(model, think)
     check_frozen(model, flags)
-    return sampler_chat(functools.cache(partial(load_frozen_sampler, model, flags)), tokens)
+    return sampler_chat(functools.cache(partial(load_frozen_sampler, model, flags, scored=scored)), tokens)
 
 
 def connect(
@@ -34,7 +34,7 @@ def connect(
 ) -> Chat:
     """For the flags --ROLE and --ROLE-model."""
     if not saved.is_url(source):
-        return local_chat(source, flags, think)
+        return local_chat(source, flags, think, scored=role in ("curator", "executor"))
     access = Access(flags.api_options, flags.api_key_variable)
     name_flag = "--api-model" if role in ("model", "executor") else f"--{role}-model"
     return api_chat(source, api_model, role, name_flag, flags.concurrency, access, keeper)

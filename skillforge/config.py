@@ -71,7 +71,7 @@ class ModelFlags:
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where models run. auto: the first of cuda, mps and cpu that is there."""
     precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
-    """What to compute in. int8 is for frozen models on a CPU. auto: bf16 if it is fast, else fp32, or int8 over 1B."""
+    """What to compute in. auto: bf16 if it is fast, else fp32, or int8 for a large teacher or judge on a CPU."""
     load_in_4bit: Switch = None
     """Hold the frozen base model in 4 bits. Training then needs LoRA. Default: only if the model was trained so."""
     sampler: Literal["auto", "vllm", "transformers"] = "auto"

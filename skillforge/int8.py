@@ -1,6 +1,7 @@
 """8-bit matrix products for a frozen model on an x86 CPU: a quarter of fp32's memory, and about twice its speed.
 
 Each row of weights and each token is rounded on a scale of its own, so a reply does not depend on its batch.
+Rounding moves the probabilities, so only a teacher or a judge gets it without `--precision int8`.
 """
 
 import warnings
@@ -68,13 +69,11 @@ def check(source: str, device: torch.device) -> None:
         raise UserError(f"--precision int8 cannot be used, since {obstacle}: use --precision auto")
 
 
-def is_wanted(source: str, precision: str, device: torch.device) -> bool:
-    """`auto` takes it for a model that would be slow and large in fp32."""
-    if precision == "int8":
-        check(source, device)
-    if precision == "auto" and not cpu_gains_from_bf16() and not _obstacle(source, device):
-        return without_weights(source).num_parameters() >= LARGE
-    return precision == "int8"
+def pays_off(source: str, device: torch.device) -> bool:
+    """For a model that would be slow and large in fp32."""
+    if cpu_gains_from_bf16() or _obstacle(source, device):
+        return False
+    return without_weights(source).num_parameters() >= LARGE
 
 
 def load_in_int8(source: str) -> Any:

@@ -32,6 +32,7 @@ from skillforge.model import (
     pick_device,
     pick_dtype,
     save_adapter,
+    take_generation_config,
     whole,
     without_weights,
 )
@@ -126,6 +127,7 @@ class Learner:
         place = torch.device("cpu") if sharded and not flags.load_in_4bit else self.device  # sharding moves it later
         dtype = self.dtype if self.lora else torch.float32
         self.model = load_model(source, dtype, place, self.training.pack, bool(flags.load_in_4bit))
+        self.generation = take_generation_config(self.model, self.tokens.stop)
         if self.lora and not saved.adapter(source):
             add_adapter(self.model, self.training.lora_rank, flags.seed)
         for name, weight in self.model.named_parameters():
@@ -244,6 +246,7 @@ class Learner:
             else:
                 untied = {name: state[name] for name in state if name not in self.model.all_tied_weights_keys}
                 self.model.save_pretrained(folder, state_dict=untied)
+            self.generation.to_json_file(folder / "generation_config.json")
         except Exception as error:
             raise cannot_write(folder, error) from error
 

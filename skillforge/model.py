@@ -23,6 +23,7 @@ from skillforge.packing import is_packed
 transformers.logging.disable_progress_bar()
 torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two of our passes share one
 
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8"}
 PACKED = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite")  # plain causal attention, plain output layer
 # vLLM knows these by the learner's names for their weights. A mixture's experts have other names there. SmolLM3 and
 # OLMo it runs with transformers' own classes, which it alters so that no learner can be built in the same process.
@@ -57,7 +58,7 @@ def _check_for_idle_card() -> None:
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The precision to compute in. Emulated bf16 is slower than fp32, so `auto` wants it in the hardware."""
-    if name in ("auto", "int8"):  # which is for frozen models alone
+    if name in ("auto", "int8"):  # what cannot run in int8, such as training, takes the same as under auto
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         on_cpu = device.type == "cpu" and cpu_gains_from_bf16()
         name = "bf16" if on_gpu or on_cpu else "fp32"
@@ -73,8 +74,7 @@ def cpu_gains_from_bf16() -> bool:
 def describe_device(device: torch.device, dtype: torch.dtype) -> str:
     name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
     several = f" on {ranks.count()} ranks" if ranks.count() > 1 else ""
-    precision = {torch.bfloat16: "bf16", torch.int8: "int8"}.get(dtype, "fp32")
-    return f"device {name}{several}, precision {precision}"
+    return f"device {name}{several}, precision {DTYPE_NAMES[dtype]}"
 
 
 # --- Loading ---
@@ -239,6 +239,20 @@ def save_adapter(model: Any, state: dict[str, Tensor], folder: Path) -> None:
     model.peft_config["default"].save_pretrained(folder)
     named = {f"base_model.model.{name.replace('.default.', '.')}": weight for name, weight in state.items()}
     save_file(named, folder / "adapter_model.safetensors")
+
+
+def take_generation_config(model: Any, stop: set[int]) -> Any:
+    """The settings that `generate` and servers will read. A base model's lack the token that ends a reply.
+
+    They are saved apart, since transformers refuses to save a model with some that it loads, such as a temperature
+    without `do_sample`.
+    """
+    generation = model.generation_config
+    model.generation_config = transformers.GenerationConfig()
+    own = generation.eos_token_id
+    own = [own] if isinstance(own, int) else own or []
+    generation.eos_token_id = own + sorted(stop - set(own))
+    return generation
 
 
 def free_bytes(folder: Path) -> int:

@@ -25,6 +25,7 @@ from skillforge import int8, machine, ranks, saved
 from skillforge.config import ModelFlags, PromptForm
 from skillforge.episodes import UserError
 from skillforge.model import (
+    DTYPE_NAMES,
     AdaptedWeights,
     base_of,
     cannot_write,
@@ -359,20 +360,30 @@ def load_sampler(flags: ModelFlags, form: PromptForm) -> Sampler:
     if lora_rank or in_4bit:
         device = pick_device(flags.device)
         place = device if in_4bit else torch.device("cpu")  # quantising is far too slow on a CPU
-        sampler.sync(
-            AdaptedWeights(load_model(flags.model, pick_dtype(flags.precision, device), place, in_4bit=in_4bit))
-        )
+        model = load_model(flags.model, pick_dtype(flags.precision, device), place, in_4bit=in_4bit)
+        sampler.sync(AdaptedWeights(model))
     return sampler
 
 
-def load_frozen_sampler(model: str, flags: ModelFlags, in_4bit: bool = False) -> Sampler:
-    """With transformers: a process can have only one vLLM engine."""
+def load_frozen_sampler(model: str, flags: ModelFlags, in_4bit: bool = False, scored: bool = True) -> Sampler:
+    """With transformers: a process can have only one vLLM engine. A `scored` model is never quantised unasked."""
     device = pick_device(flags.device)
-    if not in_4bit and int8.is_wanted(model, flags.precision, device):
+    by_default = flags.precision == "auto" and not scored and int8.pays_off(model, device)
+    if (flags.precision == "int8" or by_default) and not in_4bit:
+        int8.check(model, device)
         ranks.say(f"{model}: {describe_device(device, torch.int8)}, sampler transformers")
         return TransformersSampler(int8.load_in_int8(model))
     device, dtype = announce(model, flags, "transformers")
     return TransformersSampler(load_model(model, dtype, device, in_4bit=in_4bit))
+
+
+def precision_of(flags: ModelFlags) -> str:
+    """What the sampler of `load_sampler` plays in, for a result to record: fp32, bf16, int8 or 4-bit."""
+    if flags.load_in_4bit:
+        return "4-bit"
+    if flags.precision == "int8" and not wants_vllm(flags):
+        return "int8"
+    return DTYPE_NAMES[pick_dtype(flags.precision, pick_device(flags.device))]
 
 
 def check_frozen(model: str, flags: ModelFlags) -> None:

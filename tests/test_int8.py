@@ -1,12 +1,15 @@
+import re
+
 import pytest
 import torch
-from helpers import CPU, make_model, random_rows
+from helpers import make_model, random_rows
 from test_sampler import frozen, gap
 
 from skillforge import int8
-from skillforge.chat import local_chat
+from skillforge.chat import connect, local_chat
 from skillforge.config import ModelFlags
 from skillforge.episodes import UserError
+from skillforge.sampler import precision_of
 
 pytestmark = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs an x86 CPU")
 
@@ -36,15 +39,41 @@ def test_a_frozen_model_samples_near_its_true_probabilities(tmp_path, capsys, ki
     assert "precision int8" in capsys.readouterr().out
 
 
+def said_precision(capsys):
+    return re.search(r"precision (\S+),", capsys.readouterr().out)[1]
+
+
 @pytest.mark.parametrize(
-    ("precision", "large", "has_bf16", "wanted"),
-    [("auto", 1, False, True), ("auto", 10**9, False, False), ("auto", 1, True, False), ("fp32", 1, False, False)],
+    ("role", "precision", "large", "has_bf16", "rounded"),
+    [
+        ("teacher", "auto", 1, False, True),
+        ("judge", "auto", 1, False, True),
+        ("curator", "auto", 1, False, False),
+        ("curator", "int8", 10**9, True, True),
+        ("judge", "auto", 10**9, False, False),
+        ("judge", "auto", 1, True, False),
+        ("judge", "fp32", 1, False, False),
+    ],
 )
-def test_auto_takes_it_only_for_a_large_model_without_bf16(tiny, monkeypatch, precision, large, has_bf16, wanted):
+def test_auto_takes_it_only_for_a_large_teacher_or_judge_without_bf16(
+    tiny, monkeypatch, capsys, role, precision, large, has_bf16, rounded
+):
     monkeypatch.setattr(int8, "LARGE", large)
     monkeypatch.setattr(int8, "cpu_gains_from_bf16", lambda: has_bf16)
-    assert int8.is_wanted(tiny, precision, CPU) == wanted
-    assert not int8.is_wanted(tiny, "auto", torch.device("cuda"))
+    chat = connect(role, tiny, None, ModelFlags(device="cpu", precision=precision))
+    chat([[{"role": "user", "content": "Is it iron?"}]], [0], 1, 0.0)
+    assert (said_precision(capsys) == "int8") == rounded
+    assert not int8.pays_off(tiny, torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("asked", "taken"), [("auto", "fp32"), ("bf16", "bf16"), ("int8", "int8")])
+def test_an_agent_is_quantised_only_when_asked_and_its_precision_is_known(tiny, monkeypatch, capsys, asked, taken):
+    monkeypatch.setattr(int8, "LARGE", 1)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # no bf16
+    sampler = frozen(tiny, device="cpu", precision=asked)
+    assert isinstance(sampler.model.lm_head, int8.Int8Linear) == (taken == "int8")
+    assert said_precision(capsys) == precision_of(ModelFlags(device="cpu", precision=asked)) == taken
+    assert precision_of(ModelFlags(device="cpu", precision=asked, load_in_4bit=True)) == "4-bit"
 
 
 def test_a_teacher_that_cannot_have_it_is_refused_before_it_is_asked(tmp_path):

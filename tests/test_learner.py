@@ -144,6 +144,26 @@ def test_the_saved_model_loads_plainly_and_differs_from_the_base(tiny, tmp_path,
     assert (logprobs - logprobs_of(base(tiny), row.ids, row.sampled)).abs().max() > 0.01
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize(("own", "expected"), [(0, [0, 1]), ([9, 0], [9, 0, 1]), (None, [0, 1]), ([1, 0], [1, 0])])
+def test_the_saved_model_stops_at_the_end_of_its_turn(tmp_path, rank, own, expected):
+    base = make_model(tmp_path / "base", eos_token_id=own)
+    transformers.AutoTokenizer.from_pretrained(base, eos_token="<|im_start|>").save_pretrained(base)  # id 0
+    learner = make_learner(base, lora_rank=rank)
+    assert learner.tokens.end == 1
+    for name in "best", "final":
+        learner.save_model(tmp_path / name)
+        assert transformers.GenerationConfig.from_pretrained(tmp_path / name).eos_token_id == expected
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_base_with_sloppy_generation_settings_can_be_saved(tmp_path, rank):
+    base = make_model(tmp_path / "base")
+    (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')  # and no do_sample
+    make_learner(base, lora_rank=rank).save_model(tmp_path / "final")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "final").temperature == 0.9
+
+
 def test_combinations_that_cannot_work_are_refused_by_name(tiny, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"--load-in-4bit .* --lora-rank"):
         lora_for(grpo_flags(tiny, load_in_4bit=True))
