@@ -13,7 +13,8 @@ import tyro
 
 import forge
 import train_grpo
-from skillforge import Episode, Library, Reply, Skill, Task
+from skillforge import Episode, Library, Reply, Skill, Task, stats, trials
+from skillforge.teacher import Teacher
 
 
 def contest_of(seed, effect, **changes):
@@ -23,18 +24,18 @@ def contest_of(seed, effect, **changes):
     chances = {task.id: rng.uniform(0.2, 0.8) for task in tasks}
     library = Library([Skill(f"s{number}", "Seed", f"rule {number}", uses=40, successes=20) for number in range(4)])
     settings = {"promotion": "contest", "max_mutations": 1, "new_skills": 0, "retire": False} | changes
-    flags = train_grpo.Forging(out=Path("unused"), seed=seed, **settings)
-    forge.cycle(library, flags, 0, lambda *_: [Reply("Try it another way.")])
+    flags = train_grpo.TrainGrpo(out=Path("unused"), seed=seed, **settings)
+    forge.cycle(library, flags, 0, Teacher(lambda *_: [Reply("Try it another way.")], seed=seed))
     (child,) = library.in_state("contender")
     step = 0
     while child.state == "contender":
         step += 1
         episodes = []
-        for job in train_grpo.draw_jobs(tasks, library, step, flags):
+        for job in train_grpo.draw_jobs(tasks, library, step, flags, top_k=6):
             chance = chances[job.task.id] + (effect if child in job.skills else 0)
             ids = [skill.id for skill in job.skills]
             episodes.append(Episode(job.task, ids, success=rng.random() < chance, withheld_ids=job.withheld_ids))
-        train_grpo.credit(library, episodes, flags)
+        trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         forge.cycle(library, flags, step)
     return child.contest
 

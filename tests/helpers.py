@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import evaluate
 import train_grpo
-from skillforge import files
+from skillforge import files, stats, trials
 from skillforge.config import prompt_form
 from skillforge.episodes import Episode, Reply, Row, Task, Turn
 from skillforge.learner import Learner
@@ -89,6 +89,14 @@ def grpo_flags(model, out="unused", **changes):
 
 def form_of(flags):
     return prompt_form(flags, flags.model, flags.env)
+
+
+def jobs_of(tasks, library, step, flags):
+    return train_grpo.draw_jobs(tasks, library, step, flags, 6 if flags.top_k == "auto" else flags.top_k)
+
+
+def credit(library, episodes, flags):
+    trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
 
 
 def make_learner(model, **changes):

@@ -14,8 +14,10 @@ import tyro
 
 import forge
 import train_grpo
+from skillforge import stats, trials
 from skillforge.episodes import Episode, Reply, Task
 from skillforge.skills import Library, Skill
+from skillforge.teacher import Teacher
 
 EASE = {f"type{n}": 1.0 - 0.5 * n for n in range(6)}  # in log-odds, as are the effects
 EFFECTS = (-0.7, 0.0, 0.0, 0.5, 0.5)
@@ -61,12 +63,14 @@ class World:
         return [Reply(self.text(8)) for _ in conversations]
 
     def run(self, steps=200, mutation=False, **changes):
-        flags = train_grpo.Forging(out=Path("unused"), seed=self.seed, **changes)
+        flags = train_grpo.TrainGrpo(out=Path("unused"), seed=self.seed, **changes)
         for step in range(1, steps + 1):
-            jobs = train_grpo.draw_jobs(self.tasks, self.library, step, flags)
-            train_grpo.credit(self.library, [self.play(job, step) for job in jobs], flags)
+            jobs = train_grpo.draw_jobs(self.tasks, self.library, step, flags, top_k=6)
+            trials.credit(
+                self.library, stats.into_groups([self.play(job, step) for job in jobs], flags.group_size), flags
+            )
             if step % flags.forge_every == 0:
-                forge.cycle(self.library, flags, step, self.teacher if mutation else None)
+                forge.cycle(self.library, flags, step, Teacher(self.teacher, seed=self.seed) if mutation else None)
             if self.kind == "turning" and step == TURN_STEP:
                 self.effects[self.turning.id] = TURNED_EFFECT
         return self
@@ -86,14 +90,9 @@ def main(
     first_seed: int = 0,
     fitness: str = "lift",
     mutation: bool = False,
-    suspect_harm: float = 1.5,
-    lift_trials: int | None = None,
-    withhold: int = 2,
-    split_share: float = 0.0,
 ):
     def worlds(kind, **changes):
-        settings = {"fitness": fitness, "mutation": mutation, "suspect_harm": suspect_harm} | changes
-        settings |= {"lift_trials": lift_trials, "withhold": withhold, "split_share": split_share}
+        settings = {"fitness": fitness, "mutation": mutation} | changes
         return [World(seed, kind).run(**settings) for seed in range(first_seed, first_seed + seeds)]
 
     def found(worlds, wanted):

@@ -9,21 +9,23 @@ from statistics import fmean
 
 import pytest
 from contest_simulation import contest_of
-from helpers import SMALL, episode, grpo_flags, rows_of
+from helpers import SMALL, credit, episode, grpo_flags, jobs_of, rows_of
 
 import forge
 import report
 import train_grpo
 from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, trials
-from skillforge.frozen.evolve import Evolve, run_evolve
+from skillforge.frozen.evolve import Evolve
 from skillforge.reporting import export
-from skillforge.teacher import Evidence, to_correct
+from skillforge.teacher import Evidence, Teacher, to_correct
 
 TASKS = [Task(f"t{number}", "polish the silver") for number in range(8)]
 
 
 def forging(**changes):
-    return train_grpo.Forging(out=Path("unused"), **{"promotion": "contest", "tasks_per_step": 4, "top_k": 3} | changes)
+    return train_grpo.TrainGrpo(
+        out=Path("unused"), **{"promotion": "contest", "tasks_per_step": 4, "top_k": 3} | changes
+    )
 
 
 def seeds():
@@ -37,7 +39,7 @@ def enter(library, principle, parent=None):
 
 
 def prompts(library, flags, step=1):
-    jobs = train_grpo.draw_jobs(TASKS, library, step, flags)
+    jobs = jobs_of(TASKS, library, step, flags)
     shown = [tuple(skill.id for skill in job.skills) for job in jobs]
     return [shown[start : start + flags.group_size] for start in range(0, len(jobs), flags.group_size)]
 
@@ -45,10 +47,10 @@ def prompts(library, flags, step=1):
 def play(library, flags, wins, steps=10):
     for step in range(1, steps + 1):
         episodes = []
-        for job in train_grpo.draw_jobs(TASKS, library, step, flags):
+        for job in jobs_of(TASKS, library, step, flags):
             ids = [skill.id for skill in job.skills]
             episodes.append(Episode(job.task, ids, success=wins(ids), withheld_ids=job.withheld_ids))
-        train_grpo.credit(library, episodes, flags)
+        credit(library, episodes, flags)
         forge.cycle(library, flags, step)
 
 
@@ -81,7 +83,7 @@ def test_a_narrow_child_plays_only_the_tasks_that_its_parent_speaks_of():
     entry = trials.entry_for(library.skills[0], ["melt the silver", "cast the silver"])
     child = library.add(0, "mutation", title="New", principle="Rub it with chalk.", **entry)
     tasks = [Task("a", "sell the silver"), Task("b", "sell the gold")]
-    jobs = train_grpo.draw_jobs(tasks, library, 1, forging(top_k=4))
+    jobs = jobs_of(tasks, library, 1, forging(top_k=4))
     assert Counter(job.task.id for job in jobs if child in job.skills) == {"a": 8}
     assert all(library.skills[0] in job.skills for job in jobs if job.task.id == "b")
 
@@ -95,7 +97,7 @@ def test_a_contender_is_hidden_until_it_wins_and_then_stands_where_its_parent_st
     assert Library.load(tmp_path / "skills.json") == library and len(Library.load(tmp_path / "export").skills) == 4
     assert set(before) == {"s1", "s2"} and child not in library.retrieve(TASKS[0], 99)
 
-    play(library, forging(retire=False), lambda ids: child.id in ids)
+    play(library, forging(retire_below=0.0), lambda ids: child.id in ids)
     assert child.contest.result == "won" and library.skills[0].state == "retired" and len(library.live()) == 4
     assert {skill.id for skill in library.retrieve(TASKS[0], 2)} == {child.id, "s2"}
 
@@ -108,7 +110,7 @@ def test_a_child_that_does_not_win_is_retired_and_the_teacher_hears_of_it(wins, 
     play(library, flags, wins)
     assert (child.state, child.contest.result) == ("retired", result) and library.skills[0].state != "retired"
     library.skills[0].state, library.skills[0].successes = "active", library.skills[0].uses // 2
-    exchanges = forge.cycle(library, flags, 11, lambda asked, *_: [Reply("Rub it with chalk!")] * len(asked))
+    exchanges = forge.cycle(library, flags, 11, Teacher(lambda asked, *_: [Reply("Rub it with chalk!")] * len(asked)))
     (exchange,) = [exchange for exchange in exchanges if exchange["parent"] == "s1"]
     assert "did not help:\n- Rub it with chalk." in exchange["request"] and exchange["outcome"] == "copy"
     assert {other["outcome"] for other in exchanges if other is not exchange} <= {"usable"}  # for other places
@@ -120,6 +122,22 @@ def test_a_second_child_must_beat_the_winner_and_not_the_old_parent():
     play(library, forging(retire=False, contest_groups=12), lambda ids: any(twin.id in ids for twin in twins), 20)
     winner, other = sorted(twins, key=lambda twin: twin.state == "retired")
     assert (winner.contest.result, other.contest.result, other.contest.rival) == ("won", "undecided", winner.id)
+
+
+def test_under_no_retire_a_winner_enters_and_its_parent_stays():
+    library = seeds()
+    child = enter(library, "Rub it with chalk.", library.skills[0])
+    play(library, forging(retire=False), lambda ids: child.id in ids)
+    assert child.contest.result == "won" and len(library.live()) == 5
+
+
+def test_a_winner_without_a_parent_resets_only_its_near_copy():
+    library = seeds()
+    texts = ("Rub it with chalk.", "Dry the spoons first.", "Always rub it with chalk!")
+    winner, unrelated, copy = (enter(library, text) for text in texts)
+    winner.contest.evidence, unrelated.contest.evidence, copy.contest.evidence = 9.0, 2.0, 2.0
+    forge.cycle(library, forging(), 1)
+    assert (winner.contest.result, unrelated.contest.evidence, copy.contest.evidence) == ("won", 2.0, 0)
 
 
 def test_a_child_outlives_a_parent_that_is_retired_meanwhile():
@@ -139,7 +157,7 @@ def test_few_contests_at_a_time_and_none_blocks_its_place_for_ever():
     library.skills[3].task_type = "silver"
     waiting = enter(library, "Rub it with chalk.", library.skills[0])
     flags = forging(contests=1, retire=False, top_k=2)
-    assert forge.cycle(library, flags, 0, lambda *_: 1 / 0) == []  # the teacher is not asked
+    assert forge.cycle(library, flags, 0, Teacher(lambda *_: 1 / 0)) == []  # the teacher is not asked
     play(library, flags, lambda ids: True, steps=trials.MAX_IDLE // 4)
     assert (unfit.contest.result, unfit.contest.groups, waiting.contest.groups) == ("undecided", 0, 0)
     assert any(waiting.id in ids for group in prompts(library, flags) for ids in group)
@@ -150,7 +168,7 @@ def test_an_error_is_no_loss_for_either_side():
     child = enter(library, "Rub it with chalk.", library.skills[0])
     group = [episode(False, [child.id]), episode(True, ["s1"])]
     group[0].error, group[1].withheld_ids = "it broke", [child.id]
-    train_grpo.credit(library, group, forging(group_size=2))
+    credit(library, group, forging(group_size=2))
     assert (child.contest.groups, child.contest.evidence) == (0, 0)
 
 
@@ -172,7 +190,7 @@ def test_without_a_gain_the_odds_are_a_fair_bet_whatever_the_task(size):
 def test_in_a_group_of_odd_size_either_side_may_be_short():
     library = seeds()
     child = enter(library, "Rub it with chalk.", library.skills[0])
-    plans = [trials.plan_group(library.skills[:2], child, 0, 3, random.Random(seed), None) for seed in range(400)]
+    plans = [trials.contest_group(library.skills[:2], child, 0, 3, random.Random(seed)) for seed in range(400)]
     assert fmean(sum(child in shown for shown, _ in plan) for plan in plans) == pytest.approx(1.5, abs=0.06)
 
 
@@ -190,7 +208,7 @@ def test_a_false_skill_that_was_retired_gets_a_correction_and_a_gap_gets_a_new_s
         attempt.task = TASKS[0]
     evidence.add(played, keep=8)
     replies = [Reply("Rub it with chalk."), Reply("Dry it well afterwards.")]
-    forge.cycle(library, forging(max_mutations=1), 1, lambda *_: replies, "the shop", evidence)
+    forge.cycle(library, forging(max_mutations=1), 1, Teacher(lambda *_: replies), "the shop", evidence)
     entered = [(skill.parent, skill.contest.rival) for skill in library.in_state("contender")]
     assert entered == [("s1", None), (None, None)]
 
@@ -232,8 +250,8 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     (tmp_path / "bronze.py").write_text(BRONZE)
     Library([Skill("s1", "Bronze", "Quench bronze in oil.")]).save(tmp_path / "seeds.json")
     where = {"env": str(tmp_path / "bronze.py"), "skills": tmp_path / "seeds.json", "out": tmp_path / "out"}
-    sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 3, "concurrency": 1, "withhold": 4}
-    run_evolve(Evolve(model=api.url, **SMALL | where | sizes))
+    sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 3, "concurrency": 1}
+    forge.run_evolve(Evolve(model=api.url, **SMALL | where | sizes))
     compared = files.read_json(tmp_path / "out/comparison.json")
     assert (compared["before"]["success"], compared["after"]["success"]) == (0, 1)
     capsys.readouterr()

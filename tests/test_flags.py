@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_type_hints
 
 import pytest
-from helpers import as_args, random_rows
+from helpers import as_args, form_of, random_rows
 
 import ablate
 import evaluate
@@ -19,9 +19,10 @@ import train_grpo
 import train_selfplay
 import train_sft
 from skillforge import files
-from skillforge.config import LearnerFlags, SamplerFlags, launch, range_in, settle
+from skillforge.config import ModelFlags, PromptForm, TrainingFlags, launch
 from skillforge.episodes import UserError
-from skillforge.frozen.evolve import Evolve, Seed
+from skillforge.frozen.evolve import Evolve
+from skillforge.frozen.seed import Seed
 from skillforge.learner import Learner
 from skillforge.prompts import Tokens
 from skillforge.sampler import load_sampler
@@ -56,21 +57,26 @@ def test_help_opens_with_the_main_flags_and_lists_each_flag_once(kind, monkeypat
     names = [[{"from": "source"}.get(flag, flag.replace("-", "_")) for flag in box] for box in listed]
     assert set(names[0]) == set(kind.MAIN_FLAGS.split()) and len(names[0]) <= 13
     assert sorted(name for box in names for name in box) == sorted(field.name for field in fields(kind))
-    assert len(boxes) > 2 and "other options" not in printed.getvalue()
+    assert len(boxes) > 2
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not ablate.Ablate])
+def test_a_script_has_one_level_of_groups(kind):
+    assert [group.__name__ for group in kind.__bases__ if group.__bases__ != (object,)] == []
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_number_has_its_range_at_the_flag(kind):
     hints = get_type_hints(kind, include_extras=True)
     numbers = [field.name for field in fields(kind) if re.search(r"\b(int|float)\b", str(hints[field.name]))]
-    assert [name for name in numbers if not range_in(hints[name])] in ([], ["seeds"])
+    assert [name for name in numbers if "Ge(ge=" not in str(hints[name])] in ([], ["seeds"])
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"steps": 0}, "--steps is 0: give a number of 1 or more"),
-        ({"gamma": 2}, "--gamma is 2.*from 0 to 1"),
+        ({"steps": 0}, "--steps is 0: it should be greater than or equal to 1"),
+        ({"gamma": 2}, "--gamma is 2.*less than or equal to 1"),
         ({"history": -1}, "--history is -1"),
         ({"lr": float("nan")}, "--lr is nan"),
         ({"kl": float("inf")}, "--kl is inf"),
@@ -85,7 +91,7 @@ def test_a_range_holds_from_python_as_on_the_command_line(tmp_path, changes, wor
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"library": "fix"}, "--library is 'fix': choose one of forge, fixed"), ({"steps": 2.5}, "a whole number")],
+    [({"library": "fix"}, "--library is fix: it should be 'forge', 'fixed'"), ({"steps": 2.5}, "valid integer")],
 )
 def test_python_is_refused_what_the_parser_would_refuse(tmp_path, changes, words):
     with pytest.raises(UserError, match=words):
@@ -111,8 +117,7 @@ def test_a_model_brings_its_form_to_python_as_to_the_command_line(warm, changes)
     assert flags == parsed(train_grpo.TrainGrpo, *as_args(model=warm, out="x", **changes))
     expected = {"history": "all", "think": False, "show_actions": False, "top_k": 2} | changes
     for copy in (flags, replace(flags, seed=1), pickle.loads(pickle.dumps(flags)), type(flags)(**vars(flags))):
-        settle(copy)
-        assert {name: getattr(copy, name) for name in expected} == expected
+        assert {name: getattr(form_of(copy), name) for name in expected} == expected
 
 
 def test_flags_may_be_made_before_their_model_and_changed_after(warm, tmp_path):
@@ -125,8 +130,8 @@ def test_flags_may_be_made_before_their_model_and_changed_after(warm, tmp_path):
 
 
 def test_learner_and_sampler_need_only_their_own_flags(tiny):
-    learner = Learner(LearnerFlags(model=tiny, lora_rank=2), Tokens(tiny), lr=1e-3)
+    learner = Learner(ModelFlags(model=tiny), TrainingFlags(lora_rank=2), Tokens(tiny), lr=1e-3)
     (row, *_) = random_rows(0)
     assert learner.logprobs([row]).shape == (len(row.sampled),)
-    (sample,) = load_sampler(SamplerFlags(model=tiny)).sample([row.ids], [0], 3, 1.0, [])
+    (sample,) = load_sampler(ModelFlags(model=tiny), PromptForm()).sample([row.ids], [0], 3, 1.0, [])
     assert len(sample.ids) == 3

@@ -4,14 +4,15 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import episode, rows_of, run
+from helpers import episode, rows_of
 
 import forge
-from skillforge.episodes import Reply, Task
+from skillforge.config import Rules
+from skillforge.episodes import Reply, Task, UserError
 from skillforge.skills import Library, Skill
-from skillforge.teacher import ASK, Evidence, read_skill
+from skillforge.teacher import ASK, Evidence, Teacher, read_skill
 
-RULES = forge.Rules()
+RULES = Rules()
 
 
 def library_of(*specs):
@@ -26,6 +27,9 @@ def states(library):
 
 def writer(conversations, seeds, max_tokens, temperature):
     return [Reply(f"Try the way of {seed}.") for seed in seeds]
+
+
+WRITER = Teacher(writer)
 
 
 @pytest.mark.parametrize(
@@ -65,23 +69,23 @@ def test_the_three_lowest_retire():
 
 def test_the_cap_takes_the_lowest_active_whatever_their_use():
     library = library_of(("trial", 0, 9), ("stable", 5, 10), *[("active", wins, 10) for wins in (9, 8, 7, 6, 5)])
-    forge.cycle(library, forge.Rules(cap=7), 10)
+    forge.cycle(library, Rules(cap=7), 10)
     assert "retired" not in states(library)
-    forge.cycle(library, forge.Rules(cap=3), 20)
+    forge.cycle(library, Rules(cap=3), 20)
     assert states(library) == ["trial", "stable", "active", *["retired"] * 4]
-    forge.cycle(library, forge.Rules(cap=0), 30)
+    forge.cycle(library, Rules(cap=0), 30)
     assert [skill.id for skill in library.live()] == ["s0", "s1"]
 
 
 def test_the_cap_comes_after_mutation():
     library = library_of(("active", 5, 10))
-    forge.cycle(library, forge.Rules(cap=1), 10, writer)
+    forge.cycle(library, Rules(cap=1), 10, WRITER)
     assert states(library) == ["retired", "trial"]
 
 
 def test_no_retire_also_lifts_the_cap():
     library = library_of(("active", 0, 100))
-    forge.cycle(library, forge.Rules(retire=False, cap=0), 10)
+    forge.cycle(library, Rules(retire=False, cap=0), 10)
     assert states(library) == ["active"]
 
 
@@ -90,7 +94,7 @@ def test_moving_average_fitness_sees_a_skill_go_bad():
     library.credit([episode(False, ["s0"])] * 30)
     by_average = copy.deepcopy(library)
     forge.cycle(library, RULES, 10)
-    forge.cycle(by_average, forge.Rules(fitness="average"), 10)
+    forge.cycle(by_average, Rules(fitness="average"), 10)
     assert states(library) + states(by_average) == ["stable", "retired"]
 
 
@@ -98,7 +102,7 @@ def test_parents_lie_in_the_band_and_weaker_ones_are_drawn_more():
     outside = [("active", 39, 100), ("active", 71, 100), ("active", 2, 4), ("stable", 5, 10), ("trial", 3, 6)]
     library = library_of(("active", 2, 5), ("active", 7, 10), *outside)
     assert sorted(x.id for x in forge.draw_parents(library, RULES, random.Random(0))) == ["s0", "s1"]
-    one = forge.Rules(max_mutations=1)
+    one = Rules(max_mutations=1)
     drawn = Counter(forge.draw_parents(library, one, random.Random(seed))[0].id for seed in range(3000))
     assert drawn["s0"] / 3000 == pytest.approx(0.6 / 0.9, abs=0.03)
     assert len({x.id for x in forge.draw_parents(library_of(*[("active", 5, 10)] * 9), RULES, random.Random(0))}) == 5
@@ -107,7 +111,7 @@ def test_parents_lie_in_the_band_and_weaker_ones_are_drawn_more():
 def test_a_child_is_born_on_trial_is_retrieved_and_leaves_trial():
     library = library_of(("active", 5, 10, 2), ("retired", 0, 99))
     library.skills[0].task_type = "iron"
-    forge.cycle(library, RULES, 10, writer)
+    forge.cycle(library, RULES, 10, WRITER)
     parent, _, child = library.skills
     assert (child.id, child.state, child.uses, child.generation, child.parent) == ("s2", "trial", 0, 3, "s0")
     assert (child.task_type, parent.state) == ("iron", "active")
@@ -122,7 +126,7 @@ def test_the_teacher_sees_goal_actions_and_outcome():
     failures = [episode(False, ["s0"], turns=n) for n in range(1, 11)]
     failures[-1].turns[-1].result = "start " + "x" * 5000 + " end"
     evidence.add([*failures, episode(True, ["s0"], turns=40), episode(False, [], turns=40)], keep=8)
-    (exchange,) = forge.cycle(library, RULES, 10, writer, "the smithy", evidence)
+    (exchange,) = forge.cycle(library, RULES, 10, WRITER, "the smithy", evidence)
     request = exchange["request"]
     assert request.count("Task: the goal") == 8 and request.count("act 39") == 1  # the win, and not the other's loss
     for part in (
@@ -154,7 +158,7 @@ def test_the_teacher_sees_goal_actions_and_outcome():
 )
 def test_a_bad_reply_leaves_the_library_whole(reply, outcome):
     library = library_of(("active", 5, 10))
-    (exchange,) = forge.cycle(library, RULES, 10, lambda *_: [reply])
+    (exchange,) = forge.cycle(library, RULES, 10, Teacher(lambda *_: [reply]))
     assert exchange["outcome"] == outcome and library == library_of(("active", 5, 10))
 
 
@@ -176,7 +180,7 @@ def test_append_only_grows_the_weak_types_and_removes_nothing():
     library, evidence = library_of(("active", 0, 100)), Evidence()
     evidence.add([episode(n < 4, turns=n + 1, task_type="iron") for n in range(10)], 8)
     evidence.add([episode(n < 3, turns=n + 1, task_type="tin") for n in range(10)], 8)
-    forge.append_only(library, RULES, 10, writer, "smithy", evidence)
+    forge.append_only(library, RULES, 10, WRITER, "smithy", evidence)
     assert [(x.state, x.task_type) for x in library.skills] == [("active", None), *[("trial", "tin")] * 3]
 
 
@@ -184,13 +188,13 @@ def test_append_only_grows_the_weak_types_and_removes_nothing():
 def test_invariants_over_random_histories(seed, tmp_path):
     legal = {(None, "trial"), ("trial", "active"), ("active", "stable"), ("stable", "active"), ("active", "retired")}
     rng = random.Random(seed)
-    library, rules = library_of(*[("active", 0, 0)] * 8), forge.Rules(cap=rng.randint(4, 14), seed=seed)
+    library, rules = library_of(*[("active", 0, 0)] * 8), Rules(cap=rng.randint(4, 14))
     replayed = {skill.id: "active" for skill in library.skills}
     for step in range(1, 16):
         for skill in library.live():
             chance = rng.random()
             library.credit([episode(rng.random() < chance, [skill.id]) for _ in range(rng.randrange(25))])
-        forge.cycle(library, rules, step, writer)
+        forge.cycle(library, rules, step, Teacher(writer, seed=seed))
         assert len(library.live()) <= rules.cap or not library.in_state("active")
     for event in library.events:
         assert (event["from"], event["to"]) in legal and replayed.get(event["skill"]) == event["from"]
@@ -224,15 +228,18 @@ def test_pre_retirement_spares_a_weak_models_library():
     assert pre_retired(weak, significance=1, max_pre_retired=0) == ["active"] * 5
 
 
-def test_cycle_and_show_from_the_command_line(tmp_path, api):
+def test_the_commands_cycle_and_show(tmp_path, api, capsys):
     before, after = tmp_path / "before.json", tmp_path / "after.json"
     library_of(("active", 0, 50), ("active", 5, 10)).save(before)
-    run("forge.py", "cycle", "--skills", before, "--out", tmp_path / "plain.json", "--max-mutations", 0)
+    forge.run_cycle(forge.Cycle(skills=before, out=tmp_path / "plain.json", max_mutations=0))
     assert states(Library.load(tmp_path / "plain.json")) == ["retired", "active"]
-    run("forge.py", "cycle", "--skills", before, "--out", after, "--teacher", api.url)
+    forge.run_cycle(forge.Cycle(skills=before, out=after, teacher=api.url))
     assert states(Library.load(after)) == ["retired", "active", "trial"]
     assert rows_of(tmp_path / "after.teacher.jsonl")[0]["skill"] == "s2"
-    shown = run("forge.py", "show", after, "--events").stdout
+    capsys.readouterr()
+    forge.run_show(forge.Show(after, events=True))
+    shown = capsys.readouterr().out
     assert "Try the bath" in shown and "s0 active -> retired (low fitness, 0/50)" in shown
-    assert "exists" in run("forge.py", "cycle", "--skills", before, "--out", before, check=False).stderr
+    with pytest.raises(UserError, match="exists"):
+        forge.run_cycle(forge.Cycle(skills=before, out=before))
     assert states(Library.load(before)) == ["active", "active"]

@@ -8,12 +8,24 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import SMALL, as_args, command, episode, grpo_flags, make_learner, random_rows, rows_of, weights_of
+from helpers import (
+    SMALL,
+    as_args,
+    command,
+    episode,
+    grpo_flags,
+    jobs_of,
+    make_learner,
+    random_rows,
+    rows_of,
+    weights_of,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
-from skillforge import files, saved
+from skillforge import files, saved, stats
 from skillforge.episodes import UserError
+from skillforge.runs import Run
 from skillforge.skills import Library, Skill
 from skillforge.tasks import smithy
 
@@ -143,8 +155,8 @@ def test_four_steps_equal_two_a_kill_and_two_more(warm, tmp_path, api, monkeypat
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert train(warm, whole, **settings)[-1]["kl"] > 0
     with monkeypatch.context() as patch:  # dies in step 4, halfway through its checkpoint
-        real = saved.write_note
-        patch.setattr(saved, "write_note", lambda *args, step: real(*args, step=step) if step == 2 else 1 / 0)
+        real = Run._write_note
+        patch.setattr(Run, "_write_note", lambda *args: real(*args) if args[-1]["step"] == 2 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(warm, broken, resume=True, **settings)
     assert (broken / "checkpoints" / ".step-000004.partial").exists()
@@ -176,8 +188,8 @@ def test_a_signal_saves_at_the_next_step(warm, tmp_path, number):
 
 def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, monkeypatch):
     scores = iter([0.2, 0.6, 0.4])
-    monkeypatch.setattr(train_grpo, "validate", lambda *_: next(scores))
-    train(warm, tmp_path, steps=3, valid_every=1, forge_every=1)
+    monkeypatch.setattr(stats, "mean_outcome", lambda _: next(scores))
+    train(warm, tmp_path, steps=3, valid_every=1, valid_limit=1, forge_every=1)
     assert Path(saved.locate(str(tmp_path))).name == "best" and saved.note(str(tmp_path))["step"] == 2
     assert files.read_json(tmp_path / "best" / "skills.json") == files.read_json(
         tmp_path / "libraries" / "step-000002.json"
@@ -185,10 +197,11 @@ def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, mon
 
 
 def test_a_teacher_that_dies_costs_one_cycle_and_leaks_no_key(warm, tmp_path, api, capsys, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "very-secret")
+    monkeypatch.setenv("OURS", "very-secret")
+    named_key = {"teacher_key_variable": "OURS", "retire_below": 0.0, "max_mutations": 1}
     working, log = api.answer, tmp_path / "metrics.jsonl"
     api.answer = lambda messages: 500 if log.exists() and len(rows_of(log)) == 1 else working(messages)
-    metrics = train(warm, tmp_path, steps=3, forge_every=1, teacher=api.url, retire_below=0.0, max_mutations=1)
+    metrics = train(warm, tmp_path, steps=3, forge_every=1, teacher=api.url, **named_key)
     assert [(row["teacher_usable"], row["teacher_failed"]) for row in metrics] == [(1, 0), (0, 1), (1, 0)]
     printed = capsys.readouterr().out
     assert "warning: the teacher failed" in printed and "[key]" in printed and "very-secret" not in printed
@@ -227,6 +240,28 @@ def test_tensorboard_gets_the_same_metrics(warm, tmp_path):
     assert [(point.step, point.value) for point in logged] == [(row["step"], row["success"]) for row in metrics]
 
 
+def test_wandb_gets_the_same_metrics_offline_under_one_id_across_a_resume(warm, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_CONSOLE", "off")  # or it would go on copying what later tests print
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    out = tmp_path / "out"
+    try:
+        for steps in (1, 2):
+            settings = {"steps": steps, "tasks_per_step": 1, "valid_every": 0, "wandb": True, "resume": True}
+            train_grpo.main(train_grpo.TrainGrpo(model=warm, out=out, **settings))
+            assert wandb.run.offline and wandb.run.config["steps"] == steps
+            expected = rows_of(out / "metrics.jsonl")[-1]
+            assert {key: wandb.run.summary[key] for key in expected} == expected
+    finally:
+        wandb.teardown()
+    assert {path.name for path in out.glob("wandb/offline-*/*.wandb")} == {
+        f"run-{(out / 'wandb/id.txt').read_text()}.wandb"
+    }
+
+
 def test_gigpo_divides_both_advantages_by_their_deviation_or_neither():
     group = [episode(True, turns=2, tokens_a_turn=1), episode(False, turns=1, tokens_a_turn=1)]
     win, loss = train_grpo.training_rows([group], grpo_flags("unused", turn_advantage=True, gamma=0.5))
@@ -241,6 +276,6 @@ def test_retrieval_ranks_by_the_runs_fitness_in_training_and_afterwards(tmp_path
     counts = {"steady": (70, 100, 0.6), "lucky": (3, 3, 0.6), "rising": (40, 100, 0.9)}
     skills = [Skill(name, "A", "B", successes=c, uses=u, average=mean) for name, (c, u, mean) in counts.items()]
     library, task = Library(skills), episode(True).task
-    train_grpo.draw_jobs([task], library, 1, grpo_flags("unused", **changes))
+    jobs_of([task], library, 1, grpo_flags("unused", **changes))
     library.save(tmp_path / "skills.json")
     assert [skill.id for skill in Library.load(tmp_path / "skills.json").retrieve(task, 1)] == [best]

@@ -1,6 +1,7 @@
 """--resume notices what has changed and nothing else, and one process has an --out at a time."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL, as_args, grpo_flags, run
+from helpers import ROOT, SMALL, as_args, form_of, grpo_flags, rows_of, run
 
 import ablate
 import evaluate
@@ -19,8 +20,10 @@ import train_grpo
 import train_selfplay
 import train_sft
 from skillforge import files, fingerprints
+from skillforge.config import settle
 from skillforge.episodes import UserError
-from skillforge.frozen.evolve import Evolve, Seed, run_evolve, run_seed
+from skillforge.frozen.evolve import Evolve
+from skillforge.frozen.seed import Seed
 from skillforge.runs import Run
 
 ENV = """
@@ -59,6 +62,11 @@ def own(tmp_path, api):
     return evaluate.Evaluate(env=str(folder / "doors.py"), model=api.url, out=tmp_path / "out", resume=True, **named)
 
 
+def opened(flags):
+    settle(flags)
+    return Run(flags, form_of(flags))
+
+
 def edit(flags, name, old, new):
     path = Path(flags.env).parent / name
     assert old in path.read_text()
@@ -72,8 +80,6 @@ def edit(flags, name, old, new):
         ("seeds.json", "left", "west", "seed skills"),
         ("data/deep/rows.csv", "1", "2", r"--data \S+ \(deep\)"),
         ("prompt.txt", "$", "See: $", "--prompt"),
-        ("doors.py", "Two", "Six", r"--env \S+doors.py\."),
-        ("parts/rules.py", "left", "west", r"--env \S+ \(parts/rules.py\)"),
         ("goals.json", "b", "c", r"tasks \(test\)"),
     ],
 )
@@ -85,6 +91,27 @@ def test_a_change_is_named_and_stops_the_resume(own, name, old, new, words, caps
     with pytest.raises(UserError, match=f"changed since .*{words}.*--accept-changes"):
         evaluate.main(flags)
     assert "100.0%" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "words"), [("doors.py", "Two", r"--env \S+doors.py"), ("parts/rules.py", "left", "parts/rules.py")]
+)
+def test_a_change_of_code_is_said_and_recorded_and_the_run_goes_on(own, warm, name, old, words, capsys):
+    flags = grpo_flags(warm, own.out, env=own.env, steps=1, tasks_per_step=1, resume=True)
+    train_grpo.main(flags)
+    edit(own, name, old, "west")
+    train_grpo.main(replace(flags, steps=2))
+    assert re.search(f"warning: changed since .*{words}", capsys.readouterr().out)
+    assert re.search(words, str(files.read_json(own.out / "inputs.json")["accepted_changes"]))
+    assert len(rows_of(own.out / "metrics.jsonl")) == 2
+
+
+def test_a_finished_evaluation_says_that_it_is_from_before_a_change_of_code(own, api, capsys):
+    evaluate.main(own)
+    edit(own, "doors.py", "Two", "Six")
+    api.requests.clear()
+    evaluate.main(own)
+    assert "already finished, from before that change" in capsys.readouterr().out and not api.requests
 
 
 def test_what_changes_no_result_is_no_reason_to_refuse_and_the_result_is_printed_again(own, api, tmp_path, capsys):
@@ -124,9 +151,9 @@ def test_told_to_go_on_a_finished_evaluation_is_played_again_and_the_old_one_kep
 
 def test_an_incomplete_result_is_not_finished(own):
     evaluate.main(own)
-    assert Run(own).finished("results.json")
+    assert opened(own).finished("results.json")
     files.write_json(own.out / "results.json", files.read_json(own.out / "results.json") | {"incomplete": True})
-    assert not Run(own).finished("results.json")
+    assert not opened(own).finished("results.json")
 
 
 def test_training_goes_on_when_told_to_and_the_change_stays_on_record(warm, tmp_path, capsys):
@@ -149,8 +176,8 @@ def test_the_other_commands_print_their_result_again(own, warm, api, tmp_path, c
     frozen = {"env": own.env, "model": api.url, "resume": True}
     pre = forge.PreRetire(model=warm, out=tmp_path / "pre", episodes=4, resume=True, **SMALL)
     commands = [
-        (run_seed, Seed(out=tmp_path / "seed", episodes=2, general=1, **frozen), "Take the left door."),
-        (run_evolve, Evolve(out=tmp_path / "evolve", steps=1, **frozen), "after won 100.0% of 2"),
+        (forge.run_seed, Seed(out=tmp_path / "seed", episodes=2, general=1, **frozen), "Take the left door."),
+        (forge.run_evolve, Evolve(out=tmp_path / "evolve", steps=1, **frozen), "after won 100.0% of 2"),
         (forge.run_pre_retire, pre, "% of 4 episodes"),
     ]
     for main, flags, words in commands:
@@ -181,17 +208,17 @@ def test_each_command_watches_its_own_inputs(kind, name, tmp_path):
     files.write_json(tmp_path / "input/config.json", {"model_type": "llama"})
     value = str(tmp_path / "input") if name in ("executor", "curator") else tmp_path / "input"
     flags = kind(out=tmp_path / "out", resume=True, **{name: value})
-    Run(flags).start()
+    opened(flags).start()
     files.write_text(tmp_path / "out/metrics.jsonl", "")
-    Run(flags)
+    opened(flags)
     files.write_text(tmp_path / "input/more.txt", "")
     with pytest.raises(UserError, match=rf"--{name} \S+ \(more.txt\)"):
-        Run(flags)
+        opened(flags)
 
 
 def test_a_retriever_may_move_and_a_corpus_may_not_change(tmp_path):
     def start(out, *options):
-        Run(evaluate.Evaluate(out=tmp_path / out, resume=True, env_options=options)).start()
+        opened(evaluate.Evaluate(out=tmp_path / out, resume=True, env_options=options)).start()
         files.write_text(tmp_path / out / "episodes.jsonl", "")
 
     start("served", "retriever=http://127.0.0.1:1", "passages=2")
@@ -209,12 +236,14 @@ def test_a_huge_file_is_sampled_and_a_small_one_beside_it_is_read_whole(tmp_path
     (tmp_path / "questions").write_bytes(bytes(2**24))
     with (tmp_path / "corpus").open("wb") as file:
         file.truncate(2**38)  # sparse. Reading it whole would take many minutes
-    before = fingerprints.of_flags(flags)
+    before = fingerprints.of_flags(vars(flags) | {"embedder": None})
     for name, place in (("questions", 5_000_001), ("corpus", 2**38 - 1)):
         with (tmp_path / name).open("r+b") as file:
             file.seek(place)
             file.write(b"1")
-    assert fingerprints.changes(before, fingerprints.of_flags(flags), {"data": "D"}) == ["--data D (corpus, questions)"]
+    assert fingerprints.changes(before, fingerprints.of_flags(vars(flags) | {"embedder": None}), {"data": "D"}) == [
+        "--data D (corpus, questions)"
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -239,11 +268,11 @@ def test_an_edit_to_the_checkout_is_noticed_and_saved_without_keys(own, tmp_path
     append("evaluate.py", "MINE = 'open-sesame'")
     assert evaluated().returncode == 0
     diff = (own.out / "uncommitted.diff").read_text()
-    assert "+MINE = '[key]'" in diff and "+RIGHT = 'left'" in diff
+    assert "+MINE = '[hidden-" in diff and "RIGHT" not in diff
     git("commit -q -a -m second")  # changes no file
-    append("train_curator.py", "# which an evaluation does not use")
-    append("skillforge/agent/rollout.py", "# which it does")
-    assert "the code (skillforge/agent/rollout.py)." in evaluated().stderr
+    append("skillforge/rollout.py", "# a comment")
+    again = evaluated()
+    assert again.returncode == 0 and "the code (skillforge/rollout.py)" in again.stdout
     git("reset -q --hard HEAD~")
     git(f"apply {own.out / 'uncommitted.diff'}")
     assert "MINE" in (checkout / "evaluate.py").read_text()
@@ -253,7 +282,8 @@ HOLDER = """
 import os, sys
 from pathlib import Path
 from evaluate import Evaluate, Run
-run = Run(Evaluate(out=Path(sys.argv[1]), resume=True))
+from skillforge import PromptForm
+run = Run(Evaluate(out=Path(sys.argv[1]), resume=True), PromptForm())
 run.start()
 if os.fork() == 0:  # such as an environment's worker, which outlives a kill
     print("started", flush=True)
@@ -267,10 +297,10 @@ def holder(out):
 
 
 def test_a_second_process_is_refused_and_a_dead_one_blocks_nothing(own, tmp_path):
-    begun_together = Run(own)
+    begun_together = opened(own)
     with holder(own.out) as first:
         assert first.stdout.readline() == "started\n"
-        for second in (begun_together.start, lambda: Run(own), lambda: Run(replace(own, resume=False))):
+        for second in (begun_together.start, lambda: opened(own), lambda: opened(replace(own, resume=False))):
             with pytest.raises(UserError, match="in use by another process"):
                 second()
         on_ranks = run("evaluate.py", *as_args(out=own.out, resume=True), ranks=2, check=False)
@@ -293,5 +323,5 @@ subprocess.run([sys.executable, "evaluate.py", *args])
 
 
 def test_a_call_from_python_lets_go_of_its_folder_when_it_returns(warm, tmp_path):
-    result = subprocess.run([PYTHON, "-c", FROM_PYTHON, warm, tmp_path], cwd=ROOT, capture_output=True)
+    result = subprocess.run([sys.executable, "-c", FROM_PYTHON, warm, tmp_path], cwd=ROOT, capture_output=True)
     assert b"already finished" in result.stdout, result.stderr

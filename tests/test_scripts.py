@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from alfworld_games import write_games
-from helpers import ROOT, SMALL, episode, grpo_flags, make_model, rows_of, run, weights_of
+from helpers import ROOT, SMALL, episode, form_of, grpo_flags, make_model, rows_of, run, weights_of
 
 import envs
 import evaluate
@@ -27,7 +27,7 @@ from skillforge.summary import by_order
 from skillforge.tasks.smithy import OPTIONS, Smithy, draw_rules, ordered
 
 OWN_ENV = """
-from skillforge.episodes import Benchmark, Step, Task
+from skillforge import Benchmark, Step, Task
 
 class Coin:
     def __init__(self, task):
@@ -177,7 +177,6 @@ def test_sft_resumes_to_the_same_weights(tiny, tmp_path, monkeypatch):
 
 NO_TORCH = """
 import os, runpy, sys
-assert "torch" not in sys.modules  # this Python has already imported most of our code
 sys.addaudithook(lambda event, args: os._exit(99) if event == "import" and args[0] == "torch" else None)
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
@@ -187,7 +186,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def without_torch(script, *args, **options):
     """Runs a script in a Python where importing torch, and so loading any model, is an error."""
-    line = [LIGHT_PYTHON, "-c", NO_TORCH, ROOT / script, *args]
+    line = [sys.executable, "-c", NO_TORCH, ROOT / script, *args]
     return subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=120, **options)
 
 
@@ -202,18 +201,18 @@ def without_torch(script, *args, **options):
         ("forge.py pre-retire --skills full/broken.json --out new", "broken.json, line 1.*mend"),
         ("train_sft.py --expert-episodes 5 --out full", "full is not empty.*--resume"),
         ("forge.py cycle --skills SEEDS --out .", "exists"),
-        ("forge.py cycle --skills SEEDS --out new", "--teacher.*--max-mutations 0"),
+        ("forge.py cycle --skills SEEDS --out new", "give --teacher"),
         ("forge.py cycle --skills SEEDS --out full/broken.json/x --max-mutations 0", "cannot write"),
         ("train_sft.py --out new", "--from.*--expert-episodes"),
         ("train_grpo.py --out full --resume", "no run of this command"),
         ("train_grpo.py --out full/broken.json", "a file"),
-        ("train_grpo.py --out new --steps 0", "--steps is 0.*1 or more"),
-        ("train_grpo.py --out new --retire-below 40", "from 0 to 1"),
+        ("train_grpo.py --out new --steps 0", "--steps is 0.*greater than or equal to 1"),
+        ("train_grpo.py --out new --retire-below 40", "less than or equal to 1"),
         ("train_grpo.py --out new --group-size 1", "--group-size 2"),
         ("train_selfplay.py --out new --questions-per-target 1", "--questions-per-target 2"),
         ("train_sft.py --out new --expert-episodes 5 --skills missing.json --dry-run", "missing.json"),
         ("train_grpo.py --out new --teacher DEAD", "cannot reach the teacher.*server is up"),
-        ("train_grpo.py --out new --teacher http://me:secret@127.0.0.1/v1", "OPENAI_API_KEY"),
+        ("train_grpo.py --out new --teacher http://me:secret@127.0.0.1/v1", "credentials"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_model_loads(tmp_path, api, line, words):
@@ -241,6 +240,28 @@ def test_show_and_play_need_no_torch():
     assert (
         "a dry bath.\nYou lost." in without_torch("envs.py", "play", input="heat\nuse hammer\nquench in oil\n").stdout
     )
+
+
+def test_a_closed_pipe_and_a_full_disk_end_without_a_traceback():
+    line = [sys.executable, ROOT / "forge.py", "show", Smithy.seed_skills]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 141
+    if os.path.exists("/dev/full"):
+        with open("/dev/full", "w") as full:
+            result = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
+        assert result.returncode == 1 and result.stderr.startswith("error: the disk is full")
+        assert result.stderr.count("\n") == 1
+
+
+def test_sft_learns_from_a_pre_retirement_with_a_system_prompt(warm, own_env, tmp_path):
+    (tmp_path / "system.txt").write_text("You are a smith.")
+    shared = {"env": own_env, "model": warm}
+    pre = forge.PreRetire(out=tmp_path / "pre", episodes=6, system_prompt=tmp_path / "system.txt", **shared)
+    forge.run_pre_retire(pre)
+    (tmp_path / "system.txt").unlink()
+    train_sft.main(train_sft.TrainSft(source=pre.out, out=tmp_path / "sft", epochs=1, **shared))
+    assert form_of(evaluate.Evaluate(model=str(tmp_path / "sft"), out=tmp_path)).system() == "You are a smith."
 
 
 def test_smithy_splits_share_no_pair_and_practice_is_in_other_worlds():
@@ -274,7 +295,7 @@ def test_a_mistyped_task_type_is_named_in_any_locale(tmp_path):
     Library([Skill("s1", "Iron", "Quench it.", task_type="Irön")]).save(tmp_path / "skills.json")
     args = ["--skills", tmp_path / "skills.json", "--out", tmp_path / "out", "--dry-run"]
     in_ascii = os.environ | {"PYTHONIOENCODING": "ascii"}
-    printed = run("forge.py", "pre-retire", *args, python=sys.executable, env=in_ascii).stdout
+    printed = run("forge.py", "pre-retire", *args, env=in_ascii).stdout
     assert r"no task has the task_type ['Ir\xf6n']" in printed
 
 

@@ -8,7 +8,18 @@ from helpers import ROOT, episode
 
 import forge
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
-from skillforge.teacher import JSON_FORM, Evidence, best_tries, is_near_copy, new_skill_requests, read_skill, uncovered
+from skillforge.config import Rules
+from skillforge.teacher import (
+    JSON_FORM,
+    Evidence,
+    Teacher,
+    best_tries,
+    describe_episode,
+    is_near_copy,
+    new_skill_requests,
+    read_skill,
+    uncovered,
+)
 
 
 def attempt(task, actions, success, skill_ids=("s1", "s2")):
@@ -22,7 +33,9 @@ def library():
 
 def asked(evidence, **rules):
     seen = []
-    forge.cycle(library(), forge.Rules(**rules), 1, lambda sent, *_: seen.extend(sent) or [Reply("")], "tag", evidence)
+    forge.cycle(
+        library(), Rules(**rules), 1, Teacher(lambda sent, *_: seen.extend(sent) or [Reply("")]), "tag", evidence
+    )
     (conversation,) = seen
     return conversation
 
@@ -62,8 +75,8 @@ def test_only_a_failure_that_no_skill_covers_asks_for_a_new_one():
     evidence.add([attempt("cat", "go box", False), attempt("dog", "go box", False)], keep=8)
     skills = Library([Skill("s1", "Cat", "A cat is never in a box.")])
     assert [case["goal"] for case in uncovered(skills, evidence.cases)] == ["find the dog"]
-    rules = forge.Rules(new_skills=1, max_mutations=0)
-    (exchange,) = forge.cycle(skills, rules, 1, lambda *_: [Reply("A dog lies on the rug.")], "tag", evidence)
+    rules = Rules(new_skills=1, max_mutations=0)
+    (exchange,) = forge.cycle(skills, rules, 1, Teacher(lambda *_: [Reply("A dog lies on the rug.")]), "tag", evidence)
     assert "find the cat" not in exchange["request"]
     assert (skills.skills[-1].state, skills.skills[-1].parent) == ("trial", None)
 
@@ -73,6 +86,18 @@ def test_evidence_stays_bounded():
     for number in range(200):
         evidence.add([attempt(f"thing{number}", "go box", False), episode(True)], keep=8)
     assert len(evidence.cases) == 64 and len(evidence.of_skill["s1"]) == 8
+
+
+def test_an_episode_is_shown_whole_while_it_fits_and_its_errors_first_when_it_does_not():
+    played = attempt("cat", "; ".join(f"step {number}" for number in range(20)), False)
+    played.turns[3].result = "Error: no such order"
+    played.turns[5].result = "long " * 200
+    whole = describe_episode(played, room=4000)
+    assert all(turn.result in whole for turn in played.turns)
+    short = describe_episode(played, room=200)
+    assert "After step 3: Error: no such order" in short and "After step 17." in short and "long" not in short
+    bare = describe_episode(played)
+    assert "Error: no such order" in bare and "After step 19." in bare and "After step 17." not in bare
 
 
 STEPS = "Follow these steps:\n1. Heat it.\n2. Shape it.\n3. Quench it."
@@ -152,8 +177,8 @@ def test_answers_of_one_turn_are_not_summed_up_as_a_search(is_older_checkpoint):
 
 def test_a_rule_for_all_searches_is_retrieved_by_their_goals_though_it_has_none_of_their_words():
     skills = Library([Skill("s1", "Cats", "To find cats, call."), Skill("s2", "Dogs", "To find dogs, whistle.")])
-    rules = forge.Rules(promotion="contest", max_mutations=0, new_skills=1)
-    forge.cycle(skills, rules, 1, lambda *_: [Reply("Prefer a shelf.")], "tag", searched(8))
+    rules = Rules(promotion="contest", max_mutations=0, new_skills=1)
+    forge.cycle(skills, rules, 1, Teacher(lambda *_: [Reply("Prefer a shelf.")]), "tag", searched(8))
     skills.skills[-1].state = "active"
     assert skills.retrieve("find the thing3", 1) == [skills.skills[-1]]
 
@@ -180,5 +205,5 @@ def test_a_rewording_is_a_near_copy_and_a_correction_is_not(text, is_copy):
 
 
 def test_the_teachers_code_knows_no_benchmark():
-    code = "".join(path.read_text() for path in (ROOT / "skillforge/library").glob("*.py") if "skill_" not in path.name)
+    code = "".join((ROOT / "skillforge" / name).read_text() for name in ("teacher.py", "trials.py", "skills.py"))
     assert not re.findall(r"(?i)alfworld|smithy|webshop|receptacle|quench", code)
