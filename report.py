@@ -17,8 +17,7 @@ from slugify import slugify
 from skillforge import files
 from skillforge.config import launch
 from skillforge.episodes import UserError
-from skillforge.reporting import page, reading
-from skillforge.reporting.comparisons import compare
+from skillforge.reporting import comparisons, page, reading
 from skillforge.reporting.figures import CHARTS, Chart, draw_curves, draw_held_out
 
 
@@ -36,7 +35,7 @@ def main(flags: Report) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not a page: name a file that ends in .html")
     has_its_own_table = len(flags.runs) == 1 and (flags.runs[0] / "summary.json").exists()
-    compared = compare(flags.runs, [] if has_its_own_table else reading.evaluation_stages(runs))
+    compared = comparisons.compare(flags.runs, [] if has_its_own_table else reading.evaluation_stages(runs))
     for line in compared.lines():
         print(line)
     runs = reading.coloured(runs, compared.pooled_as)

@@ -35,7 +35,7 @@ def official(samples, tmp_path_factory):
     for wording in ("move", "put"):
         folder = tmp_path_factory.mktemp(wording)
         with tarfile.open(next(samples.glob(f"games_*_{wording}_syntax.tar.xz"))) as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # early Python 3.10 has no filters
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python before 3.11.4 has none
             archive.extractall(folder)
         benchmarks[wording] = ALFWorld(folder)
     return benchmarks

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import skills_ref
 from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
-from skillforge.moved import unused
 
 import forge
 import train_grpo
@@ -25,6 +24,7 @@ from skillforge.reporting.furnace import (
     QUESTIONS,
     RETIREMENTS,
     SNAPSHOTS,
+    read_label,
     retirement_events,
     sft_episodes,
     summarise,
@@ -34,6 +34,7 @@ from skillforge.rollout import ExpertPlayer, Job, play
 from skillforge.skills import Library, Lift, Skill
 from skillforge.stages import Stage, pre_retirement_episodes
 from skillforge.tasks import smithy
+from skillforge.teacher import Teacher, outcome_of
 
 NASTY = [
     *("---", "-----", "\n---\n", "../x", "/etc", "a: b", "# c", '"', "'", "\\", "\\x2d", "{a}", "[1]", "null", "no"),
@@ -63,11 +64,11 @@ def inventive(conversations, seeds, *_):
 def make_recipe(model, folder, steps=5, **changes):
     """The real scripts, with a scripted player and teacher."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pre_retire.ModelPlayer", obedient)
+        patch.setattr(forge, "ModelPlayer", obedient)
         patch.setattr(train_grpo, "ModelPlayer", obedient)
-        patch.setattr("skillforge.chat.connect_teacher", lambda flags: inventive)
+        patch.setattr(train_grpo, "connect_teacher", lambda flags, model_flags: Teacher(inventive))
         with patch.context() as briefly:
-            briefly.setattr("skillforge.sampler.load_sampler", lambda flags: None)
+            briefly.setattr("skillforge.sampler.load_sampler", lambda flags, form: None)
             shared = SMALL | {"model": model, "top_k": 4}
             strict = {"max_pre_retired": 2, "significance": 1, "pre_retire_below": 0.6, "pre_retire_uses": 20}
             forge.run_pre_retire(forge.PreRetire(out=folder / "pre", episodes=80, **shared | strict))
@@ -304,7 +305,8 @@ def test_labels_are_the_teachers_and_a_users_edits_are_safe(recipe, api, tmp_pat
     ],
 )
 def test_a_label_is_never_guessed(key, text, label):
-    assert unused.judged(Reply(text, finished=False), QUESTIONS[key][2]).get("label") == label
+    read = functools.partial(read_label, QUESTIONS[key][2])
+    assert outcome_of(Reply(text, finished=False), read).get("label") == label
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -102,7 +101,7 @@ def test_markup_stays_text_and_the_page_stands_alone_without_torch(tmp_path):
 
     out = tmp_path / "pages" / "both.html"
     without_torch = os.environ | {"PYTHONPATH": str(tmp_path / "blocked")}
-    result = run("report.py", folder, other, "--out", out, python=sys.executable, env=without_torch)
+    result = run("report.py", folder, other, "--out", out, env=without_torch)
     page = Page(out)
     assert "Warning" not in result.stderr
     assert not {"script", "i", "link"} & {tag for tag, _ in page.tags}

@@ -16,7 +16,7 @@ from skillforge import files
 from skillforge.episodes import UserError
 from skillforge.skills import Library
 from skillforge.tasks.webshop import catalogue as webshop_catalogue
-from skillforge.tasks.webshop import products as sources
+from skillforge.tasks.webshop import products
 from skillforge.tasks.webshop.benchmark import Shopper, WebShop
 from skillforge.tasks.webshop.products import Instruction, read_list
 from skillforge.tasks.webshop.shop import SEP, Goal, draw_limit, matches, purchase_score, type_factor
@@ -358,7 +358,7 @@ def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeyp
     for path in data.iterdir():
         text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
         path.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(products, "_PIECE_CHARACTERS", 7)
     assert contents(WebShop(data)) == clean
 
 
@@ -381,7 +381,7 @@ def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeyp
     ],
 )
 def test_a_broken_file_gets_one_line(data, name, old, new, message, monkeypatch):
-    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(products, "_PIECE_CHARACTERS", 7)
     (data / name).write_bytes((data / name).read_bytes().replace(old, new, 1))
     with pytest.raises(UserError, match=f"^{re.escape(str(data / name))}[^/]*{message}") as caught:
         WebShop(data)
@@ -411,8 +411,8 @@ def test_what_is_no_list_of_products_gets_one_line(tmp_path, text, message):
 
 
 def test_a_list_is_read_as_json_reads_it_and_may_be_longer_than_an_entrys_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_PRODUCT_CHARACTERS", 80)
-    monkeypatch.setattr(sources, "_PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(products, "MAX_PRODUCT_CHARACTERS", 80)
+    monkeypatch.setattr(products, "_PIECE_CHARACTERS", 7)
     entries = [{"price": 0.1, "count": 3, "weight": 2.0, "tags": [[], {"\U0001f600": None}]}, [], "text", 1e30] * 20
     path = tmp_path / ITEMS
     path.write_text(json.dumps(entries))

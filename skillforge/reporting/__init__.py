@@ -1,4 +1,5 @@
-"""What report.py shows, its charts, its paired comparisons, and the closing tables of a recipe and an ablation.
+"""What is made from finished runs: the report, paired comparisons, and exports.
 
-It may import the core. The core never imports it.
+report.py finds its runs with reading.py, and fills report.html by way of page.py and figures.py. comparisons.py pools
+seeds and pairs evaluations, for ablate.py too. export.py is `forge.py export`, and furnace.py the paper's data set.
 """

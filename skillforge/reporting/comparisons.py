@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from tabulate import tabulate
+
 from skillforge import files, fingerprints, saved, stats
 from skillforge.episodes import Episode
 from skillforge.runs import MAY_CHANGE
@@ -249,11 +251,12 @@ def _as_csv(table: Table) -> str:
 def print_table(table: Table) -> None:
     baseline, first = next(iter(table.items()))
     print(f"\n{len(first['seeds'])} seeds, {first['n']} tasks. Points against {baseline}, with a paired 95% interval.")
-    width = max(16, *map(len, table))
+    lines = []
     for name, row in table.items():
-        per_seed = " ".join(f"{rate:6.1%}" for rate in row["per_seed"])
-        score = f"score {row['score']:.3f}  " if "score" in row else ""
+        per_seed = " ".join(f"{rate:.1%}" for rate in row["per_seed"])
+        score = f"score {row['score']:.3f}" if "score" in row else ""
         difference = Difference(**row["difference"]) if "difference" in row else ""
-        print(f"{name:<{width}} {row['success']:6.1%}  ({per_seed})  {score}{difference}".rstrip())
+        lines.append([name, f"{row['success']:.1%}", f"({per_seed})", score, difference])
+    print(tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=("left", "right")))
     if any(len(row["seeds"]) == 1 for row in table.values()):
         print("With one seed, the intervals leave out how much one training run differs from another.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from tabulate import tabulate
 
 from skillforge import agent_skills, files, saved
 from skillforge.chat import connect_teacher
@@ -91,9 +92,8 @@ def label_retirements(retirements: list[Record], stage: Stage, source: Path | No
 
 
 def _describe_figures(figures: Record, replies: dict[str, Counter[str]]) -> list[str]:
-    lines = []
-    for name, value in figures.items():
-        lines.append(f"{name.replace('_', ' '):<28} {'-' if value is None else round(value, 2)}")
+    rows = [(name.replace("_", " "), "-" if value is None else round(value, 2)) for name, value in figures.items()]
+    lines = [tabulate(rows, tablefmt="plain", disable_numparse=True)]
     for question, outcomes in replies.items():
         if outcomes:
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())

@@ -1,4 +1,4 @@
-"""The report's charts. Each function takes plain numbers and returns a PNG."""
+"""The report's pictures. The first half draws plain numbers as a PNG, and the second picks them out of a run."""
 
 import base64
 import io
@@ -21,8 +21,7 @@ from skillforge.stages import Stage
 from skillforge.text import shorten
 
 COLOURS = {"stable": "#1d8a63", "active": "#2563b0", "trial": "#e2a93b", "retired": "#c3c8ce"}
-COLOURS["contender"] = "#b5398c"
-COLOURS |= {"helps": "#1d8a63", "harms": "#c63d34", "not enough evidence": "#7b858f"}
+COLOURS |= {"contender": "#b5398c", "helps": "#1d8a63", "harms": "#c63d34", "not enough evidence": "#7b858f"}
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "font.size": 9,
@@ -294,7 +293,7 @@ def draw_skills(skills: list[Skill], min_uses: int) -> list[Picture]:
 
 
 _CALLS = ("inserts", "updates", "deletes")
-_SHARES = {  # a part and its whole, as skillos/analyses.py names them
+_SHARES = {  # a part and its whole, as the curator's metrics name them
     "Skills that were used": ("skills_used", "skills_written"),
     "Uses that succeeded": ("uses_won", "uses"),
 }
@@ -333,9 +332,7 @@ def _draw_use_in_tests(run: Run) -> list[Picture]:
             if counts.get(whole):
                 text = f"{name}: {counts[part]} of {counts[whole]}"
                 rows.append(Estimate(text, run.colour, counts[part] / counts[whole]))
-        if rows:
-            title = f"{label}, in the test streams"
-            pictures.append(Picture(part, title, estimates(title, rows)))
+        pictures += _draw_estimates(part, f"{label}, in the test streams", rows)
     return pictures
 
 

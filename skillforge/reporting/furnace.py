@@ -1,6 +1,6 @@
-"""The paper's SkillFurnace data set: its three files, and the SFT trajectories in the first, to text and back.
+"""The paper's SkillFurnace data set: SFT trajectories, snapshots of the library, and labelled retirements.
 
-The paper gives the contents of the files. Their key names are ours. history.py makes the other two.
+The paper gives the contents of the three files. Their key names are ours.
 """
 
 import re
@@ -25,6 +25,9 @@ Record = dict[str, Any]
 
 SNAPSHOTS = "library_snapshots.json"
 RETIREMENTS = "retirement_events.json"
+
+
+# --- The trajectories: from token ids to text, and back ---
 
 
 def as_exchanges(row: Row, turns: list[Turn], tokens: Tokens) -> list[Record]:
@@ -72,7 +75,7 @@ def played_with(folder: Path) -> Record:
 
 
 def read_trajectories(folder: Path) -> list[Record]:
-    path = folder / TRAJECTORIES  # it may well be over the size limit of readers.read_json
+    path = folder / TRAJECTORIES  # it may well be over the size limit of files.read_json
     return files.parse_json(path.read_text(encoding="utf-8-sig"), path)
 
 

@@ -1,6 +1,5 @@
 """ALFWorld: household tasks in text, played from the official game files by our own simulator.
 
-benchmark.py lists the games, which folders.py finds and archive.py downloads. problem.py reads one, and game.py plays
-it. The warm-up imitates expert.py on the games, or sweeper.py on the variations that drills.py makes of them.
-It may import what skillforge.tasks allows, and no other benchmark.
+benchmark.py finds, downloads and lists the games. game.py reads one and plays it. The warm-up imitates expert.py, or
+for a small model the experts of drills.py.
 """

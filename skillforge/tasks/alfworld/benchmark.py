@@ -1,20 +1,25 @@
-"""Where ALFWorld's game files lie: json_2.1.1/<split>/<task>/<trial>/game.tw-pddl."""
+"""The ALFWorld benchmark: it lists the official games as tasks, starts them, and offers an expert and drills.
+
+The games lie in json_2.1.1/<split>/<task>/<trial>/game.tw-pddl, where `download` puts them.
+"""
 
 from __future__ import annotations
 
-import http.client
+import io
 import json
 import os
 import random
 import re
+import sys
 import tempfile
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import pooch
 
 from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
@@ -27,6 +32,19 @@ from skillforge.tasks.alfworld.game import Game, Problem, read_problem, read_sen
 GAMES_FOLDER = "json_2.1.1"
 GAME_FILE = "game.tw-pddl"
 SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
+SLIPS = 0.07  # in a drill, the expert's chance of each mistake
+WITH_SKILLS = 0.25  # in a drill, the chance of seeing skills
+_ADVICE_WITH_SKILLS = 0.9  # the same under warm_up=advice
+_SKILLS_IN_A_DRILL = 4
+DRILL = re.compile(r"drill-(?P<seed>\d+)/(?P<game>.+)")  # its task's id
+TASK_TYPES = {  # how a task folder's name begins
+    "pick_and_place_simple": "pick_and_place",
+    "look_at_obj_in_light": "look_at_obj_in_light",
+    "pick_clean_then_place_in_recep": "clean",
+    "pick_heat_then_place_in_recep": "heat",
+    "pick_cool_then_place_in_recep": "cool",
+    "pick_two_obj_and_place": "pick_two",
+}
 
 
 def games_folder(data: Path | None) -> Path:
@@ -44,78 +62,6 @@ def any_game(folder: Path) -> Path | None:
         for path in folder.glob(f"{split}/*/*/{GAME_FILE}"):
             return path
     return None
-
-
-# --- Downloading them ---
-
-
-GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
-MAX_BYTES = 2 * 10**9  # for the archive, and again for the games in it
-
-
-def fetch(url: str, archive: Path) -> None:
-    with urllib.request.urlopen(url, timeout=60) as response, archive.open("wb") as file:
-        while True:
-            chunk = response.read(2**20)
-            if not chunk:
-                return
-            file.write(chunk)
-            if file.tell() > MAX_BYTES:
-                raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
-
-
-def unpack(archive: Path, folder: Path) -> None:
-    with zipfile.ZipFile(archive) as zipped:
-        games = [member for member in zipped.infolist() if member.filename.endswith(f"/{GAME_FILE}")]
-        if sum(member.file_size for member in games) > MAX_BYTES:
-            raise ValueError(f"it unpacks to over the limit of {MAX_BYTES:,} bytes")
-        for member in games:
-            parts = PurePosixPath(member.filename).parts[-4:]  # split, task, trial, file
-            if len(parts) == 4 and parts[0] in SPLITS:
-                member.filename = "/".join(parts)
-                zipped.extract(member, folder)  # `extract` keeps every path inside the folder
-    if any_game(folder) is None:
-        raise ValueError("it holds no games")
-
-
-def download(data: Path | None = None, url: str = GAMES_URL) -> Path:
-    """Fetch the official games, unless the folder has games already, and return the folder."""
-    folder = games_folder(data)
-    if any_game(folder):
-        return folder
-    if folder.is_dir() and any(folder.iterdir()):
-        raise UserError(f"{folder} holds other files and no games: give another folder with --data")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Unpacking beside the target lets one rename make the games appear whole or not at all.
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
-            archive = Path(scratch, "games.zip")
-            staged = Path(scratch, GAMES_FOLDER)
-            fetch(url, archive)
-            unpack(archive, staged)
-            staged.rename(folder)
-    except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
-        remedy = f"try again, or unzip it into {folder.parent} by hand"
-        raise UserError(f"could not download {url} ({error}): {remedy}") from error
-    return folder
-
-
-# --- The benchmark ---
-
-
-SLIPS = 0.07  # in a drill, the expert's chance of each mistake
-WITH_SKILLS = 0.25  # in a drill, the chance of seeing skills
-_ADVICE_WITH_SKILLS = 0.9  # the same under warm_up=advice
-_SKILLS_IN_A_DRILL = 4
-DRILL = re.compile(r"drill-(?P<seed>\d+)/(?P<game>.+)")  # its task's id
-TASK_TYPES = {  # how a task folder's name begins
-    "pick_and_place_simple": "pick_and_place",
-    "look_at_obj_in_light": "look_at_obj_in_light",
-    "pick_clean_then_place_in_recep": "clean",
-    "pick_heat_then_place_in_recep": "heat",
-    "pick_cool_then_place_in_recep": "cool",
-    "pick_two_obj_and_place": "pick_two",
-}
 
 
 def read_game(path: Path, reader: Callable[[dict[str, Any]], Any]) -> Any:
@@ -250,3 +196,58 @@ class ALFWorld(Benchmark):
         if self.warm_up == "drills":
             return Sweeper(task.goal, self.odds, rng, slips)
         return Searcher(task.goal, self.odds, rng)
+
+
+# --- Downloading the games ---
+
+GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+
+
+MAX_BYTES = 2 * 10**9  # for the archive, and again for the games in it
+
+
+class _LimitedFile(io.FileIO):
+    """So that a wrong URL cannot fill the disk."""
+
+    def write(self, chunk: Any) -> int:
+        if self.tell() + len(chunk) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        return super().write(chunk)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Only the game files, whatever folder the archive wraps them in."""
+    with zipfile.ZipFile(archive) as zipped:
+        games = [member for member in zipped.infolist() if member.filename.endswith(f"/{GAME_FILE}")]
+        if sum(member.file_size for member in games) > MAX_BYTES:
+            raise ValueError(f"it unpacks to over the limit of {MAX_BYTES:,} bytes")
+        for member in games:
+            parts = PurePosixPath(member.filename).parts[-4:]  # split, task, trial, file
+            if len(parts) == 4 and parts[0] in SPLITS:
+                member.filename = "/".join(parts)
+                zipped.extract(member, folder)  # `extract` keeps every path inside the folder
+    if any_game(folder) is None:
+        raise ValueError("it holds no games")
+
+
+def download(data: Path | None = None, url: str = GAMES_URL) -> Path:
+    """Fetch the official games, unless the folder has games already, and return the folder."""
+    folder = games_folder(data)
+    if any_game(folder):
+        return folder
+    if folder.is_dir() and any(folder.iterdir()):
+        raise UserError(f"{folder} holds other files and no games: give another folder with --data")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # Unpacking beside the target lets one rename make the games appear whole or not at all.
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
+            archive = Path(scratch, "games.zip")
+            staged = Path(scratch, GAMES_FOLDER)
+            with _LimitedFile(archive, "w") as file:
+                pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=60)(url, file, pooch=None)
+            unpack(archive, staged)
+            staged.rename(folder)
+    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        remedy = f"try again, or unzip it into {folder.parent} by hand"
+        raise UserError(f"could not download {url} ({error}): {remedy}") from error
+    return folder

@@ -1,6 +1,8 @@
-"""Drills for ALFWorld's warm-up: a training game with another goal, in a lighter copy of its room.
+"""Two warm-ups for small models: `--env-options warm_up=drills` and `warm_up=advice`.
 
-A model learns 200 games by heart. Drills never repeat, and their shorter lists cost fewer tokens for the same lesson.
+A model learns 200 games by heart. A drill is a training game with another goal, in a lighter copy of its room. Drills
+never repeat, and their shorter lists cost fewer tokens for the same lesson. Under `drills` the Sweeper plays them, and
+under `advice` the Follower, which teaches the model to obey skills that say where to search.
 """
 
 import itertools
@@ -50,8 +52,8 @@ def lighter_room(facts: Facts, rng: random.Random) -> Facts:
 def with_goal(problem: Problem, old: dict[str, str], new: dict[str, str]) -> Problem:
     """`old` and `new` name the "wanted" thing and its "target"."""
     new_words = {old[role]: new[role] for role in old}
-    words = problem.sentence.rstrip(".").split()
-    sentence = " ".join(new_words.get(word, word) for word in words) + "."
+    old_words = problem.sentence.rstrip(".").split()
+    sentence = " ".join(new_words.get(word, word) for word in old_words) + "."
 
     new_types = {f"{old[role]}type": f"{new[role]}type" for role in old}
     goal = []
@@ -128,7 +130,11 @@ def drill(problem: Problem, seed: int) -> Problem:
 
 
 class Sweeper(Searcher):
-    """`slips` is its chance of each mistake."""
+    """Sweeps every room in one fixed order, whatever it is looking for.
+
+    Each move then follows from the last one, which a small model can learn without going round in circles. It also
+    makes a small model's mistakes on purpose, to show how to go on after one. `slips` is its chance of each.
+    """
 
     def __init__(self, goal: str, odds: Odds, rng: random.Random, slips: float = 0.0) -> None:
         super().__init__(goal, odds, rng)
@@ -356,7 +362,10 @@ def order_of_search(receptacles: Sequence[str], skills: Sequence[Skill], seed: i
 
 
 class Follower(Sweeper):
-    """`place_command` is the instructions' own, such as "move X to Y". `seed` decides its order of search."""
+    """Has no idea where things lie, and does what the skills say. It reads only what the policy is shown.
+
+    `place_command` is the instructions' own, such as "move X to Y". `seed` decides its order of search.
+    """
 
     def __init__(self, goal: str, skills: Sequence[Skill], place_command: str, seed: int, slips: float = 0.0) -> None:
         super().__init__(goal, Odds(), random.Random(f"slips {seed}"), slips)  # odds that were never counted

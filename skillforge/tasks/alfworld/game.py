@@ -1,8 +1,8 @@
-"""Reading an ALFWorld game file.
+"""Our simulator of one ALFWorld game: the rules of the official engine in Python, its quirks included.
 
 A game file holds a PDDL problem (the facts of one room, and a goal), a PDDL domain (the rules) and a grammar (the
-texts). The rules are the same in every game, so game.py writes them out in Python. Only the problem, and the few
-phrases that changed between releases, are read from the file.
+texts). The rules are the same in every game, so `Game` writes them out. Only the problem, and the few phrases that
+changed between releases, are read from the file.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ AGENT = "agent1"
 
 Atom = tuple[str, ...]  # a predicate, then its arguments
 Facts = defaultdict[str, set[tuple[str, ...]]]  # predicate -> the arguments that it is true of
+
+
+# --- Reading a game file ---
 
 
 @dataclass(frozen=True)

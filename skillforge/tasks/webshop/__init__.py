@@ -1,7 +1,6 @@
 """WebShop: find and buy the product that an instruction describes.
 
 The rules are those of the original shop, oddities included, so that scores can be compared with published ones.
-benchmark.py puts together goals.py, pages.py, score.py and expert.py. catalogue.py keeps and searches the products,
-which products.py reads from the data files (sources.py). It may import what skillforge.tasks allows, and no other
-benchmark.
+products.py reads the data files, and catalogue.py caches and searches them. shop.py has the goals, the score and the
+pages. benchmark.py divides the goals into splits, and has the expert.
 """

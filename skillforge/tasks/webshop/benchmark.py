@@ -1,4 +1,4 @@
-"""A scripted shopper for the warm-up to imitate."""
+"""The WebShop benchmark: its goals as tasks, their splits, and a scripted shopper for the warm-up to imitate."""
 
 from __future__ import annotations
 
@@ -8,69 +8,41 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Step, Task, UserError
+from skillforge.skills import Skill
 from skillforge.tasks.webshop.catalogue import Catalogue
 from skillforge.tasks.webshop.products import GET_DATA, find_sources
 from skillforge.tasks.webshop.shop import NO_LIMIT, Goal, Visit, draw_prices_and_goals
 
-if TYPE_CHECKING:
-    from skillforge.skills import Skill
-
-
+HELD_OUT = 500  # goals in `test`, and again in `valid`
+GOALS_PER_PRODUCT = 20  # at most, in the split by product
 EXPERT_TRIES = 3  # products that the expert opens before it settles
 
 
-class Shopper:
-    """The expert. It sees the goal and the pages: it buys the first affordable result that has the goal's options."""
+def usual_split(goals: Sequence[Goal]) -> dict[str, Sequence[int]]:
+    places = range(len(goals))
+    rest = places[HELD_OUT:]
+    return {"train": rest[:-HELD_OUT], "valid": rest[-HELD_OUT:], "test": places[:HELD_OUT]}
 
-    def __init__(self, goal: str) -> None:
-        request = goal.lower().removeprefix("find me ")
-        self.wish, _, limit = request.partition(", and price lower than ")
-        self.limit = float(limit.split()[0]) if limit else NO_LIMIT
-        self.named = re.findall(r"\w: (.+?)(?=, and [^:,]+: |$)", self.wish)  # the values in "color: red, and size: s"
-        self.plan = self.actions()
 
-    def __call__(self, step: Step) -> str:
-        self.page = step
-        return next(self.plan, "click[back to search]")
-
-    def actions(self) -> Iterator[str]:
-        query = self.wish.replace("[", "").replace("]", "")
-        yield f"search[{query}]"
-        for tries, asin in enumerate(self.affordable()[:EXPERT_TRIES]):
-            if tries > 0:
-                yield "click[< prev]"
-            yield f"click[{asin.lower()}]"
-            if all(f"click[{value}]" in self.page.actions for value in self.named):
-                break
-        values = self.named or self.mentioned()
-        for value in values:
-            yield f"click[{value}]"
-        yield "click[buy now]"
-
-    def affordable(self) -> list[str]:
-        results = re.findall(r"\[SEP\] (\w+) \[SEP\] .*?\$([\d.]+)(?= to \$| \[SEP\]|$)", self.page.observation)
-        within_limit = [asin for asin, price in results if float(price) <= self.limit]
-        if within_limit:
-            return within_limit
-        return [asin for asin, _ in results]
-
-    def mentioned(self) -> list[str]:
-        """The page's option values that a goal in free wording contains."""
-        found = []
-        for action in self.page.actions[6:]:  # six buttons come first
-            value = action.removeprefix("click[").removesuffix("]")
-            if re.search(rf"(?<![\w.-]){re.escape(value)}(?!\w)", self.wish):
-                found.append(value)
-        longest = []  # "navy blue", and not also "blue"
-        for value in found:
-            inside_another = any(value != other and value in other for other in found)
-            if not inside_another:
-                longest.append(value)
-        return longest
+def product_split(goals: Sequence[Goal], seed: int) -> dict[str, Sequence[int]]:
+    """No product is in two splits, and none outweighs the others: ten of them make 40% of the usual goals."""
+    by_product = defaultdict(list)
+    for place, goal in enumerate(goals):
+        by_product[goal.instruction.product].append(place)
+    groups = [by_product[product][:GOALS_PER_PRODUCT] for product in sorted(by_product)]
+    random.Random(seed).shuffle(groups)
+    splits: dict[str, Sequence[int]] = {}
+    for name in ("test", "valid"):
+        places: list[int] = []
+        for _ in range(len(by_product) // 5):  # a small shop keeps three fifths of its products for training
+            if len(places) < HELD_OUT:
+                places += groups.pop()
+        splits[name] = sorted(places[:HELD_OUT])
+    splits["train"] = sorted(itertools.chain.from_iterable(groups))
+    return splits
 
 
 def check_option(name: str, value: str, allowed: Sequence[str]) -> None:
@@ -137,29 +109,51 @@ class WebShop(Benchmark):
         return Shopper(task.goal)
 
 
-HELD_OUT = 500  # goals in `test`, and again in `valid`
-GOALS_PER_PRODUCT = 20  # at most, in the split by product
+class Shopper:
+    """The expert. It sees the goal and the pages: it buys the first affordable result that has the goal's options."""
 
+    def __init__(self, goal: str) -> None:
+        request = goal.lower().removeprefix("find me ")
+        self.wish, _, limit = request.partition(", and price lower than ")
+        self.limit = float(limit.split()[0]) if limit else NO_LIMIT
+        self.named = re.findall(r"\w: (.+?)(?=, and [^:,]+: |$)", self.wish)  # the values in "color: red, and size: s"
+        self.plan = self.actions()
 
-def usual_split(goals: Sequence[Goal]) -> dict[str, Sequence[int]]:
-    places = range(len(goals))
-    rest = places[HELD_OUT:]
-    return {"train": rest[:-HELD_OUT], "valid": rest[-HELD_OUT:], "test": places[:HELD_OUT]}
+    def __call__(self, step: Step) -> str:
+        self.page = step
+        return next(self.plan, "click[back to search]")
 
+    def actions(self) -> Iterator[str]:
+        query = self.wish.replace("[", "").replace("]", "")
+        yield f"search[{query}]"
+        for tries, asin in enumerate(self.affordable()[:EXPERT_TRIES]):
+            if tries > 0:
+                yield "click[< prev]"
+            yield f"click[{asin.lower()}]"
+            if all(f"click[{value}]" in self.page.actions for value in self.named):
+                break
+        values = self.named or self.mentioned()
+        for value in values:
+            yield f"click[{value}]"
+        yield "click[buy now]"
 
-def product_split(goals: Sequence[Goal], seed: int) -> dict[str, Sequence[int]]:
-    """No product is in two splits, and none outweighs the others: ten of them make 40% of the usual goals."""
-    by_product = defaultdict(list)
-    for place, goal in enumerate(goals):
-        by_product[goal.instruction.product].append(place)
-    groups = [by_product[product][:GOALS_PER_PRODUCT] for product in sorted(by_product)]
-    random.Random(seed).shuffle(groups)
-    splits: dict[str, Sequence[int]] = {}
-    for name in ("test", "valid"):
-        places: list[int] = []
-        for _ in range(len(by_product) // 5):  # a small shop keeps three fifths of its products for training
-            if len(places) < HELD_OUT:
-                places += groups.pop()
-        splits[name] = sorted(places[:HELD_OUT])
-    splits["train"] = sorted(itertools.chain.from_iterable(groups))
-    return splits
+    def affordable(self) -> list[str]:
+        results = re.findall(r"\[SEP\] (\w+) \[SEP\] .*?\$([\d.]+)(?= to \$| \[SEP\]|$)", self.page.observation)
+        within_limit = [asin for asin, price in results if float(price) <= self.limit]
+        if within_limit:
+            return within_limit
+        return [asin for asin, _ in results]
+
+    def mentioned(self) -> list[str]:
+        """The page's option values that a goal in free wording contains."""
+        found = []
+        for action in self.page.actions[6:]:  # six buttons come first
+            value = action.removeprefix("click[").removesuffix("]")
+            if re.search(rf"(?<![\w.-]){re.escape(value)}(?!\w)", self.wish):
+                found.append(value)
+        longest = []  # "navy blue", and not also "blue"
+        for value in found:
+            inside_another = any(value != other and value in other for other in found)
+            if not inside_another:
+                longest.append(value)
+        return longest

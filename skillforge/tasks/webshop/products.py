@@ -1,4 +1,4 @@
-"""WebShop's data files: finding them, reading their JSON, and saying in one line what is wrong with one."""
+"""WebShop's data files: finding them, reading their products and instructions, and saying what is wrong with one."""
 
 from __future__ import annotations
 

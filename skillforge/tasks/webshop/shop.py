@@ -1,4 +1,4 @@
-"""WebShop's goals: drawing them and the prices from a seed, and dividing them into splits."""
+"""The shop's rules: the goals that are drawn from a seed, the score of a purchase, and the pages."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ from skillforge.tasks.webshop.products import Instruction, Product
 NO_LIMIT = 1_000_000
 
 Option = tuple[str, str] | str  # a synthetic goal's (name, value), or a human goal's value
+
+
+# --- Goals ---
 
 
 class Goal(NamedTuple):
