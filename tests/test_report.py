@@ -7,10 +7,11 @@ import pytest
 from helpers import SMALL, episode, run
 from test_exports import export, recipe  # noqa: F401 - recipe is a fixture
 
+import forge
 import report
 from skillforge import files
 from skillforge.episodes import UserError
-from skillforge.frozen.evolve import Evolve, run_evolve
+from skillforge.frozen.evolve import Evolve
 from skillforge.reporting.page import changes
 from skillforge.skills import Library, Lift, Skill
 
@@ -143,7 +144,7 @@ def test_an_ablation_is_drawn_by_variant_with_the_metrics_that_it_has(drawn, tmp
 def test_evolve_shows_its_comparison_once_it_has_one(api, drawn, tmp_path):
     api.answer = lambda messages: ["heat", "use press", "quench in oil"][min(len(messages) // 2, 2)]
     settings = {"steps": 2, "tasks_per_step": 2, "group_size": 2, "limit": 8, "max_mutations": 0}
-    run_evolve(Evolve(model=api.url, out=tmp_path / "run", **SMALL | settings))
+    forge.run_evolve(Evolve(model=api.url, out=tmp_path / "run", **SMALL | settings))
     compared, page = files.read_json(tmp_path / "run" / "comparison.json"), page_of(tmp_path / "run")
     assert f"run after {compared['after']['success']:.1%}" in page.text and "within noise" in page.text
     assert "run finished" in page.text and "Lift, with 95% intervals" in " ".join(page.pictures())
