@@ -15,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,10 @@ import tyro
 import evaluate
 import train_grpo
 from forge import PreRetire
-from skillforge import ranks, saved
-from skillforge.config import AtLeastOne, Common, PromptForm, check_ranges, launch, settle
+from skillforge import machine, ranks, saved
+from skillforge.config import AtLeastOne, RunFlags, check_values, hide_secrets, launch, prompt_form, settle
 from skillforge.episodes import UserError
-from skillforge.recipes.processes import count_gpus
-from skillforge.recipes.request import split_flags, words_of
-from skillforge.recipes.routing import flag_names
+from skillforge.recipes.plans import flag_for, flag_names, split_flags, words_of
 from skillforge.reporting.comparisons import Evaluation, Pool, Table, print_table, summarise, table_of
 from skillforge.runs import Run
 from skillforge.stages import Stage
@@ -69,7 +67,6 @@ _TAKEN_NAMES = (_COLD_STARTS, "config.json", "inputs.json", "summary.json", "sum
 
 @dataclass(kw_only=True)
 class Ablate(TrainGrpo):
-    HEADING = "ablation"
     MAIN_FLAGS = "out resume env data model variants sweep seeds steps tasks_per_step lr teacher jobs"
 
     variants: tuple[str, ...] = ("forge", "no-skills", "fixed", "append", "lift")
@@ -90,21 +87,13 @@ class Ablate(TrainGrpo):
     """Runs at once, which share out the cards and the cores. Their output then goes to log files."""
 
 
-def as_args(flags: Common) -> list[str]:
-    """The command line for these flags. The form is always in it, or the model would bring its own."""
-    always = {"load_in_4bit", *(field.name for field in fields(PromptForm))}
+def as_args(flags: RunFlags) -> list[str]:
+    """The command line for these flags."""
     args = []
     for field in fields(flags):
         value = getattr(flags, field.name)
-        if value == field.default and field.name not in always:
-            continue
-        name = "from" if field.name == "source" else field.name.replace("_", "-")
-        if isinstance(value, bool):
-            args.append(f"--{name}" if value else f"--no-{name}")
-        elif isinstance(value, tuple):
-            args += [f"--{name}", *map(str, value)]
-        else:
-            args += [f"--{name}", str(value)]
+        if value != field.default:
+            args += flag_for("from" if field.name == "source" else field.name, value).words
     return args
 
 
@@ -115,13 +104,14 @@ def _words(changes: str, where: str) -> list[str]:
         raise UserError(f"cannot read the flags of {where} ({error}): check its quotes") from None
 
 
-def changed(flags: Common, kind: Any, changes: str, where: str) -> Any:
-    """Flags of this `kind`: those that it shares with `flags`, then a command line on top."""
-    shared = kind(**{field.name: getattr(flags, field.name) for field in fields(kind) if hasattr(flags, field.name)})
-    args = _words(changes, where)
-    result = tyro.cli(kind, args=args, default=shared, prog=where) if args else shared
-    check_ranges(result)
-    return result
+def changed(values: dict[str, Any], kind: Any, changes: str = "", where: str = "") -> Any:
+    """Flags of this `kind`: those of the values that it has, then a command line on top."""
+    flags = kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
+    check_values(flags)  # which also turns a stored text into a Path, and a list into a tuple
+    if changes:
+        flags = tyro.cli(kind, args=_words(changes, where), default=flags, prog=where)
+        check_values(flags)
+    return flags
 
 
 @dataclass
@@ -174,8 +164,9 @@ def _variants(flags: Ablate) -> list[_Variant]:
     for base in [_Variant("", "")] if flags.variants == Ablate.variants else named:
         for value in values:
             change = switches.get(value.lower(), shlex.join([f"--{flag}", value]))
-            name = _as_name(f"{base.name} {flag} {value}".lstrip())
-            swept.append(_Variant(name, f"{base.changes} {change}", {"flag": flag, "value": value}))
+            shown = hide_secrets(value)  # it names a folder, and a row of the table
+            name = _as_name(f"{base.name} {flag} {shown}".lstrip())
+            swept.append(_Variant(name, f"{base.changes} {change}", {"flag": flag, "value": shown}))
     return swept
 
 
@@ -187,7 +178,7 @@ def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
         name = variant.name
         if name.lower() in map(str.lower, runs):
             raise UserError(f"the variant {name} is there twice: drop one")
-        own = changed(flags, TrainGrpo, variant.flags_for(TrainGrpo), f"the variant {name}")
+        own = changed(asdict(flags), TrainGrpo, variant.flags_for(TrainGrpo), f"the variant {name}")
         own = replace(own, model=str(variant.cold_start(flags.out) or own.model), resume=True)
         runs[name] = [replace(own, seed=seed, out=flags.out / name / f"seed-{seed}" / "grpo") for seed in seeds]
     if not runs:
@@ -198,18 +189,19 @@ def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
 @dataclass
 class _ColdStart:
     out: Path  # of its SFT
-    stages: dict[str, Common]  # the flags of each script
+    stages: dict[str, RunFlags]  # the flags of each script
 
 
 def _again(stage: Stage, kind: Any, variant: _Variant, out: Path, flags: Ablate) -> Any:
     """The flags that an earlier stage was run with, and the variant's on top."""
-    earlier = {field.name: stage.flags[field.name] for field in fields(kind) if field.name in stage.flags}
-    for name in {"model", "data", "skills", "prompt", "source"} & set(earlier):
+    earlier = dict(stage.flags)
+    for name in {"model", "data", "skills", "prompt", "system_prompt", "source"} & set(earlier):
         earlier[name] = stage.place_of(name) or earlier[name]
-    earlier |= {"env_options": tuple(earlier["env_options"]), "out": out, "resume": True}
-    same = kind(**earlier | {"device": flags.device, "accept_changes": flags.accept_changes})
-    settle(same)
-    return changed(same, kind, variant.flags_for(kind), f"the variant {variant.name}")
+    for name in ("env_options", "api_options"):
+        if "[hidden-" in str(earlier.get(name)):  # a secret is not stored, so it comes from this command line
+            earlier[name] = getattr(flags, name)
+    earlier |= {"out": out, "resume": True, "device": flags.device, "accept_changes": flags.accept_changes}
+    return changed(earlier, kind, variant.flags_for(kind), f"the variant {variant.name}")
 
 
 def _cold_starts(flags: Ablate) -> list[_ColdStart]:
@@ -226,7 +218,7 @@ def _cold_starts(flags: Ablate) -> list[_ColdStart]:
             stages = {"train_sft.py": trained}
             if variant.flags_for(PreRetire):
                 played = _again(pre_retirement, PreRetire, variant, out.with_name("pre-retire"), flags)
-                stages = {"pre_retire.py": played, "train_sft.py": replace(trained, source=played.out)}
+                stages = {"forge.py pre-retire": played, "train_sft.py": replace(trained, source=played.out)}
             starts[out] = _ColdStart(out, stages)
         elif out and not flags.dry_run:  # a recipe's dry run comes before its cold start has been made
             remedy = "give --model the --out of `train_sft.py --from PRE_RETIREMENT`, keep that folder, and no --skills"
@@ -236,9 +228,8 @@ def _cold_starts(flags: Ablate) -> list[_ColdStart]:
 
 def test_of(run: TrainGrpo, flags: Ablate) -> evaluate.Evaluate:
     """Of the trained model, with the library that it ended with."""
-    test = changed(run, evaluate.Evaluate, "", "")
-    test = replace(test, split=flags.split, limit=flags.limit, skills=None)
-    test = changed(test, evaluate.Evaluate, flags.test_flags, "--test-flags")
+    values = asdict(run) | {"split": flags.split, "limit": flags.limit, "skills": None}
+    test = changed(values, evaluate.Evaluate, flags.test_flags, "--test-flags")
     return replace(test, model=str(run.out), out=run.out.with_name("test"))
 
 
@@ -247,7 +238,11 @@ def commands(run: TrainGrpo | _ColdStart, flags: Ablate) -> list[list[str]]:
     if flags.gpus > 1:
         python += ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(flags.gpus)]
     stages = run.stages if isinstance(run, _ColdStart) else {"train_grpo.py": run, "evaluate.py": test_of(run, flags)}
-    return [[*python, str(Path(__file__).with_name(script)), *as_args(own)] for script, own in stages.items()]
+    lines = []
+    for script, own in stages.items():
+        name, *subcommand = script.split()
+        lines.append([*python, str(Path(__file__).with_name(name)), *subcommand, *as_args(own)])
+    return lines
 
 
 def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
@@ -255,8 +250,7 @@ def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ab
     if flags.jobs == 1:
         return subprocess.Popen(command)
     all_ranks = flags.jobs * flags.gpus
-    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count_gpus())))).split(",")
-    own_cards = islice(cycle(cards), place * flags.gpus, (place + 1) * flags.gpus)  # too few cards are shared
+    own_cards = islice(cycle(machine.gpus()), place * flags.gpus, (place + 1) * flags.gpus)  # too few cards are shared
     share = {
         "CUDA_VISIBLE_DEVICES": ",".join(own_cards),
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // all_ranks)),
@@ -289,7 +283,7 @@ def carry_out(waiting: list[TrainGrpo] | list[_ColdStart], folder: Run, flags: A
                 status = job.process.poll()  # None while it runs
                 if status and not folder.signals:
                     where = "above" if flags.jobs == 1 else job.run.out.with_name("log.txt")
-                    raise UserError(f"{job.run.out.parent} failed (see {where}): mend it, and use --resume")
+                    raise UserError(f"{job.run.out.parent} failed (see {where}): fix it, and use --resume")
                 if status == 0 and job.later_commands:
                     job.process = start(job.later_commands.pop(0), job.run, place, flags)
                 elif status == 0:
@@ -315,6 +309,16 @@ def _is_finished(run: TrainGrpo) -> bool:
     return Evaluation(run.out.with_name("test")).is_complete and not saved.checkpoints(run.out)
 
 
+def _warn_of_repeats(runs: dict[str, list[TrainGrpo]], flags: Ablate) -> None:
+    def in_full(run: TrainGrpo) -> dict[str, Any]:
+        return asdict(replace(run, out=flags.out)) | asdict(prompt_form(run, flags.model, run.env))
+
+    baseline, *others = runs
+    for name in others:
+        if in_full(runs[name][0]) == in_full(runs[baseline][0]):
+            print(f"warning: {name} changes nothing, since {baseline} already has its flags")
+
+
 def _check(runs: list[TrainGrpo], flags: Ablate) -> None:
     """Whatever a run would refuse, it refuses now."""
     evaluate.main(replace(test_of(runs[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
@@ -326,20 +330,18 @@ def _check(runs: list[TrainGrpo], flags: Ablate) -> None:
                 f"{run.out} ran for more than --steps {run.steps}: resume it with the same, or name a new --out"
             )
         if _is_finished(run):
-            Run(replace(test_of(run, flags), dry_run=True))  # a file in --test-flags may have changed
+            test = replace(test_of(run, flags), dry_run=True)
+            Run(test, prompt_form(test, test.model, test.env))  # a file in --test-flags may have changed
 
 
 def main(flags: Ablate) -> None:
     settle(flags)
     if ranks.count() > 1:
         raise UserError("ablate.py starts torchrun itself: run it with python, and give --gpus")
-    folder = Run(flags)
+    folder = Run(flags, prompt_form(flags, flags.model, flags.env))
     runs = plan(flags)
     cold_starts = _cold_starts(flags)
-    baseline, *others = runs
-    for name in others:
-        if replace(runs[name][0], out=flags.out) == replace(runs[baseline][0], out=flags.out):
-            print(f"warning: {name} changes nothing, since {baseline} already has its flags")
+    _warn_of_repeats(runs, flags)
     seed_by_seed = [run for same_seed in zip(*runs.values(), strict=True) for run in same_seed]
     _check(seed_by_seed, flags)
     if flags.dry_run:

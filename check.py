@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import tyro
+from tabulate import tabulate
 
 import envs
 import evaluate
@@ -25,13 +26,12 @@ import train_grpo
 import train_sft
 from skillforge import machine, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.config import launch, settle
+from skillforge.config import PromptForm, launch, prompt_form, settle
 from skillforge.episodes import Episode, Row, UserError
-from skillforge.learner import check_setup, load_learner, load_policy
 from skillforge.prompts import Tokens
 from skillforge.recipes.catalogue import RECIPES, SkillForge
 from skillforge.rollout import Job, ModelPlayer, play_on_all_ranks
-from skillforge.runs import Meter, Run, load_library, provenance
+from skillforge.runs import Meter, Run, provenance
 from skillforge.skills import Library
 from skillforge.stats import derive_seed
 
@@ -76,9 +76,9 @@ def _free_gb(learner: Learner) -> float:
     return torch.cuda.mem_get_info()[0] / 1e9 if learner.device.type == "cuda" else 0.0
 
 
-def _largest_rows(flags: Check) -> list[Row]:
+def _largest_rows(flags: Check, form: PromptForm) -> list[Row]:
     """For each rank, the largest micro-batch that these flags allow, with every token of it trained."""
-    longest = flags.max_prompt_tokens + flags.max_reply_tokens
+    longest = form.max_prompt_tokens + form.max_reply_tokens
     parts = math.ceil(flags.micro_batch_tokens / longest)
     length = longest if parts == 1 else flags.micro_batch_tokens // parts
     tokens = range(parts * ranks.count())
@@ -122,13 +122,17 @@ def _duration(seconds: float) -> str:
 
 
 def _projection(
-    flags: Check, benchmark: Benchmark, batch: list[Episode], updated: list[Episode], seconds: dict[str, float]
+    flags: Check,
+    benchmark: Benchmark,
+    limit: int,
+    batch: list[Episode],
+    updated: list[Episode],
+    seconds: dict[str, float],
 ) -> dict[str, str]:
-    """From the first turns of one batch, and an update on some of its groups."""
+    """From the first turns of one batch, and an update on some of its groups. `limit` is an episode's turns."""
     from skillforge.learner import model_bytes, peak_bytes
     from skillforge.model import free_bytes
 
-    limit = flags.max_turns or benchmark.max_turns
     turns = [len(episode.turns) for episode in batch]
     stretch = sum(limit if count == TIMED_TURNS else count for count in turns) / sum(turns)
     to_play = stretch * seconds["play"] / len(batch)  # one whole episode
@@ -136,7 +140,7 @@ def _projection(
     step = len(batch) * (to_play + to_learn) + seconds["sync"] + seconds["save"] / flags.save_every
     played, imitated, models = _stages(flags, benchmark)
     total = flags.steps * step + played * to_play + imitated * to_learn
-    room = peak_bytes(flags, flags.steps) + models * model_bytes(flags)
+    room = peak_bytes(flags, training=flags, steps=flags.steps) + models * model_bytes(flags, training=flags)
     sampling = sum(len(row.sampled) for row in _rows_of(batch)) / seconds["play"]
     learning = sum(len(row.ids) for row in _rows_of(updated)) / seconds["update"]
     return {
@@ -150,7 +154,7 @@ def _setting(flags: Check) -> dict[str, str]:
     """The report's first lines."""
     import torch
 
-    from skillforge.model import describe, pick_device, pick_dtype
+    from skillforge.model import describe_device, pick_device, pick_dtype
 
     found = provenance()
     versions = ", ".join(f"{name} {version}" for name, version in sorted(found["versions"].items()))
@@ -162,35 +166,37 @@ def _setting(flags: Check) -> dict[str, str]:
     return {
         "run": f"{flags.recipe or 'GRPO alone'}: {flags.model} on {flags.env}, {flags.steps} steps",
         "versions": f"{versions}, commit {found['commit']}",
-        "machine": f"{platform.platform()}, {describe(device, pick_dtype(flags.precision, device))}",
+        "machine": f"{platform.platform()}, {describe_device(device, pick_dtype(flags.precision, device))}",
         "card": card,
     }
 
 
-def _prove(
-    flags: Check, run: Run, benchmark: Benchmark, library: Library, tokens: Tokens, report: dict[str, str]
-) -> None:
+def _prove(flags: Check, run: Run, benchmark: Benchmark, library: Library, report: dict[str, str]) -> None:
     """Adds to the report as it goes."""
     import torch
 
-    learner, sampler = load_policy(flags, tokens)
-    player = ModelPlayer(sampler, tokens, flags.temperature)
+    from skillforge.learner import load_learner, load_policy
+
+    form = run.form
+    learner, sampler = load_policy(flags, training=flags, form=form, checkpoint=None, reference=flags.kl > 0)
+    player = ModelPlayer(sampler, learner.tokens, form.temperature)
     meter = Meter(learner.device)
     tasks = choose_tasks(benchmark, benchmark.train_split, ranks.count())
     tolerance = 1e-3 if learner.dtype == torch.float32 else flags.gap_warning
 
     def sample() -> list[Row]:
         seeds = [derive_seed(flags.seed, member) for member in range(flags.group_size)]
-        jobs = [Job(task, library.retrieve(task, flags.top_k), seed) for task in tasks for seed in seeds]
-        return _rows_of(play_on_all_ranks(benchmark, jobs, player, replace(flags, max_turns=2)))
+        jobs = [Job(task, library.retrieve(task, form.top_k), seed) for task in tasks for seed in seeds]
+        return _rows_of(play_on_all_ranks(benchmark, jobs, player, replace(form, max_turns=2)))
 
     def train(trained: Learner, rows: list[Row], advantage: float, lr: float) -> None:
         trained.optimizer.param_groups[0]["lr"] = lr
         train_grpo.update(trained, rewarded(rows, advantage), flags)
 
     rows = sample()
-    jobs = train_grpo.draw_jobs(benchmark.tasks(benchmark.train_split), library, 1, flags)
-    first_turns = replace(flags, max_turns=min(TIMED_TURNS, flags.max_turns or benchmark.max_turns))
+    jobs = train_grpo.draw_jobs(benchmark.tasks(benchmark.train_split), library, 1, flags, form.top_k)
+    limit = form.max_turns or benchmark.max_turns
+    first_turns = replace(form, max_turns=min(TIMED_TURNS, limit))
     with meter.phase("play"):
         batch = stats.scored(play_on_all_ranks(benchmark, jobs, player, first_turns))
     free_while_awake = _free_gb(learner)
@@ -214,7 +220,7 @@ def _prove(
     verdict("update", moved >= target, f"{updates} updates moved the log-probabilities by {moved:.2f}")
 
     if learner.device.type == "cuda":  # now that the optimiser's state is in place
-        train(learner, _largest_rows(flags), advantage=1, lr=0.0)
+        train(learner, _largest_rows(flags, form), advantage=1, lr=0.0)
     updated = batch[: flags.group_size * ranks.count()]
     with meter.phase("update"):
         train(learner, _rows_of(updated), advantage=1, lr=0.0)
@@ -232,12 +238,13 @@ def _prove(
     last_lr = 1e-5 * 2 ** (updates - 1)
     with meter.phase("save"):
         run.save_checkpoint(1, learner, library, state={})
-    report |= _projection(flags, benchmark, batch, updated, meter.seconds)
+    report |= _projection(flags, benchmark, limit, batch, updated, meter.seconds)
     train(learner, fresh, advantage=1, lr=last_lr)
     straight = gap(learner, rows)
     del learner.model, learner.layers, learner.scorer, learner.trained, learner.optimizer
     gc.collect()
-    learner = load_learner(flags, tokens, saved.checkpoints(run.folder)[0])
+    checkpoint = saved.checkpoints(run.folder)[0]
+    learner = load_learner(flags, training=flags, form=form, checkpoint=checkpoint, reference=flags.kl > 0)
     train(learner, fresh, advantage=1, lr=last_lr)
     resumed = gap(learner, rows)
     agree = abs(resumed - straight) < tolerance / 3
@@ -246,13 +253,17 @@ def _prove(
 
 def main(flags: Check) -> None:
     settle(flags)
-    run = Run(flags)
-    benchmark = envs.from_flags(flags)
-    library = load_library(flags, benchmark)
-    tokens = Tokens(flags.model, flags.think)
+    form = prompt_form(flags, flags.model, flags.env)
+    run = Run(flags, form)
+    benchmark = envs.from_flags(flags, flags.concurrency)
+    library = run.load_library(benchmark)
+    Tokens(flags.model, form.think)  # refuses a model without a chat template
     choose_tasks(benchmark, benchmark.train_split, None)
     _stages(flags, benchmark)  # so that a split that is missing shows now
-    check_setup(flags)
+
+    from skillforge.learner import check_setup  # only now, since torch takes seconds to load
+
+    check_setup(flags, training=flags, out=flags.out, steps=flags.steps)
     if flags.dry_run:
         return
     run.start()
@@ -260,12 +271,12 @@ def main(flags: Check) -> None:
     report = _setting(flags)
     result = "FAILED, as the error says"
     try:
-        _prove(flags, run, benchmark, library, tokens, report)
+        _prove(flags, run, benchmark, library, report)
         result = "passed"
     finally:  # a bug report needs it most after a failure
         run.drop_checkpoints()
-        lines = [f"{name:<10}{value}" for name, value in (report | {"result": result}).items()]
-        ranks.say("\n".join(["", "SkillForge check", *lines]))
+        table = tabulate((report | {"result": result}).items(), tablefmt="plain")
+        ranks.say(f"\nSkillForge check\n{table}")
 
 
 if __name__ == "__main__":

@@ -7,45 +7,38 @@ The recipes are in skillforge/recipes/catalogue.py, and docs/recipes.md says how
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from skillforge.episodes import UserError
-from skillforge.hints import as_typed
-from skillforge.recipes import catalogue, one_process, processes, runner
-from skillforge.recipes.request import read_request
+from skillforge.config import plain_errors
+from skillforge.recipes import catalogue
+from skillforge.recipes.runner import Runner
 
-FLAG_CLASSES = {
-    "train_sft.py": "train_sft:TrainSft",
-    "forge.py pre-retire": "pre_retire:PreRetire",
-    "train_grpo.py": "train_grpo:TrainGrpo",
-    "evaluate.py": "evaluate:Evaluate",
-    "train_curator.py": "train_curator:TrainCurator",
-    "train_selfplay.py": "train_selfplay:TrainSelfplay",
-    "ablate.py": "ablate:Ablate",
-    "check.py": "check:Check",
+SCRIPTS = {  # what a stage can run: its flags, and its main function
+    "train_sft.py": ("train_sft:TrainSft", "train_sft:main"),
+    "forge.py pre-retire": ("forge:PreRetire", "forge:run_pre_retire"),
+    "train_grpo.py": ("train_grpo:TrainGrpo", "train_grpo:main"),
+    "evaluate.py": ("evaluate:Evaluate", "evaluate:main"),
+    "train_curator.py": ("train_curator:TrainCurator", "train_curator:main"),
+    "train_selfplay.py": ("train_selfplay:TrainSelfplay", "train_selfplay:main"),
+    "ablate.py": ("ablate:Ablate", "ablate:main"),
+    "check.py": ("check:Check", "check:main"),
 }
 
 
-def flag_class_of(script: str) -> type:
+def load(script: str) -> tuple[type, Callable[..., None]]:
     """Imported when it is asked for, so that a recipe does not load another method's script."""
-    return pkgutil.resolve_name(FLAG_CLASSES[script])
+    flag_class, main = SCRIPTS[script]
+    return pkgutil.resolve_name(flag_class), pkgutil.resolve_name(main)
 
 
-def main(words: list[str], may_share_a_process: bool = False) -> None:
-    if "--help" in words or "-h" in words:
-        print(as_typed(catalogue.usage()))
-        sys.exit(0)
-    try:
-        request = read_request(words)
-        if may_share_a_process and runner.can_share_a_process(request):
-            processes.run(["-X", one_process.OPTION, __file__, *words])  # this process stays, to pass signals on
+def main(words: list[str]) -> None:
+    with plain_errors():
+        if "--help" in words or "-h" in words:
+            print(catalogue.usage())
         else:
-            runner.carry_out(request, Path(__file__).parent, flag_class_of)
-    except UserError as error:
-        sys.exit(f"error: {as_typed(str(error))}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+            Runner(words, Path(__file__).parent, load).carry_out()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:], may_share_a_process=not one_process.is_on())
+    main(sys.argv[1:])

@@ -4,14 +4,32 @@ run.sh runs this file before anything is installed, so it imports only the stand
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+from itertools import takewhile
 from pathlib import Path
 
 OLDEST_DRIVER = 580  # for CUDA 13, which the pinned torch and vLLM are built with
 MAIN_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")  # bytes
+
+
+def gpus() -> list[str]:
+    """The cards that CUDA will see, named as in CUDA_VISIBLE_DEVICES. By nvidia-smi, since torch is slow to load."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    numbers = re.findall(r"^GPU (\d+)", listing, re.MULTILINE)
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return numbers
+
+    def exists(name: str) -> bool:
+        return name in numbers or (name.startswith(("GPU-", "MIG-")) and name in listing)
+
+    named = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+    return list(takewhile(exists, named))  # CUDA reads the list up to its first wrong entry
 
 
 def driver() -> str | None:

@@ -3,41 +3,27 @@
 The stages run inside this process, because starting Python and loading torch would take most of the time.
 """
 
-import contextlib
 import functools
-import io
 import re
-import runpy
 import shlex
-import subprocess
-import sys
+from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import recipe_data
 from helpers import as_args, rows_of
+from in_process import commands_run_here  # noqa: F401
 
 import run
 import train_sft
 from skillforge import files
-from skillforge.recipes import processes
 from skillforge.recipes.catalogue import RECIPES, Sesa, SkillForge, SkillOS
-from skillforge.recipes.request import shared_flags, value_of
+from skillforge.recipes.plans import read_flags, value_of
 
 FORM = {"history": "all", "think": False, "show_actions": False, "max_reply_tokens": 32, "precision": "fp32"}
 SIZES = {"gpus": 1, "seed": 3, "steps": 1, "tasks_per_step": 2, "group_size": 2, "limit": 2, "lr": 7e-6}
 
-
-def execute_here(arguments, quiet=False, keep_errors=False):
-    output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
-    with mock.patch.object(sys, "argv", arguments), output:
-        try:
-            runpy.run_path(arguments[0], run_name="__main__")
-        except SystemExit as stop:
-            assert keep_errors, stop.code
-            return subprocess.CompletedProcess(arguments, 1, stderr=stop.code)
-    return subprocess.CompletedProcess(arguments, 0, stderr="")
+pytestmark = pytest.mark.usefixtures("commands_run_here", "drawn")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,11 +31,6 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(autouse=True)
-def stages_run_here(monkeypatch, drawn):
-    monkeypatch.setattr(processes, "execute", execute_here)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +70,7 @@ def recipes_of(method):
 
 
 def env_of(name):
-    return value_of(shared_flags(RECIPES[name]), "env")
+    return value_of(read_flags(RECIPES[name].shared), "env")
 
 
 def flags_of(out, folder):
@@ -215,17 +196,7 @@ def test_selfplay_on_documents_without_questions_trains_and_does_not_evaluate(sh
     assert (out / "report.html").exists() and not (out / "summary.json").exists()
 
 
-def test_an_ablation(data_of, winner_of, tmp_path, monkeypatch, capsys):
-    class PopenHere(subprocess.Popen):
-        """ablate.py starts its own commands, as `python -u SCRIPT ...`."""
-
-        def __init__(self, command, **options):
-            if command[:2] == [sys.executable, "-u"]:
-                execute_here(command[2:])
-                command = ["true"]
-            super().__init__(command, **options)
-
-    monkeypatch.setattr(subprocess, "Popen", PopenHere)
+def test_an_ablation(data_of, winner_of, tmp_path, capsys):
     flags = {"model": winner_of("search"), "data": data_of("search"), "teacher": "policy", "top_k": 0}
     flags |= {"expert_episodes": 2, "episodes": 6, "seeds": 5, "variants": "no-kl=--kl 0", "ablate": True}
 
@@ -239,3 +210,22 @@ def test_an_ablation(data_of, winner_of, tmp_path, monkeypatch, capsys):
     assert (trained["model"], trained["kl"], trained["temperature"]) == (str(tmp_path / "sft"), 0, 1)
     assert (tested["limit"], tested["temperature"]) == (2, 0)
     assert (tmp_path / "ablation" / "report.html").exists()
+
+
+def test_a_resumed_recipe_goes_on_with_the_flags_that_its_stages_began_with(warm, tmp_path, monkeypatch, capsys):
+    """The recipe was edited in between, and a flag of the first run no longer exists."""
+    flags = {"model": warm, "teacher": "policy", "top_k": 0, "expert_episodes": 40, "episodes": 96, "valid_limit": 1}
+    earlier = replace(RECIPES["smithy"], sft="--epochs 2", grpo="--valid-every 10 --max-failures 2", evaluate="")
+    with monkeypatch.context() as patch:
+        patch.setitem(RECIPES, "smithy", earlier)
+        run_recipe("smithy", tmp_path, capsys, **flags)
+    config = files.read_json(tmp_path / "grpo/config.json")
+    del config["flags"]["promotion"]
+    config["flags"]["pool_contests"] = True
+    files.write_json(tmp_path / "grpo/config.json", config)
+
+    run_recipe("smithy", tmp_path, capsys, **flags, resume=True, steps=2)
+
+    assert len(rows_of(tmp_path / "grpo/metrics.jsonl")) == 2
+    grpo = flags_of(tmp_path, "grpo")
+    assert (grpo["promotion"], grpo["valid_every"], grpo["max_failures"]) == ("uses", 10, 2)

@@ -84,8 +84,8 @@ RECIPES: dict[str, Recipe] = {
         # An order takes three turns. In training, the few episodes that need more would take many passes of their own.
         # Training success is flat by the last steps. A validation costs two of them, and has not chosen an earlier one.
         grpo=f"""--steps 28 --tasks-per-step 8 --group-size 16 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
-            --valid-every 0 --save-every 14 --promotion contest --pool-contests --forge-every 2 --contests 8
-            --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55 --split-share 0.75
+            --valid-every 0 --save-every 14 --promotion contest --forge-every 2 --contests 8
+            --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55
             --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
         evaluate="--temperature 1 --max-turns 5",
         evaluate_start="--limit 48",
@@ -248,18 +248,6 @@ RECIPES: dict[str, Recipe] = {
     ),
 }
 
-# A run folder from before there were contests is resumed with the flags that its recipe had then.
-BEFORE_CONTESTS = {
-    "smithy": {
-        "warm_up": "--expert-episodes 2000 --epochs 1 --episodes-per-step 8 --lr 2e-4",
-        "pre_retire": "--episodes 240",
-        "sft": "",
-        "grpo": f"--steps 80 --tasks-per-step 8 --lr 2e-5 --valid-every 10 {SMALL_TEACHER}",
-        "evaluate": "",
-        "evaluate_start": "",
-    },
-}
-
 _USAGE = f"""\
 ./run.sh                   set up, then the whole pipeline on the {DEFAULT}, into runs/{DEFAULT}
 ./run.sh RECIPE [flags]    another recipe, into runs/RECIPE or --out
@@ -270,6 +258,7 @@ _USAGE = f"""\
 ./run.sh test              in a checkout: set up, then linters, type checker and tests
 
 A flag goes to the stages whose scripts have it; see docs/recipes.md. --gpus N changes the number of ranks.
+After `pip install`, `skillforge run` stands for ./run.sh.
 
 Recipes:"""
 

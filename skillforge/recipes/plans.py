@@ -1,15 +1,307 @@
-"""From a recipe's record to its stages in order, with the model that each one starts from. Nothing is run here."""
+"""From a command line of ./run.sh to the commands of its stages. Nothing is run here.
 
+`read_request` reads the command line, `make_plan` puts the recipe's stages in order, and `Router` gives each its flags.
+"""
+
+import difflib
+import functools
 import shlex
-from dataclasses import dataclass, field, replace
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_type_hints
 
-from skillforge import files, hints
+from skillforge import files
+from skillforge.config import without_secrets
 from skillforge.episodes import UserError
-from skillforge.recipes.catalogue import BEFORE_CONTESTS, Sesa, SkillForge, SkillOS
-from skillforge.recipes.request import Request, has_flag, value_of, words_of
-from skillforge.recipes.routing import Router, Stage
+from skillforge.recipes.catalogue import DEFAULT, RECIPES, Recipe, Sesa, SkillForge, SkillOS
+
+# --- Flags, as words ---
+
+
+@dataclass
+class Flag:
+    words: list[str]
+    """As typed, with its values: ["--seeds", "0", "1"]."""
+
+    @property
+    def name(self) -> str:
+        return self.words[0].removeprefix("--").replace("_", "-")
+
+    @property
+    def field(self) -> str:
+        """Its name in a script's dataclass, and so in config.json."""
+        return self.name.removeprefix("no-").replace("-", "_")
+
+    def value(self) -> str:
+        if len(self.words) < 2 or not self.words[1]:
+            raise UserError(f"--{self.name} needs a value: write it after the flag")
+        return self.words[1]
+
+
+def flag_for(name: str, value: Any) -> Flag:
+    """What one would type to give a field this value."""
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return Flag([f"--{name}" if value else f"--no-{name}"])
+    values = value if isinstance(value, list | tuple) else [value]
+    return Flag([f"--{name}", *map(str, values)])
+
+
+def split_flags(words: list[str]) -> list[Flag]:
+    """A word that starts with two dashes begins a flag. Any other, -1 for one, is a value of the flag before it."""
+    flags: list[Flag] = []
+    takes_values = False
+    for word in words:
+        if word.startswith("--"):
+            flags.append(Flag(word.split("=", 1)))
+            takes_values = "=" not in word
+        elif takes_values:
+            flags[-1].words.append(word)
+        else:
+            raise UserError(f"'{without_secrets(word)}' is not a flag: write ./run.sh RECIPE --flag value")
+    return flags
+
+
+def read_flags(line: str) -> list[Flag]:
+    return split_flags(shlex.split(line))
+
+
+def words_of(flags: list[Flag]) -> list[str]:
+    return [word for flag in flags for word in flag.words]
+
+
+def has_flag(flags: list[Flag], name: str) -> bool:
+    return any(flag.name == name for flag in flags)
+
+
+def value_of(flags: list[Flag], name: str) -> str | None:
+    """The last one wins, as in the scripts."""
+    values = [flag.value() for flag in flags if flag.name == name]
+    return values[-1] if values else None
+
+
+@functools.cache
+def flag_names(flag_class: type) -> set[str]:
+    """All that a script's dataclass accepts on the command line, without the leading dashes."""
+    plain = get_type_hints(flag_class)
+    annotated = get_type_hints(flag_class, include_extras=True)
+    names = set()
+    for flag in fields(flag_class):
+        name = flag.name
+        for annotation in getattr(annotated[flag.name], "__metadata__", ()):
+            name = getattr(annotation, "name", None) or name  # tyro.conf.arg(name=...) renames a flag
+        name = name.replace("_", "-")
+        names.add(name)
+        if plain[flag.name] in (bool, bool | None):
+            names.add(f"no-{name}")
+    return names
+
+
+# --- The command line ---
+
+
+@dataclass
+class Request:
+    name: str
+    recipe: Recipe
+    model: str
+    gpus: int
+    out: str
+    """Kept as typed, not as a Path: a stage's --model is made from it, and --resume compares that as text."""
+    action: str = "run"
+    """run, dry-run, check or setup."""
+    ablate: bool = False
+    resume: bool = False
+    skills: list[str] = field(default_factory=list)
+    """--skills and its file, for the first stages. The later ones find the library beside their model."""
+    flags: list[Flag] = field(default_factory=list)
+    """All the others, which the router hands to the stages."""
+
+
+def read_request(words: list[str]) -> Request:
+    action = "run"
+    if words and words[0] == "setup":
+        action = "setup"
+        words = words[1:]
+
+    name = DEFAULT
+    if words and not words[0].startswith("--"):
+        name = words[0]
+        words = words[1:]
+    if name == "test":
+        raise UserError("the tests are not installed with the package: run ./run.sh test in a checkout")
+    if name not in RECIPES:
+        raise UserError(f"there is no recipe '{name}': --help lists them")
+
+    recipe = RECIPES[name]
+    request = Request(name, recipe, recipe.model, recipe.gpus, out=f"runs/{name}", action=action)
+    for flag in split_flags(words):
+        _add_flag(request, flag)
+    return request
+
+
+def _add_flag(request: Request, flag: Flag) -> None:
+    match flag.name:
+        case "out":
+            request.out = flag.value()
+        case "model":
+            request.model = flag.value()
+        case "gpus":
+            if not flag.value().isdecimal():
+                raise UserError(f"--gpus is {flag.value()}: give a whole number")
+            request.gpus = int(flag.value())
+        case "skills":
+            request.skills = flag.words
+        case "resume":
+            request.resume = True
+        case "ablate":
+            request.ablate = True
+        case "check" | "dry-run":
+            request.action = flag.name
+        case _:
+            request.flags.append(flag)
+
+
+# --- How a flag finds its stages: it goes to every stage whose script has it, unless ONLY_FOR says otherwise ---
+
+Role = Literal["warm-up", "pre-retirement", "cold start", "trainer", "evaluation", "rival"]
+
+# Several stages have these flags, but one value would not suit them all: a learning rate for GRPO is none for SFT.
+ONLY_FOR: dict[str, Role] = {
+    "lr": "trainer",
+    "grad-clip": "trainer",
+    "temperature": "trainer",
+    "save-every": "trainer",
+    "keep-checkpoints": "trainer",
+    "stable-above": "trainer",
+    "judge": "trainer",
+    "judge-model": "trainer",
+    "judge-tokens": "trainer",
+    "epochs": "cold start",
+    "episodes-per-step": "cold start",
+    "from": "cold start",
+    "expert-episodes": "warm-up",
+    "role": "warm-up",
+    "curator": "rival",
+    "curator-model": "rival",
+}
+
+# A recipe may lack these stages, and --check leaves them out. Their flags are then ignored, with a warning.
+_OPTIONAL_SCRIPTS = ("forge.py pre-retire", "train_sft.py", "evaluate.py")
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: str
+    """Its own, inside --out."""
+    script: str
+    role: Role
+    model: str
+    settings: str
+    """Its flags in the recipe's record."""
+    inputs: tuple[str, ...] = ()
+    """The flags that give it its place in the plan, such as --from for the folder of an earlier stage."""
+    ignores: tuple[str, ...] = ()
+    """The user's flags that must not reach it, such as --top-k for a test without skills."""
+
+    def given(self, *inputs: str) -> "Stage":
+        return replace(self, inputs=(*self.inputs, *inputs))
+
+
+@dataclass
+class Router:
+    request: Request
+    flag_class_of: Callable[[str], type]
+    """From a script to its dataclass. run.py gives it, because nothing in this package may import a script."""
+
+    def arguments(self, stage: Stage, first: Stage) -> list[str]:
+        """The last value of a flag wins: the user's over the stage's, and the stage's over the shared.
+
+        `first` is the plan's first stage.
+        """
+        recipes = words_of(self._recipes_flags(stage, first))
+        arguments = [*recipes, "--model", stage.model, *stage.inputs, *words_of(self.users_flags(stage))]
+        return [*arguments, "--resume"] if self.request.resume else arguments
+
+    def users_flags(self, stage: Stage) -> list[Flag]:
+        return [flag for flag in self.request.flags if self._takes(stage, flag)]
+
+    def _recipes_flags(self, stage: Stage, first: Stage) -> list[Flag]:
+        """A recipe may have been edited since a run began. A stage that has begun goes on with the values it had."""
+        accepted = self._accepted_by(stage.script)
+        shared = [flag for flag in read_flags(self.request.recipe.shared) if flag.name in accepted]
+        own = read_flags(stage.settings)
+        if stored := self.stored(stage):
+            return [self._as_stored(flag, stored) for flag in shared + own if flag.field in stored]
+
+        # The others must share the benchmark and the prompts of the first stage.
+        not_shared = {flag.field for flag in read_flags(first.settings)}
+        stored = {name: value for name, value in self.stored(first).items() if name not in not_shared}
+        return [self._as_stored(flag, stored) if flag.field in stored else flag for flag in shared] + own
+
+    def stored(self, stage: Stage) -> dict[str, Any]:
+        """The flags that it began with, if it is being resumed."""
+        config = Path(self.request.out, stage.folder, "config.json")
+        return files.read_json(config).get("flags", {}) if self.request.resume and config.exists() else {}
+
+    def _as_stored(self, flag: Flag, stored: dict[str, Any]) -> Flag:
+        earlier = flag_for(flag.field, stored[flag.field])
+        if "[hidden-" not in " ".join(earlier.words):
+            return earlier
+        if not has_flag(self.request.flags, flag.name):
+            raise UserError(
+                f"the --{flag.name} that this run began with held a secret, which is not stored: give it again"
+            )
+        return flag  # and the user's wins
+
+    def check_flags(self, stages: list[Stage]) -> None:
+        """Refuse a mistyped flag, and say which other flags will have no effect."""
+        accepted: set[str] = set()
+        for stage in stages:
+            accepted |= self._accepted_by(stage.script)
+        for flag in read_flags(self.request.recipe.shared):
+            if flag.name not in accepted and not self._may_be_ignored(flag):
+                raise self._unknown(flag, accepted)
+
+        unused = []
+        for flag in self.request.flags:
+            if any(self._takes(stage, flag) for stage in stages):
+                continue
+            if not self._may_be_ignored(flag):
+                raise self._unknown(flag, accepted)
+            unused.append(flag)
+        if unused:
+            print(
+                f"warning: no stage of this run uses {shlex.join(without_secrets(words_of(unused)))}", file=sys.stderr
+            )
+
+    def _accepted_by(self, script: str) -> set[str]:
+        return flag_names(self.flag_class_of(script))
+
+    def _takes(self, stage: Stage, flag: Flag) -> bool:
+        if flag.name in stage.ignores:
+            return False
+        if flag.name in ONLY_FOR and ONLY_FOR[flag.name] != stage.role:
+            return False
+        return flag.name in self._accepted_by(stage.script)
+
+    def _may_be_ignored(self, flag: Flag) -> bool:
+        """Is it meant for a stage that this run does not have?"""
+        if ONLY_FOR.get(flag.name) == "trainer":
+            return False  # every run has a trainer
+        if flag.name == "executor":
+            return True  # only SkillOS has one
+        return any(flag.name in self._accepted_by(script) for script in _OPTIONAL_SCRIPTS)
+
+    def _unknown(self, flag: Flag, accepted: set[str]) -> UserError:
+        similar = difflib.get_close_matches(flag.name, accepted - {flag.name}, n=1, cutoff=0.75)
+        remedy = f"did you mean --{similar[0]}?" if similar else "each script's --help lists its flags"
+        return UserError(f"no stage of {self.request.name} takes --{flag.name}: {remedy}")
+
+
+# --- Each method's stages in order, with the model that each one starts from ---
 
 
 @dataclass
@@ -25,7 +317,6 @@ class Plan:
     """The closing table: ROW is the stage test-ROW, and ROW:BASELINE a paired difference."""
     winners_in: str | None = None
     """The folder whose skills that won a contest are shown below the table."""
-    last_line: str | None = None
     without_questions: "Plan | None" = None
     """What to run instead if the dry run of evaluate.py finds no questions in --data."""
 
@@ -35,7 +326,7 @@ def make_plan(request: Request, router: Router) -> Plan:
     if isinstance(recipe, SkillForge):
         if request.action == "check":
             return _check(recipe, request)
-        return _skillforge(_as_it_began(recipe, request), request, router)
+        return _skillforge(recipe, request, router)
     if request.ablate or request.action == "check":
         raise UserError(f"--ablate and --check work with SkillForge's recipes, and {request.name} is not one")
     if isinstance(recipe, SkillOS):
@@ -45,97 +336,72 @@ def make_plan(request: Request, router: Router) -> Plan:
     raise UserError(f"the recipe {request.name} names no method: make it a SkillForge, SkillOS or Sesa record")
 
 
-def _began_with(request: Request, folder: str, flag: str, default: object) -> bool:
-    """Is a stage resumed that began before its recipe had this flag, and so with the script's default?"""
-    config = Path(request.out, folder, "config.json")
-    if not request.resume or not config.exists():
-        return False
-    stored = files.read_json(config)["flags"]
-    return flag not in stored or (stored[flag] == default and not has_flag(request.flags, flag.replace("_", "-")))
-
-
-def _as_it_began(recipe: SkillForge, request: Request) -> SkillForge:
-    trainer = "ablation" if request.ablate else "grpo"
-    if _began_with(request, trainer, "promotion", "uses") or _began_with(request, "warm-up", "frozen_share", 0):
-        earlier: dict[str, Any] = BEFORE_CONTESTS.get(request.name, {})
-        return replace(recipe, **earlier)
-    return recipe
-
-
-def _with_flags(stage: Stage, flags: list[str]) -> Stage:
-    return replace(stage, flags=[*stage.flags, *flags])
-
-
 def _check(recipe: SkillForge, request: Request) -> Plan:
     if request.ablate:
         raise UserError("--check tries one training run, and --ablate makes many: drop one of them")
-    flags = [*request.skills, *shlex.split(recipe.grpo), "--recipe", request.name]
-    return Plan([Stage("check", "check.py", "trainer", request.model, flags)])
+    stage = Stage("check", "check.py", "trainer", request.model, recipe.grpo)
+    return Plan([stage.given(*request.skills, "--recipe", request.name)])
 
 
 def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
     out = request.out
-    warm_up = Stage("warm-up", "train_sft.py", "warm-up", request.model, shlex.split(recipe.warm_up))
+    warm_up = Stage("warm-up", "train_sft.py", "warm-up", request.model, recipe.warm_up)
     warms_up = bool(recipe.warm_up) or has_flag(request.flags, "expert-episodes")
     start = f"{out}/warm-up" if warms_up else request.model
 
-    pre_retire = Stage("pre-retire", "forge.py pre-retire", "pre-retirement", start, shlex.split(recipe.pre_retire))
-    sft = Stage("sft", "train_sft.py", "cold start", start, ["--from", f"{out}/pre-retire", *shlex.split(recipe.sft)])
-    trainer = Stage("grpo", "train_grpo.py", "trainer", f"{out}/sft", shlex.split(recipe.grpo))
-    test = Stage("test", "evaluate.py", "evaluation", request.model, shlex.split(recipe.evaluate))
+    pre_retire = Stage("pre-retire", "forge.py pre-retire", "pre-retirement", start, recipe.pre_retire)
+    sft = Stage("sft", "train_sft.py", "cold start", start, recipe.sft).given("--from", f"{out}/pre-retire")
+    trainer = Stage("grpo", "train_grpo.py", "trainer", f"{out}/sft", recipe.grpo)
+    test = Stage("test", "evaluate.py", "evaluation", request.model, recipe.evaluate)
     if request.ablate:
         trainer = _as_ablation(trainer, test, request, router)
 
     # The earlier stages have not made their models yet, so each dry run is given the first model and library.
     dry_runs = []
     for stage in (test, pre_retire, sft, trainer):
-        dry_runs.append(replace(_with_flags(stage, request.skills), model=request.model))
+        dry_runs.append(replace(stage.given(*request.skills), model=request.model))
 
     stages = [warm_up, pre_retire, sft, trainer] if warms_up else [pre_retire, sft, trainer]
-    stages[0] = _with_flags(stages[0], request.skills)
+    stages[0] = stages[0].given(*request.skills)
     if request.ablate:
         return Plan(stages, dry_runs, report=f"{out}/ablation")
 
     rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
     for row in rows:
-        own = test if row == "grpo" else _with_flags(test, shlex.split(recipe.evaluate_start))
-        stages.append(replace(own, folder=f"test-{row}", model=f"{out}/{row}"))
-    last_line = "The skills: " + shlex.join([*hints.command("forge.py"), "show", f"{out}/grpo"])
-    return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo", last_line=last_line)
+        settings = recipe.evaluate if row == "grpo" else f"{recipe.evaluate} {recipe.evaluate_start}"
+        stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}", settings=settings))
+    return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo")
 
 
 def _as_ablation(grpo: Stage, test: Stage, request: Request, router: Router) -> Stage:
     """ablate.py trains and then evaluates, so the flags that only the evaluation takes travel in --test-flags."""
     ablation = replace(grpo, folder="ablation", script="ablate.py", ignores=("test-flags", "split", "limit"))
-    for_training = router.user_flags(ablation)
-    for_test_alone = [flag for flag in router.user_flags(test) if flag not in for_training]
-    test_flags = shlex.join([*test.flags, *words_of(for_test_alone)])
-    return _with_flags(ablation, ["--gpus", str(request.gpus), f"--test-flags={test_flags}"])
+    settings = read_flags(router.stored(ablation).get("test_flags", test.settings))
+    given_already = settings + router.users_flags(ablation)
+    for_test_alone = [flag for flag in router.users_flags(test) if flag not in given_already]
+    test_flags = shlex.join(words_of(settings + for_test_alone))
+    return ablation.given("--gpus", str(request.gpus), f"--test-flags={test_flags}")
 
 
 def _skillos(recipe: SkillOS, request: Request) -> Plan:
     out = request.out
     model = request.model
-    streams = shlex.split(recipe.streams)
     stages = []
 
     users_executor = value_of(request.flags, "executor")
     first_executor = users_executor or model
     executor = first_executor
     if recipe.executor and not users_executor:
-        stages.append(Stage("executor", "train_sft.py", "warm-up", model, shlex.split(recipe.executor)))
+        stages.append(Stage("executor", "train_sft.py", "warm-up", model, recipe.executor))
         executor = f"{out}/executor"
 
     start = model
     if recipe.warm_up:
-        stages.append(Stage("warm-up", "train_sft.py", "warm-up", model, [*streams, *shlex.split(recipe.warm_up)]))
+        stages.append(Stage("warm-up", "train_sft.py", "warm-up", model, f"{recipe.streams} {recipe.warm_up}"))
         start = f"{out}/warm-up"
 
-    trainer_flags = [*streams, *shlex.split(recipe.curator)]
-    if _began_with(request, "curator", "outcome", "true"):
-        trainer_flags += ["--outcome", "true"]
-    trainer = Stage("curator", "train_curator.py", "trainer", start, trainer_flags)
-    stages.append(_with_flags(trainer, ["--executor", executor]))
+    trainer = Stage("curator", "train_curator.py", "trainer", start, f"{recipe.streams} {recipe.curator}")
+    stages.append(trainer.given("--executor", executor))
 
     # Each row of the table is the same executor with another memory.
     memories = {
@@ -150,16 +416,16 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
         memories["warm-up"] = ["--memory", "curator", "--curator", start]
     memories["curator"] = ["--memory", "curator", "--curator", f"{out}/curator"]
 
-    test_flags = [*streams, *shlex.split(recipe.evaluate)]
-    test = Stage("test", "evaluate.py", "evaluation", executor, test_flags, ignores=("memory",))
+    settings = f"{recipe.streams} {recipe.evaluate}"
+    test = Stage("test", "evaluate.py", "evaluation", executor, settings, ignores=("memory",))
     rival = replace(test, role="rival")
     for row, memory in memories.items():
         stage = rival if row == "chat-model" else test
-        stages.append(replace(_with_flags(stage, memory), folder=f"test-{row}"))
+        stages.append(replace(stage.given(*memory), folder=f"test-{row}"))
 
     dry_runs = [
-        replace(_with_flags(rival, ["--memory", "curator"]), model=first_executor),
-        replace(_with_flags(trainer, ["--executor", first_executor, *request.skills]), model=model),
+        replace(rival.given("--memory", "curator"), model=first_executor),
+        replace(trainer.given("--executor", first_executor, *request.skills), model=model),
     ]
     before_training = "warm-up" if recipe.warm_up else "untrained"
     return Plan(stages, dry_runs, report=out, table=[*memories, "curator:no-memory", f"curator:{before_training}"])
@@ -167,34 +433,32 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
 
 def _sesa(recipe: Sesa, request: Request) -> Plan:
     out = request.out
-    start = request.model
-    trainer_flags = shlex.split(recipe.selfplay)
-    if _began_with(request, "sesa", "promotion", "uses"):
-        trainer_flags += ["--promotion", "uses"]
+    warms_up = bool(recipe.warm_up) or has_flag(request.flags, "expert-episodes")
+    start = f"{out}/warm-up" if warms_up else request.model
+    trainer = Stage("sesa", "train_selfplay.py", "trainer", start, recipe.selfplay)
     judge = [flag for flag in request.flags if flag.name.startswith("judge")]  # the tests score as training does
-    test_flags = [*shlex.split(recipe.evaluate), *words_of(judge)]
+    with_cards = Stage("test-sesa-on", "evaluate.py", "evaluation", f"{out}/sesa", recipe.evaluate)
+    with_cards = with_cards.given(*words_of(judge))
     almanacs = []
     training = []
 
-    if recipe.warm_up or has_flag(request.flags, "expert-episodes"):
+    if warms_up:
         practice = f"{out}/.almanac-warm-up"  # hidden from a --data that holds --out
         almanacs.append(["--edition", "warm-up", "--out", practice, *shlex.split(recipe.almanac)])
-        flags = [*request.skills, *shlex.split(recipe.warm_up), "--data", practice]
-        training.append(Stage("warm-up", "train_sft.py", "warm-up", start, flags, ignores=("data", "env-options")))
-        start = f"{out}/warm-up"
-        if not has_flag(request.flags, "data"):
-            almanac = f"{out}/almanac"
-            almanacs.append(["--out", almanac, *shlex.split(recipe.almanac)])
-            # No test question has one of these targets as its answer.
-            trainer_flags = ["--data", almanac, "--targets", f"{almanac}/targets.txt", *trainer_flags]
-            test_flags = ["--data", almanac, *test_flags]
+        warm_up = Stage("warm-up", "train_sft.py", "warm-up", request.model, recipe.warm_up)
+        training.append(replace(warm_up.given(*request.skills, "--data", practice), ignores=("data", "env-options")))
+    if warms_up and not has_flag(request.flags, "data"):
+        almanac = f"{out}/almanac"
+        almanacs.append(["--out", almanac, *shlex.split(recipe.almanac)])
+        # No test question has one of these targets as its answer.
+        trainer = trainer.given("--data", almanac, "--targets", f"{almanac}/targets.txt")
+        with_cards = with_cards.given("--data", almanac)
 
-    sesa = Stage("sesa", "train_selfplay.py", "trainer", start, [*request.skills, *trainer_flags])
+    sesa = trainer.given(*request.skills)
     training.append(sesa)
-    ssp = Stage("ssp", "train_selfplay.py", "trainer", start, [*trainer_flags, "--ssp"], ignores=("no-ssp",))
+    ssp = replace(trainer.given("--ssp"), folder="ssp", ignores=("no-ssp",))
 
-    with_cards = Stage("test-sesa-on", "evaluate.py", "evaluation", f"{out}/sesa", test_flags)
-    without_cards = replace(_with_flags(with_cards, ["--top-k", "0"]), ignores=("top-k",))
+    without_cards = replace(with_cards.given("--top-k", "0"), ignores=("top-k",))
     tests = [
         with_cards,
         replace(without_cards, folder="test-sesa-off"),
@@ -202,7 +466,6 @@ def _sesa(recipe: Sesa, request: Request) -> Plan:
         replace(without_cards, folder="test-warm-start", model=start),
     ]
 
-    note = f"--data has no questions to evaluate on. Those that self-play wrote are in {out}/sesa/questions.jsonl"
     return Plan(
         stages=[*training, ssp, *tests],
         dry_runs=[replace(sesa, model=request.model), replace(with_cards, model=request.model)],
@@ -210,5 +473,5 @@ def _sesa(recipe: Sesa, request: Request) -> Plan:
         report=out,
         table=["warm-start", "ssp", "sesa-off", "sesa-on", "sesa-on:warm-start", "sesa-on:ssp", "sesa-on:sesa-off"],
         winners_in=f"{out}/sesa",
-        without_questions=Plan(training, report=out, last_line=note),
+        without_questions=Plan(training, report=out),
     )
