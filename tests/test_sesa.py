@@ -1,27 +1,30 @@
-"""SESA: the filters, the rewards, the memory of cards, and train_selfplay.py."""
+"""SESA: posing and checking questions, the solver's cards, and the almanac."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import SMALL, Scripted, as_args, rows_of, run, weights_of
-from selfplay_on_ranks import FACTS, fluent_reply, reader, recording_roles
+from helpers import SMALL, Scripted, rows_of
+from selfplay_on_ranks import FACTS, reader
+from test_judge import saying
 
-import report
 import train_selfplay
 import train_sft
-from skillforge import files
+from skillforge import files, trials
+from skillforge.config import PromptForm
 from skillforge.episodes import Episode, Reply, Task, Turn, UserError
+from skillforge.judge import Judge
 from skillforge.prompts import Tokens
-from skillforge.rollout import ModelPlayer
 from skillforge.runs import Run
-from skillforge.sesa import almanac, cards, demonstrations, posing, supplies
+from skillforge.sesa import almanac, cards, posing
 from skillforge.sesa.posing import Posed, Question
 from skillforge.skills import Library, Skill, similarities
 from skillforge.tasks.search.benchmark import Corpus, Search
+from skillforge.teacher import Teacher
 
 LONG = "Which person is it that the famous painter from the north once hired?"
+FORM = PromptForm(history="all", think=False, show_actions=False, top_k=2, max_reply_tokens=6, max_turns=3)
 SIZES = {"steps": 2, "tasks_per_step": 2, "group_size": 4, "solver_tasks": 6, "max_turns": 3, "lr": 1e-4}
 MEMORY = {"distil_every": 2, "min_queued": 1, "max_distilled": 1, "teacher_tokens": 4}
 
@@ -39,6 +42,9 @@ def data(tmp_path_factory):
 
 def flags_of(model="", out="unused", **changes):
     return train_selfplay.TrainSelfplay(model=model, out=Path(out), **SMALL | SIZES | MEMORY | changes)
+
+
+# --- Posing and checking ---
 
 
 def played(*actions, success=False, skill_ids=(), found="A passage."):
@@ -75,7 +81,7 @@ def test_hops_are_enforced_only_when_asked(data, enforce, faults):
     moves = ["<search>one</search>", "<search>two</search>", f"<question>{LONG}</question>"]
     player = Scripted(lambda live: moves[len(live.episode.turns)])
     flags = flags_of(tasks_per_step=3, questions_per_target=2, enforce_hops=enforce)
-    assert [x.fault for x in train_selfplay.pose(Corpus(data), ["Ines"], player, 1, flags)[::2]] == faults
+    assert [x.fault for x in train_selfplay.pose(Corpus(data), ["Ines"], player, FORM, 1, flags)[::2]] == faults
 
 
 def test_the_challengers_reward_at_each_p():
@@ -92,7 +98,7 @@ def test_the_challengers_reward_at_each_p():
 
 def checked(data, player, *cases, judge=None):
     posed = [Posed(played("<search>x</search>", found=found), question, None) for question, found in cases]
-    train_selfplay.check_evidence(Corpus(data), posed, player, judge, 1, flags_of())
+    train_selfplay.check_evidence(Corpus(data), posed, player, FORM, judge, 1, flags_of())
     return posed
 
 
@@ -120,7 +126,23 @@ def test_a_judges_incorrect_is_not_correct(data, verdict, fault):
     def judge(conversations, *_):
         return [Reply(verdict) for _ in conversations]
 
-    assert checked(data, Scripted(reader), (Question(LONG, "Ines"), "It rained."), judge=judge)[0].fault == fault
+    assert checked(data, Scripted(reader), (Question(LONG, "Ines"), "It rained."), judge=Judge(judge))[0].fault == fault
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_verdict_that_was_cut_off_leaves_an_answer_wrong(finished, capsys):
+    wrong = played("<answer>Roca</answer>")
+    posing.second_opinion([(Question(LONG, "Ines Roca"), wrong)], Judge(saying("Yes", finished)))
+    assert wrong.success == finished
+    assert ("--judge-tokens" in capsys.readouterr().out) != finished
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_reply_that_was_cut_off_poses_no_question(finished, data):
+    moves = [Reply("<search>one</search>"), Reply(f"Say <question>{LONG}</question>, or", finished=finished)]
+    player = Scripted(lambda live: moves[len(live.episode.turns)])
+    posed = train_selfplay.pose(Corpus(data), ["Ines"], player, replace(FORM, max_turns=2), 1, flags_of())
+    assert {entry.fault for entry in posed} == {None if finished else "no_question"}
 
 
 def test_recent_questions_fill_the_places_that_are_left():
@@ -128,6 +150,9 @@ def test_recent_questions_fill_the_places_that_are_left():
     assert train_selfplay.fill([a], [a, b], 3, 0) == [a, b]
     assert len(set(train_selfplay.fill([a], [a, b, c, d], 3, 0))) == 3
     assert train_selfplay.fill([a, b], [c], 1, 0) == [a, b]
+
+
+# --- Cards ---
 
 
 WRONG = played("<search>x</search>", "<answer>no</answer>", skill_ids=["s1"])
@@ -177,7 +202,7 @@ def test_a_teachers_outage_loses_no_failure():
     queue, bank, rules = failures(3), bank_of(), cards.CardRules(min_queued=3)
     assert cards.distil(bank, queue[:2], None, rules, 1) == []
     replies = [ConnectionError("down"), Reply("Rule: Search for the employer first."), ConnectionError("down")]
-    cards.distil(bank, queue, lambda *_: replies, rules, 1)
+    cards.distil(bank, queue, Teacher(lambda *_: replies), rules, 1)
     assert queue == failures(3)[::2] and len(bank.live()) == 2
 
 
@@ -187,7 +212,10 @@ def test_a_request_that_the_teacher_refuses_does_not_block_the_queue():
     def chat(conversations, *_):
         return [ValueError("too long") if "in 0?" in str(conversations) else Reply("Rule: Search for the employer.")]
 
-    assert [cards.distil(bank, queue, chat, rules, step)[0]["outcome"] for step in (1, 2)] == ["failed", "usable"]
+    assert [cards.distil(bank, queue, Teacher(chat), rules, step)[0]["outcome"] for step in (1, 2)] == [
+        "failed",
+        "usable",
+    ]
     assert [x.question for x in queue] == [failures(1)[0].question]
 
 
@@ -214,10 +242,30 @@ def test_distillation_refuses_entities_and_near_duplicates():
         "Rule: Read every passage before answering.": "usable",
     }
     queue, bank = failures(5), Library()
-    exchanges = cards.distil(bank, queue, lambda *_: list(map(Reply, replies)), cards.CardRules(min_queued=1), 1)
+    exchanges = cards.distil(
+        bank, queue, Teacher(lambda *_: list(map(Reply, replies))), cards.CardRules(min_queued=1), 1
+    )
     assert [x["outcome"] for x in exchanges] == list(replies.values()) and not queue
     assert "- Old card" in exchanges[0]["request"]
     assert bank.skills[0].principle == "Check the direction. Usual confusion: Who hired whom. Query: X hired"
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("text", ["Rule: Search for the second person too.\nConfusion: The", "Rule: Search twice. And"])
+def test_a_reply_that_was_cut_off_is_no_card(finished, text):
+    bank = Library()
+    (exchange,) = cards.distil(bank, failures(1), Teacher(saying(text, finished)), cards.CardRules(min_queued=1), 1)
+    assert (exchange["outcome"], len(bank.skills)) == (("usable", 1) if finished else ("unusable", 0))
+
+
+def test_a_card_that_names_an_entity_is_refused_or_masked():
+    failure = cards.Failure("What is the name of the person that Corton coached?", "Balby", "", [], 0, 1)
+    reply = Reply("Rule: Search for whom Corton coached, as Corton's passage has Balby.\nWhen: What Cortona did")
+    with pytest.raises(ValueError, match="names an entity"):
+        cards.read_card(reply, failure)
+    card = cards.read_card(reply, failure, mask_names=True)
+    assert card["principle"] == "Search for whom [name] coached, as [name]'s passage has [name]."
+    assert card["when_to_apply"] == "What Cortona did"
 
 
 def test_eviction_spares_seeds_and_the_cap_takes_the_lowest_net_score():
@@ -244,6 +292,65 @@ def test_an_embedder_retrieves_and_finds_duplicates_by_the_cosine(shallow):
         Library(bank.skills, embedder="/no/such/model").relevance("")
 
 
+# --- Cards by contest ---
+
+CARD = "Rule: Copy the name of the person letter by letter."
+
+
+def distil(bank, rules, text=CARD):
+    return cards.distil(bank, failures(1), Teacher(lambda *_: [Reply(text)]), rules, 1)
+
+
+def test_the_papers_rule_is_the_default_and_admits_a_card_at_once():
+    distil(bank := Library(), flags_of())
+    assert len(bank.live()) == 1
+
+
+@pytest.mark.parametrize(("with_card", "result"), [(0.4, "won"), (0.2, "lost"), (0.0, "lost")])
+def test_a_card_gets_in_only_if_it_helps(data, with_card, result):
+    """The solver wins one question in five without the card. So the paper's rule would evict even the good one."""
+
+    def solver(live):
+        if not live.episode.turns:
+            return f"<search>{live.job.task.goal.split()[-2]}</search>"
+        chance = with_card if "letter by letter" in str(live.dialogue.messages) else 0.2
+        return reader(live) if random.Random(live.job.seed).random() < chance else "<answer>no</answer>"
+
+    flags = flags_of(promotion="contest", group_size=5)
+    bank = bank_of(3)
+    bank.extra["retrieval"] = "relevance"
+    distil(bank, flags)
+    card = bank.skills[-1]
+    corpus = Corpus(data)
+    for step in range(1, 11):
+        if card.state == "contender":
+            assert card not in bank.nearest(CARD, 9)
+        questions = [almanac.question([fact]) for fact in FACTS[10 * step : 10 * step + 10]]
+        attempts = train_selfplay.solve(corpus, questions, bank, Scripted(solver), FORM, step, flags)
+        assert {len(episode.skill_ids) for group in attempts.values() for episode in group} == {FORM.top_k}
+        for group in attempts.values():
+            cards.credit(bank, group)
+        trials.measure_contests(bank, attempts.values(), flags.contest_rules())
+        trials.settle_contests(bank, flags.contest_rules(), step)
+        cards.evict(bank, flags, step)
+    assert cards.net_score(card) < 0
+    assert (card.contest.result, card in bank.live()) == (result, result == "won")
+
+
+def test_a_card_is_credited_by_the_attempts_that_saw_it():
+    cards.credit(bank := bank_of(2), [WRONG, WRONG, WRONG, replace(RIGHT, skill_ids=["s2"])])
+    assert [(card.uses, card.successes) for card in bank.skills] == [(1, 0), (1, 1)]
+
+
+def test_failures_wait_while_enough_cards_contend():
+    rules = flags_of(promotion="contest", contests=1)
+    assert len(distil(bank := Library(), rules)) == 1
+    assert distil(bank, rules, "Rule: Search twice before you answer.") == []
+
+
+# --- The almanac and its warm-up ---
+
+
 def test_the_almanacs_editions_share_nothing_and_its_questions_have_one_answer(data):
     warm_up = {word for fact in almanac.draw_facts("warm-up") for word in str(fact).rstrip(".").split()}
     assert warm_up.isdisjoint(word for fact in FACTS for word in str(fact).rstrip(".").split())
@@ -253,29 +360,27 @@ def test_the_almanacs_editions_share_nothing_and_its_questions_have_one_answer(d
 
 
 def test_no_test_question_has_a_target_as_its_answer(data):
-    targets = supplies.read_targets(Corpus(data), data / "targets.txt")
+    targets = posing.read_targets(Corpus(data), data / "targets.txt")
     answers = {row["answer"] for path in data.glob("*_test.jsonl") for row in rows_of(path)}
     assert len(targets) == 60 and answers.isdisjoint(targets)
 
 
 def test_a_title_is_a_target_without_its_bracket_and_a_runs_log_is_no_passage(tmp_path):
     files.write_text(tmp_path / "Titanic (1997 film).md", "A ship sinks.")
-    Run(flags_of("a/model", tmp_path / "runs/old")).start()
+    Run(flags_of("a/model", tmp_path / "runs/old"), FORM).start()
     files.write_jsonl(tmp_path / "runs/old/posed.jsonl", [{"text": "Who?"}])
-    assert supplies.read_targets(Corpus(tmp_path), None) == ["Titanic"]
+    assert posing.read_targets(Corpus(tmp_path), None) == ["Titanic"]
 
 
 def test_a_warm_up_that_can_find_no_evidence_says_so(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
-    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
     with pytest.raises(UserError, match="raise passages"):
-        demonstrations.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(shallow), flags, 3)
+        almanac.demonstrations(Corpus(tmp_path, passages="1"), bank_of(), Tokens(shallow), FORM, 0, 3)
 
 
 def test_the_warm_up_plays_the_three_games_rightly(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
-    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), flags, 30)
+    shown = almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), FORM, 0, 30)
     for posed, check, solved in zip(shown[::3], shown[1::3], shown[2::3], strict=True):
         assert posing.rule_fault(posed, posing.moves(solved, "answer")[0]) is None and not posed.skill_ids
         assert check.score == solved.score == 1
@@ -284,8 +389,7 @@ def test_the_warm_up_plays_the_three_games_rightly(shallow, tmp_path):
 
 def test_the_warm_up_searches_for_no_name_that_it_has_not_seen(shallow, tmp_path):
     almanac.write("warm-up", tmp_path)
-    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    for episode in demonstrations.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), flags, 90):
+    for episode in almanac.demonstrations(Corpus(tmp_path), bank_of(), Tokens(shallow), FORM, 0, 90):
         seen = [episode.task.goal, *(turn.result for turn in episode.turns)]
         assert all(query in text for query, text in zip(posing.moves(episode, "search"), seen, strict=False))
 
@@ -298,98 +402,45 @@ def test_the_warm_up_trains_and_names_no_type_where_tasks_have_none(shallow, tmp
     assert (tmp_path / "out/final/model.safetensors").exists()
 
 
-@pytest.fixture
-def fluent(monkeypatch):
-    monkeypatch.setattr(ModelPlayer, "reply", fluent_reply(seen := []))
-    return seen
+# --- The scattered almanac, in which a query needs the question's verb ---
 
 
-def test_both_roles_learn_and_only_the_solver_sees_skills(shallow, data, tmp_path, api, fluent, drawn):
-    train_selfplay.main(flags_of(shallow, tmp_path, data=data, teacher=api.url))
-    assert {"Skills:" in prompt for goal, prompt in fluent if goal.startswith("The answer is")} == {False}
-    assert any("Skills:" in prompt for _, prompt in fluent)
-    start, solver, challenger = map(weights_of, (shallow, tmp_path / "final", tmp_path / "final/challenger"))
-    for a, b in (start, solver), (start, challenger), (solver, challenger):
-        assert not any(torch.equal(a[name], b[name]) for name in a)
-    metrics = rows_of(tmp_path / "metrics.jsonl")
-    assert max(row[key] for row in metrics for key in ("gap", "challenger_gap")) < 1e-3  # each sampled its own weights
-    assert metrics[1]["teacher_usable"] == 1 and metrics[1]["skills"] == metrics[0]["skills"] + 1
-
-    written = rows_of(tmp_path / "questions.jsonl")
-    reused = Search(tmp_path / "questions.jsonl", corpus=data)
-    assert {x.goal for x in reused.tasks("train")} <= {row["question"] for row in written} != set()
-    report.main(report.Report([tmp_path]))
-    page = (tmp_path / "report.html").read_text()
-    assert "What became of the questions" in page and rows_of(tmp_path / "posed.jsonl")[0]["answer"] in page
+def scattered(folder, edition="main"):
+    almanac.write(edition, folder, scattered=True)
+    return Corpus(folder, passages=2)
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}, {"precision": "bf16"}], ids=["full", "lora", "one sampler"])
-def test_one_roles_update_leaves_the_other_unchanged(shallow, data, fluent, settings):
-    flags = flags_of(shallow, **settings | {"lr": 1e-2})
-    roles = train_selfplay.load_roles(flags, Tokens(shallow), None)
-
-    def state(role):
-        sample = role.player().sampler.sample([[5, 6, 7]], [0], 4, 1.0, [])
-        return sample, [weight.sum().item() for _, weight in role.learner.weights()]
-
-    group = [x.episode for x in train_selfplay.pose(Corpus(data), [FACTS[0].object], roles[0].player(), 1, flags)][:2]
-    for learning, other in roles, roles[::-1]:
-        before = state(learning), state(other)
-        learning.learn([group], [[1.0, 0.0]], flags)
-        assert state(learning)[0] != before[0][0] and state(other) == before[1]
+def finds(corpus, query, fact):
+    return str(fact) in [passage.text for passage in corpus.retriever.search([query], 2)[0]]
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_resume_restores_both_roles_the_bank_and_the_queue(shallow, data, tmp_path, api, fluent, lora_rank):
-    settings = {"data": data, "teacher": api.url, "lora_rank": lora_rank, "resume": True}
-    train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=3, **settings))
-    for steps in 1, 2, 3:
-        train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=steps, **settings))
-    whole, broken = (tmp_path / name / "checkpoints/step-000003" for name in ("whole", "broken"))
-    for role in "", "challenger":
-        a, b = weights_of(whole / role), weights_of(broken / role)
-        assert all(torch.equal(a[name], b[name]) for name in a)
-    for name in "skills.json", "state.json":
-        assert files.read_json(whole / name) == files.read_json(broken / name)
-    assert all(files.read_json(broken / "state.json").values())
+def test_a_name_alone_finds_half_of_the_facts_and_with_the_verb_all(tmp_path):
+    corpus = scattered(tmp_path)
+    assert 0.4 < sum(finds(corpus, fact.subject, fact) for fact in FACTS) / len(FACTS) < 0.6
+    assert sum(finds(corpus, f"{fact.subject} {fact.relation}", fact) for fact in FACTS) / len(FACTS) > 0.97
 
 
-def test_recent_questions_are_forgotten(shallow, data, tmp_path, fluent):
-    for steps, kept in (1, True), (2, False):
-        train_selfplay.main(flags_of(shallow, tmp_path, data=data, ssp=True, steps=steps, buffer_steps=2, resume=True))
-        assert bool(supplies.Waiting.load(tmp_path / f"checkpoints/step-{steps:06}").buffer) == kept
+def test_the_warm_ups_solver_adds_the_verb_only_when_a_card_says_so_and_never_guesses(tiny, tmp_path):
+    tokens = Tokens(tiny)
+    shown = almanac.demonstrations(scattered(tmp_path, "warm-up"), Library(), tokens, FORM, 0, 200)
+    advising = {text.format(verb=verb) for text in almanac._ADD_THE_VERB for verb in almanac.MORE_VERBS.split()}
+    kinds = set()
+    for solved in [x for x in shown if posing.moves(x, "search") and posing.moves(x, "answer")]:
+        prompt = tokens.decode(solved.rows[0].ids)
+        is_advised = any(text in prompt for text in advising)
+        assert {len(query.split()) for query in posing.moves(solved, "search")} == {1 + is_advised}
+        assert posing.moves(solved, "answer")[0] in solved.turns[-2].result
+        kinds.add((is_advised, bool(solved.skill_ids)))
+    assert kinds == {(True, True), (False, True), (False, False)}
 
 
-@pytest.mark.parametrize(
-    ("flag", "seeds", "new"),
-    [({"ssp": True}, False, 0), ({"seed_bank": False}, False, 1), ({"distil": False}, True, 0)],
-)
-def test_the_baseline_and_the_ablations(shallow, data, tmp_path, api, fluent, flag, seeds, new):
-    train_selfplay.main(flags_of(shallow, tmp_path, data=data, teacher=api.url, **flag))
-    distilled = [bool(card.extra.get("distilled")) for card in Library.load(tmp_path / "final/skills.json").skills]
-    assert (False in distilled, distilled.count(True)) == (seeds, new)
-
-
-def test_a_step_with_no_valid_question_finishes_and_says_so_on_two_ranks(shallow, tmp_path):
-    files.write_text(tmp_path / "documents" / "Ines Roca.md", "She paints ships.")
-    args = as_args(model=shallow, data=tmp_path / "documents", out=tmp_path / "out", device="cpu", **SMALL | SIZES)
-    assert run("train_selfplay.py", *args, ranks=2).stdout.count("no valid question") == 2
-    assert [row["posed_no_question"] for row in rows_of(tmp_path / "out/metrics.jsonl")] == [1, 1]
-    assert weights_of(tmp_path / "out/final/challenger").keys() == weights_of(shallow).keys()
-
-
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "promotion": "contest"}], ids=["full", "lora, contest"])
-def test_two_ranks_give_both_roles_the_gradients_of_one(shallow, data, tmp_path, api, fluent, monkeypatch, settings):
-    settings = SMALL | SIZES | MEMORY | settings | {"data": data, "teacher": api.url, "device": "cpu"}
-    settings |= {"distil_every": 1, "tasks_per_step": 3, "group_size": 3, "questions_per_target": 5}  # odd: uneven work
-    run("tests/selfplay_on_ranks.py", *as_args(model=shallow, out=tmp_path / "two", **settings), ranks=2)
-    monkeypatch.setattr(train_selfplay, "load_roles", recording_roles(one := {}))
-    train_selfplay.main(flags_of(shallow, tmp_path / "one", **settings))
-
-    two = torch.load(tmp_path / "two/gradients.pt")
-    for role in "solver", "challenger":
-        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(two[role], one[role], strict=True)]
-        assert len(errors) == 2 and max(errors) < 1e-3, (role, errors)
-    assert max(row[key] for row in rows_of(tmp_path / "two/metrics.jsonl") for key in ("gap", "challenger_gap")) < 1e-3
-    for name in "final/skills.json", "checkpoints/step-000002/state.json":
-        assert files.read_json(tmp_path / "two" / name) == files.read_json(tmp_path / "one" / name)
+@pytest.mark.parametrize("is_found", [True, False])
+def test_the_teacher_is_shown_the_passage_only_if_the_search_missed_it(tmp_path, is_found):
+    corpus = scattered(tmp_path)
+    fact = next(fact for fact in FACTS if finds(corpus, fact.subject, fact) == is_found)
+    question = almanac.question([fact])
+    solver = Scripted(lambda live: "<answer>no</answer>" if live.episode.turns else f"<search>{fact.subject}</search>")
+    attempts = train_selfplay.solve(corpus, [question], Library(), solver, FORM, 1, flags_of())[question]
+    for retriever in corpus.retriever, None:
+        cards.enqueue(queue := [], question, attempts, Library(), 9, retriever)
+        assert (f'has the answer: "{fact}"' in cards.request(queue[0])) == bool(retriever and not is_found)

@@ -6,25 +6,26 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import SMALL, as_args, episode, rows_of, run, weights_of
-from test_curation import insert
+from test_skillos import insert
 
 import evaluate
 import report
 import train_curator
 import train_grpo
-import train_sft
 from skillforge import chat, files
 from skillforge.chat import frozen_agent
+from skillforge.config import PromptForm
 from skillforge.episodes import Reply, UserError
 from skillforge.prompts import Tokens
 from skillforge.reporting import figures
 from skillforge.reporting.figures import draw_analyses
 from skillforge.reporting.reading import Run
-from skillforge.skillos import analyses, curation, demonstrations, memories, task_groups
+from skillforge.skillos import curation, memories, streams, task_groups
 from skillforge.skillos.streams import Stream, Visit
 from skillforge.stages import Stage
 from skillforge.tasks import smithy
 
+FORM = PromptForm(history="all", think=False, show_actions=False, top_k=2, max_reply_tokens=6)
 WORLDS = {"env_options": ("worlds=1",), "top_k": 2, "curator_tokens": 8}
 SIZES = {"steps": 2, "tasks_per_step": 2, "group_size": 3, "stream_length": 3, "judge_tokens": 2, "lr": 1e-4}
 
@@ -83,8 +84,7 @@ def test_the_rollouts_of_a_group_share_their_tasks():
 @pytest.fixture
 def writing(monkeypatch):
     """A tiny model writes no calls, so about half of its replies count as an insert. Nor does it end them."""
-    ask_all = chat.ask_all
-    monkeypatch.setattr(chat, "ask_all", lambda *args: [replace(x, finished=True) for x in ask_all(*args)])
+    monkeypatch.setattr(streams, "ask_all", lambda *args: [replace(x, finished=True) for x in chat.ask_all(*args)])
 
     def apply(library, reply, step, real=curation.apply):
         return real(library, insert(f"n{step}") if sum(reply.encode()) % 2 == 0 else "", step)
@@ -94,9 +94,7 @@ def writing(monkeypatch):
 
 def test_only_the_curator_is_trained(shallow, warm, tmp_path, api, writing, monkeypatch):
     executors, rows, real_agent, real_update = [], [], frozen_agent, train_grpo.update
-    monkeypatch.setattr(
-        "skillforge.chat.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0]
-    )
+    monkeypatch.setattr("train_curator.frozen_agent", lambda *args: executors.append(real_agent(*args)) or executors[0])
     monkeypatch.setattr(train_grpo, "update", lambda *args: rows.extend(args[1]) or real_update(*args))
     api.answer = lambda messages: "Yes."
     train_curator.main(flags_of(warm, tmp_path, judge=api.url))  # the executor is a copy of the same model
@@ -136,7 +134,7 @@ def test_the_use_of_skills_against_a_case_worked_out_on_paper():
         stream.visits.append(Visit(1, 0, stream.library, [], episode(won, shown), "", True))
     stream.visits[-1].episode.error = "ValueError: too long"
     expected = {"skills_written": 6, "skills_used": 4, "uses": 6, "uses_won": 4, "outcome_accuracy": 2 / 3}
-    assert analyses.figures([stream, stream]) == expected
+    assert streams.use_figures([stream, stream]) == expected
 
 
 def test_the_report_draws_the_shares_of_calls_and_of_uses(tmp_path, monkeypatch):
@@ -190,8 +188,7 @@ def test_a_dead_server_ends_the_run_and_is_never_a_zero(shallow, tmp_path, api, 
 
 
 def test_the_warm_up_shows_valid_calls_of_each_kind(shallow):
-    flags = train_sft.TrainSft(out=Path("unused"), **SMALL)
-    shown = demonstrations.demonstrations(smithy.Smithy(worlds=1), Tokens(shallow), flags, 40)
+    shown = memories.demonstrations(smithy.Smithy(worlds=1), Tokens(shallow), FORM, 0, 40)
     assert len(shown) == 40 and all(x.success for x in shown)
     assert all(any(name in x.turns[0].reply for x in shown) for name in curation.ARGUMENTS)
 

@@ -3,22 +3,30 @@
 import json
 import random
 from copy import deepcopy
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
-from helpers import Scripted
+from helpers import Scripted, episode
+from test_judge import saying
 
-from skillforge import agent_skills, stream_flags
+import train_curator
+from skillforge import agent_skills
+from skillforge.config import PromptForm
 from skillforge.episodes import Reply, Task, UserError
-from skillforge.skillos import curation, judge, streams, task_groups
+from skillforge.judge import Judge
+from skillforge.skillos import curation, streams, task_groups
 from skillforge.skillos.curation import DELETE, INSERT, UPDATE, write_call
 from skillforge.skillos.memories import MEMORIES
-from skillforge.skillos.streams import Stream
+from skillforge.skillos.streams import Stream, Visit
 from skillforge.skills import Library
 from skillforge.tasks import smithy
 
 SHOPS = smithy.Smithy(worlds=2)
 ORDERS = SHOPS.tasks("test")[:8]
+FORM = PromptForm(think=False)
+
+
+# --- The curator's calls ---
 
 
 def content(body="Do it well.", description="Always."):
@@ -98,6 +106,9 @@ def test_no_name_writes_outside_the_repository(tmp_path):
     assert agent_skills.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
 
 
+# --- Streams and their memories ---
+
+
 def obedient(live):
     """An executor that does what its skills say, and otherwise guesses."""
     live.expert = live.expert or SHOPS.expert(live.job.task, live.job.skills, random.Random(live.job.seed))
@@ -105,13 +116,13 @@ def obedient(live):
 
 
 def play(memory, write, tasks=ORDERS, script=obedient, self_judge=None, count=1, **changes):
-    flags = stream_flags.Curating(out=Path("unused"), think=False, **changes)
     rollouts = [Stream(list(tasks), 0, n) for n in range(count)]
 
     def writer(visits):
         return [Reply(write(visit)) for visit in visits]
 
-    return streams.play_streams(SHOPS, rollouts, Scripted(script), MEMORIES[memory], writer, flags, self_judge)
+    form = replace(FORM, **changes)
+    return streams.play_streams(SHOPS, rollouts, Scripted(script), MEMORIES[memory], writer, form, self_judge)
 
 
 def note_lessons(visit):
@@ -148,9 +159,8 @@ def test_each_reply_has_the_whole_limit():
         limits.append(max_tokens)
         return [Reply("x " * max_tokens) for _ in conversations]
 
-    flags = stream_flags.Curating(out=Path("unused"), curator_tokens=77)
-    write = streams.chat_writer(model, flags)
-    streams.play_streams(SHOPS, [Stream(ORDERS, 0, 0)], Scripted(obedient), MEMORIES["curator"], write, flags)
+    write = streams.chat_writer(model, 77, 1.0)
+    streams.play_streams(SHOPS, [Stream(ORDERS, 0, 0)], Scripted(obedient), MEMORIES["curator"], write, FORM)
     assert limits == [77] * 8
 
 
@@ -189,22 +199,52 @@ def test_a_self_judge_informs_the_memory_and_never_the_score():
         assert "Result" not in conversations[0][0]["content"]
         return [Reply("Yes.") for _ in conversations]
 
-    (stream,) = play("curator", lambda _: "", script=lambda live: "wait", self_judge=always_yes)
+    (stream,) = play("curator", lambda _: "", script=lambda live: "wait", self_judge=Judge(always_yes))
     assert all(x.request.endswith("Result: success") and not x.episode.success for x in stream.visits)
 
 
+@pytest.mark.parametrize("memory", ["curator", "reasoningbank", "memp"])
+def test_a_missing_verdict_is_not_told_as_a_failure(memory):
+    verdicts = iter([Reply("Yes."), Reply("No, but", finished=False)])
+    reply = insert("a") if memory == "curator" else "Rule: Heat it first."
+    (stream,) = play(memory, lambda _: reply, ORDERS[:2], self_judge=Judge(lambda *_: [next(verdicts)]))
+    second = stream.visits[1]
+    assert second.shown and second.shown[0].uses == 0
+    assert "failure" not in second.request and (memory == "memp" or "Result: unknown" in second.request)
+
+
+def test_a_missing_verdict_is_not_a_no_in_the_curators_reward():
+    stream = Stream([], 0, 0)
+    for name in "ab":
+        stream.visits.append(Visit(1, 0, stream.library, [], episode(True), name, True, reply=Reply(insert(name))))
+        MEMORIES["curator"].edit(stream.visits[-1])
+    questions = list(map(train_curator.content_question, stream.visits))
+    cases = [(True, False), (True, None), (None, None)]
+    assert [train_curator.r_cnt(stream, dict(zip(questions, case, strict=True))) for case in cases] == [0.5, 1, 0]
+
+
+@pytest.mark.parametrize("finished", [True, False])
 @pytest.mark.parametrize(
-    ("reply", "expected"),
-    {
-        **dict.fromkeys(["Yes.", "**Correct**", "Verdict: yes", "<think>no</think> YES"], True),
-        **dict.fromkeys(["No", "Incorrect.", "Not correct", "no, though partly correct"], False),
-        **dict.fromkeys(["", "Nobody knows", "It is incorrect", "<think>yes"], None),
-        **dict.fromkeys(["Correct? No.", "**Correct answer:** Paris. Incorrect.", "Yes/No: No", "Correct: no"], None),
-        **dict.fromkeys(["Correct: both name Paris.", "Yes, the answer is right."], True),
-    }.items(),
+    ("memory", "text"),
+    [
+        ("curator", f"I might write {insert('a')} or"),
+        ("reasoningbank", "Title: A\nRule: Heat it first.\nTitle: B\nRule: Quench it last."),
+        ("memp", "Heat, shape, quench."),
+    ],
 )
-def test_a_verdict_is_its_first_word(reply, expected):
-    assert judge.verdict(reply) is expected
+def test_a_reply_that_was_cut_off_edits_no_memory(finished, memory, text, capsys):
+    write = streams.chat_writer(saying(text, finished), 100, 1.0)
+    rollouts = [Stream(ORDERS[:1], 0, 0)]
+    streams.play_streams(
+        SHOPS, rollouts, Scripted(obedient), MEMORIES[memory], write, FORM, Judge(saying("Yes.", True))
+    )
+    assert bool(rollouts[0].library.skills) == finished
+    assert train_curator.r_fc(rollouts[0]) == (finished and memory == "curator")
+    streams.warn_of_lost_replies(rollouts)
+    assert ("--curator-tokens" in capsys.readouterr().out) != finished
+
+
+# --- Groups of related tasks ---
 
 
 def tags(**changes):
@@ -267,6 +307,18 @@ def test_tags_are_asked_for_once(tmp_path):
     for _ in range(2):
         assert task_groups.tag(tasks, tagger, tmp_path / "tags.jsonl") == {"good": tags()}
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_reply_that_was_cut_off_gives_no_tags(finished, tmp_path):
+    tagger = saying(f"Perhaps {json.dumps(tags())}", finished)
+    assert bool(task_groups.tag([Task("a", "a")], tagger, tmp_path / "tags.jsonl")) == finished
+
+
+@pytest.mark.parametrize("wording", ["See [1]. {}", "```json\n{}\n```", "{} as in [2]"])
+@pytest.mark.parametrize("written", [json.dumps(tags()), repr(tags()), json.dumps(tags()).replace("]", ",]")])
+def test_tags_are_read_from_json_that_is_a_little_wrong(wording, written):
+    assert task_groups.read_tags(wording.format(written)) == tags()
 
 
 def test_a_sequence_has_one_type_unless_it_is_the_ablation():
