@@ -118,7 +118,8 @@ def play(flags: Play) -> None:
             print(step.observation)
             if step.actions:
                 print(f"[{' | '.join(step.actions)}]")
-            step = env.step(input("> "))
+            typed = input("> ")
+            step = env.step(benchmark.read_action(typed) or typed)  # as an agent's reply is read
         print(f"{step.observation}\n{'You won.' if step.success else 'You lost.'}")
     except EOFError:
         print()

@@ -12,10 +12,14 @@ from pathlib import Path
 
 import pytest
 from alfworld_games import GAMES, write_game, write_games
+from helpers import Scripted
 from test_alfworld_drills import drills
 
+import envs
+from skillforge.config import PromptForm
 from skillforge.episodes import Task, UserError
 from skillforge.prompts import Tokens
+from skillforge.rollout import Job, play
 from skillforge.tasks.alfworld.benchmark import TASK_TYPES, ALFWorld, download
 
 TYPES = {"pick_and_place", "look_at_obj_in_light", "clean", "heat", "cool", "pick_two"}
@@ -150,11 +154,23 @@ def test_wording_comes_from_the_file(tmp_path, wording, arrival, placing, reply,
     assert re.findall(r"\b(?:put|move)\b", ALFWorld(tmp_path).instructions) == [wording]
 
 
-def test_input_is_stripped_and_matched_exactly(tmp_path):
+def test_the_engine_strips_a_command_and_matches_it_exactly(tmp_path):
     env = tiny_game(tmp_path)
     for action in ("", "Go to desk 1", "go to  desk 1", "go to desk 2", "take pen 1 from desk 1"):
         assert env.step(action).observation == "Nothing happens."
     assert env.step(" go to desk 1\n").observation.startswith("You arrive")
+
+
+@pytest.mark.parametrize("reply", ["Go to desk 1", "<think>Hm.</think><Action> GO TO Desk 1 </Action>"])
+def test_an_agent_or_a_person_may_write_capitals(tmp_path, reply, monkeypatch, capsys):
+    benchmark = ALFWorld(write_games(tmp_path))
+    job = Job(benchmark.tasks("train")[0], [], 0)
+    (episode,) = play(benchmark, [job], Scripted(lambda _: reply), PromptForm(max_turns=1))
+    assert episode.turns[0].action == "go to desk 1" and episode.turns[0].result.startswith("You arrive at desk 1.")
+
+    monkeypatch.setattr("sys.stdin", io.StringIO(reply))
+    envs.play(envs.Play("alfworld", tmp_path))
+    assert "You arrive at desk 1." in capsys.readouterr().out
 
 
 def test_doors_stop_taking_and_placing_but_not_cooling(tmp_path):

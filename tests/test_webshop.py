@@ -225,6 +225,12 @@ def test_pages(data):
     assert env.step("click[back to search]") == home
 
 
+def test_an_agent_may_write_capitals(data):
+    shop = WebShop(data)
+    replies = ["Search[Cape]", "<ACTION>CLICK[CAPE]</ACTION>", "Click[Buy Now]"]
+    assert run(visit(shop, "capes"), *map(shop.read_action, replies)).success
+
+
 def test_results_come_ten_a_page_with_ties_by_asin(data):
     env = visit(WebShop(data), "capes")
     second = run(env, "search[sock]", "click[next >]")

@@ -158,6 +158,10 @@ class ALFWorld(Benchmark):
     def start(self, task: Task) -> Game:
         return Game(self.problem(task.id))
 
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        """The official engine knows only lower case, so SkillRL lower-cases each reply for it."""
+        return super().read_action(reply.lower(), finished)
+
     @cached_property
     def training_tasks(self) -> list[Task]:
         return self.tasks(self.train_split)

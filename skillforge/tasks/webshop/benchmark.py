@@ -103,6 +103,10 @@ class WebShop(Benchmark):
     def start(self, task: Task) -> Visit:
         return Visit(self.catalogue, self.prices, self.goals[self.place(task)])
 
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        """The original shop ignores `Click[...]`, so SkillRL lower-cases each reply for it."""
+        return super().read_action(reply.lower(), finished)
+
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         if self.place(task) not in self.splits["train"]:
             raise UserError(f"{task.id} is held out: the expert plays training tasks only")
