@@ -60,6 +60,7 @@ from skillforge.teacher import (
     new_skill_requests,
     to_correct,
 )
+from skillforge.tools import declarations
 
 Record = dict[str, Any]
 
@@ -330,7 +331,8 @@ def run_pre_retire(flags: PreRetire) -> None:
     library.save(run.folder / saved.LIBRARY)
     with_tokens = (episode.readable() | {"rows": [vars(row) for row in episode.rows]} for episode in episodes)
     files.write_jsonl(run.folder / "episodes.jsonl", with_tokens)
-    files.write_json(run.folder / "summary.json", stats.figures(episodes) | {"vocabulary": tokens.fingerprint()})
+    to_read_the_ids = {"vocabulary": tokens.fingerprint(), "tools": declarations(benchmark)}
+    files.write_json(run.folder / "summary.json", stats.figures(episodes) | to_read_the_ids)
     journal.clear()
     print(f"won {stats.success_rate(episodes):.1%} of {len(episodes)} training episodes")
     print(f"{stats.cut_replies(episodes):.1%} of the replies were cut off")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import skills_ref
-from helpers import SMALL, THINKING, Scripted, grpo_flags, make_model, rows_of
+from helpers import CHATML, SMALL, THINKING, Scripted, environment, grpo_flags, make_model, rows_of
 
 import forge
 import train_grpo
@@ -335,6 +335,7 @@ def test_trajectories_give_the_rows_that_another_tokenizer_would_have_played(tin
     own, others = Tokens(tiny, form.think), Tokens(other, form.think)
     episode = played(own)
     files.write_json(tmp_path / saved.TRAJECTORIES, [trajectory(episode, own)])
+    files.write_json(tmp_path / "summary.json", {"form": {"think": form.think}})
     assert rows(sft_episodes(tmp_path, own)[0]) == rows(episode)
     if form.max_prompt_tokens == 150:  # where a prompt is cut depends on the tokenizer
         assert episode.cuts
@@ -358,3 +359,68 @@ def test_sft_from_an_export_equals_sft_from_pre_retirement(recipe, tiny, tmp_pat
     path.write_text('[{"task": "x"}]')
     with pytest.raises(UserError, match="is not as exported"):
         train_sft.main(replace(flags, out=tmp_path / "broken"))
+
+
+CALL = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+WITH_TOOLS = (  # like Qwen2.5's
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}{% for m in messages %}"
+    "{% if m.role == 'tool' %}<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response><|im_end|>\n"
+    "{% else %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def pre_retire_with_system_prompt(model, folder, monkeypatch, has_tools):
+    """Two episodes of three turns. Returns the flags that name their environment."""
+    tools = "tools = [{'name': 'look', 'description': 'Look.', 'parameters': {'type': 'object'}}]" if has_tools else ""
+    step = "self.turn = getattr(self, 'turn', 0) + 1\nreturn Step('A wall.', done=self.turn == 3, success=True)"
+    shared = {"env": environment(folder, step, tools), "precision": "fp32"}
+    (folder / "system.txt").write_text("You are a smith.\n")
+
+    def player(_, tokens, temperature):
+        replies = [CALL, "Hm.", CALL] if has_tools else ["look"] * 3
+        return Scripted(lambda live: replies[len(live.episode.turns)], tokens)
+
+    monkeypatch.setattr(forge, "ModelPlayer", player)
+    monkeypatch.setattr("skillforge.sampler.load_sampler", lambda flags, form: None)
+    flags = forge.PreRetire(model=model, out=folder / "pre", episodes=2, **SMALL | shared)
+    forge.run_pre_retire(replace(flags, system_prompt=folder / "system.txt", max_reply_tokens=99))
+    return shared
+
+
+@pytest.mark.parametrize(("template", "has_tools"), [(CHATML, False), (CHATML, True), (WITH_TOOLS, True)])
+def test_a_system_prompt_and_tools_stay_out_of_the_text_and_come_back_in_sft(
+    tmp_path, monkeypatch, template, has_tools
+):
+    model = make_model(tmp_path / "model", template=template, num_hidden_layers=1)
+    shared = pre_retire_with_system_prompt(model, tmp_path, monkeypatch, has_tools)
+    (tmp_path / "system.txt").unlink()
+    out = tmp_path / "export"
+    first, *later = export(tmp_path / "pre", out)[saved.TRAJECTORIES][0]["conversations"][0]
+    assert first["context"].startswith("Act by calling" if has_tools else "Reply with one action.")
+    assert [exchange.get("role") for exchange in later] == ["tool" if has_tools else None, None]
+    assert [exchange["context"] for exchange in later] == ["A wall."] * 2
+
+    def rows(episodes):
+        return [(row.ids, row.sampled) for episode in episodes for row in episode.rows]
+
+    assert rows(sft_episodes(out, Tokens(model))) == rows(pre_retirement_episodes(tmp_path / "pre"))
+    train_sft.main(train_sft.TrainSft(source=out, out=tmp_path / "sft", model=model, epochs=1, **shared))
+    assert (tmp_path / "sft" / "final" / saved.SYSTEM_PROMPT).read_text() == "You are a smith.\n"
+
+
+def test_a_run_that_kept_no_system_prompt_needs_the_file_as_it_was(shallow, tmp_path, monkeypatch):
+    pre_retire_with_system_prompt(shallow, tmp_path, monkeypatch, has_tools=False)
+    whole = export(tmp_path / "pre", tmp_path / "whole")
+    (tmp_path / "pre" / saved.SYSTEM_PROMPT).unlink()
+    assert export(tmp_path / "pre", tmp_path / "older") == whole
+    (tmp_path / "system.txt").write_text("You are a careful smith of the king.")
+    with pytest.raises(UserError, match="another system prompt"):
+        export(tmp_path / "pre", tmp_path / "edited")
+
+
+def test_an_export_does_not_store_the_password_of_a_teacher_that_it_had_no_need_of(shallow, api, tmp_path, monkeypatch):
+    pre_retire_with_system_prompt(shallow, tmp_path, monkeypatch, has_tools=False)
+    written = export(tmp_path / "pre", tmp_path / "out", teacher=api.url.replace("//", "//me:hunter2@"))
+    assert "hunter2" not in str(written) and "@127.0.0.1" in written["summary.json"]["teacher"]

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from skillforge import agent_skills, files, saved
 from skillforge.chat import connect_teacher
-from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle
+from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle, without_secrets
 from skillforge.episodes import Episode, UserError
 from skillforge.prompts import Tokens
 from skillforge.reporting import furnace
@@ -34,26 +34,27 @@ def cold_start(stage: Stage, seen: frozenset[Path] = frozenset()) -> Path | None
 
 
 def write_cold_start(source: Path, out: Path) -> tuple[list[Record], Record]:
-    """The trajectories that SFT keeps and their prompt form. The library and wording that it needs go into `out`."""
+    """The trajectories that SFT keeps and their prompt form. The library and the texts that it needs go into `out`."""
     library = Library.load(source / saved.LIBRARY)
     library.save(out / saved.LIBRARY)
-    if (source / saved.WORDING).exists():
-        files.write_text(out / saved.WORDING, files.read_text(source / saved.WORDING))
-    stage = Stage.at(source)
-    if not stage:  # it is itself an export
-        return furnace.read_trajectories(source), furnace.played_with(source)
-    episodes = pre_retirement_episodes(source)
-    tokens = Tokens(str(stage.place_of("model") or stage.flags["model"]), stage.flags["think"])
+    stage = Stage.at(source)  # None if it is itself an export
+    played = stage.flags if stage else furnace.played_with(source)
+    form = {name: played.get(name, getattr(PromptForm, name)) for name in REMEMBERED}
+    form["tools"] = (files.read_json(source / "summary.json") if stage else played).get("tools", [])
+    for flag, name in (("prompt", saved.WORDING), ("system_prompt", saved.SYSTEM_PROMPT)):
+        if form[flag]:
+            kept = source / name if (source / name).exists() else Path(form[flag])  # older runs kept no copy
+            files.write_text(out / name, files.read_text(kept))
+            form[flag] = name
+    if not stage:
+        return furnace.read_trajectories(source), form
+
+    wins = retirement_filter(pre_retirement_episodes(source), library)
+    tokens = Tokens(str(stage.place_of("model") or played["model"]), form["think"])
     if files.read_json(source / "summary.json").get("vocabulary") != tokens.fingerprint():
-        raise UserError(f"{stage.flags['model']} no longer has the tokenizer that {source} was played with: restore it")
-    form = {
-        field.name: stage.flags.get(field.name, field.default)
-        for field in fields(PromptForm)
-        if field.name in REMEMBERED
-    }
-    if form["prompt"]:
-        form["prompt"] = saved.WORDING
-    return [furnace.trajectory(episode, tokens) for episode in retirement_filter(episodes, library)], form
+        raise UserError(f"{played['model']} no longer has the tokenizer that {source} was played with: restore it")
+    templates = furnace.as_played(tokens, out, form)
+    return [furnace.trajectory(episode, *templates) for episode in wins], form
 
 
 def training_episodes(stage: Stage, source: Path | None) -> list[Episode]:
@@ -134,7 +135,7 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
     counts = {"trajectories": len(trajectories), "snapshots": len(stage.snapshots), "snapshot_rows": len(rows)}
     figures = counts | furnace.summarise(retirements)
     about = {"format": saved.FORMAT, "env": stage.flags["env"], "form": form, "lacks": lacks}
-    labelled_by = {"teacher": flags.teacher, "teacher_model": flags.teacher_model, "replies": replies}
+    labelled_by = without_secrets({"teacher": flags.teacher, "teacher_model": flags.teacher_model, "replies": replies})
     files.write_json(out / saved.TRAJECTORIES, trajectories)
     files.write_json(out / furnace.SNAPSHOTS, rows)
     files.write_json(out / furnace.RETIREMENTS, retirements)

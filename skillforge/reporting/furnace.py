@@ -13,13 +13,14 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files
-from skillforge.episodes import Episode, Reply, Row, Task, Turn, UserError
+from skillforge.episodes import Episode, Reply, Row, Task, Turn, UserError, after_thinking
 from skillforge.prompts import Tokens
-from skillforge.saved import TRAJECTORIES
+from skillforge.saved import SYSTEM_PROMPT, TRAJECTORIES
 from skillforge.skills import Library, Skill, describe
 from skillforge.stats import derive_seed, scored
 from skillforge.teacher import MAX_CHARACTERS, MIN_WORDS, Request, Teacher, answer_in, describe_episode
 from skillforge.text import COLONS, STOPS, words
+from skillforge.tools import Calls, adapt_template, read_action
 
 Record = dict[str, Any]
 
@@ -30,29 +31,49 @@ RETIREMENTS = "retirement_events.json"
 # --- The trajectories: from token ids to text, and back ---
 
 
-def as_exchanges(row: Row, turns: list[Turn], tokens: Tokens) -> list[Record]:
+def as_played(tokens: Tokens, folder: Path, form: Record) -> tuple[Tokens, Tokens | None]:
+    """The chat template with an export's system prompt and tools. With tools, also the one for a call's result."""
+    system = files.read_text(folder / SYSTEM_PROMPT).strip() if form.get("system_prompt") else ""
+    tools = form.get("tools", [])
+    if not (system or tools):
+        return tokens, None
+    opening, results = adapt_template(tokens, system, tools, form["think"])
+    return opening, results if tools else None
+
+
+def _is_call(turn: Turn) -> bool:
+    return isinstance(read_action(after_thinking(turn.reply), turn.finished), Calls)
+
+
+def as_exchanges(row: Row, turns: list[Turn], tokens: Tokens, results: Tokens | None) -> list[Record]:
     """One conversation as text. Prompts are read back from the ids, so they are what the model saw, cuts and all."""
     exchanges = []
-    start = 0
+    start = 0  # of the next prompt in the ids
     for turn in dict.fromkeys(row.turns):
         places = [place for place, owner in zip(row.sampled, row.turns, strict=True) if owner == turn]
+        from_tool = results if start and _is_call(turns[turn - 1]) else None
+        template = from_tool or tokens
         closing = [] if row.ids[start - 1] in tokens.stop else [tokens.end]  # added after a reply that was cut off
-        opening = closing + tokens.between if start else tokens.before
-        context = tokens.decode(row.ids[start + len(opening) : places[0] - len(tokens.after)])
-        finished = row.ids[places[-1]] in tokens.stop
+        opening = closing + template.between if start else template.before
+        begin = start + len(opening)
+        if row.ids[start:begin][-3:] != opening[-3:]:  # only its end, since a template may begin with today's date
+            raise UserError("these episodes were played with another system prompt or other tools: pre-retire again")
+        context = tokens.decode(row.ids[begin : places[0] - len(template.after)])
         action = turns[turn].reply
         if not tokens.decode([row.ids[place] for place in places]).startswith("<think>"):
             action = action.removeprefix("<think>")  # the chat template wrote it, not the model
-        exchanges.append({"context": context, "action": action, "finished": finished})
+        exchange = {"context": context, "action": action, "finished": row.ids[places[-1]] in tokens.stop}
+        exchanges.append(exchange | {"role": "tool"} if from_tool else exchange)
         start = places[-1] + 1
     return exchanges
 
 
-def as_row(exchanges: list[Record], tokens: Tokens) -> Row:
+def as_row(exchanges: list[Record], tokens: Tokens, results: Tokens | None = None) -> Row:
     """The way back, for any tokenizer."""
     row = Row([])
     for turn, exchange in enumerate(exchanges):
-        prompt = tokens.continued(row.ids, exchange["context"]) if turn else tokens.opening(exchange["context"])
+        template = results if results and exchange.get("role") == "tool" else tokens
+        prompt = template.continued(row.ids, exchange["context"]) if turn else template.opening(exchange["context"])
         reply = tokens.encode(exchange["action"])
         if exchange["finished"]:
             reply.append(tokens.end)
@@ -61,8 +82,8 @@ def as_row(exchanges: list[Record], tokens: Tokens) -> Row:
     return row
 
 
-def trajectory(episode: Episode, tokens: Tokens) -> Record:
-    conversations = [as_exchanges(row, episode.turns, tokens) for row in episode.rows]
+def trajectory(episode: Episode, tokens: Tokens, results: Tokens | None = None) -> Record:
+    conversations = [as_exchanges(row, episode.turns, tokens, results) for row in episode.rows]
     return {"task": vars(episode.task), "skill_ids": episode.skill_ids, "conversations": conversations}
 
 
@@ -80,8 +101,10 @@ def read_trajectories(folder: Path) -> list[Record]:
 
 
 def sft_episodes(folder: Path, tokens: Tokens) -> list[Episode]:
+    templates = as_played(tokens, folder, played_with(folder))
+
     def episode(record: Record) -> Episode:
-        rows = [as_row(exchanges, tokens) for exchanges in record["conversations"] if exchanges]
+        rows = [as_row(exchanges, *templates) for exchanges in record["conversations"] if exchanges]
         exchanges = chain(*record["conversations"])
         turns = [Turn(exchange["context"], exchange["action"], exchange["action"]) for exchange in exchanges]
         return Episode(Task(**record["task"]), record["skill_ids"], turns, rows, success=True, score=1.0)
