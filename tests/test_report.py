@@ -1,19 +1,25 @@
 import os
+import re
 import shutil
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, episode, run
+from helpers import ROOT, SMALL, episode, run
 from test_exports import export, recipe  # noqa: F401 - recipe is a fixture
 
 import forge
 import report
 from skillforge import files
-from skillforge.episodes import UserError
+from skillforge.episodes import Episode, Task, UserError
 from skillforge.frozen.evolve import Evolve
+from skillforge.reporting import figures
 from skillforge.reporting.page import changes
+from skillforge.reporting.reading import differing_flags, find_runs
 from skillforge.skills import Library, Lift, Skill
+from skillforge.summary import summarise
 
 MARKUP = '"><script>alert(1)</script>'
 
@@ -151,6 +157,54 @@ def test_evolve_shows_its_comparison_once_it_has_one(api, drawn, tmp_path):
     assert {row["step"] for row in export(tmp_path / "run", tmp_path / "out")["library_snapshots.json"]} == {0, 2}
     (tmp_path / "run" / "comparison.json").unlink()
     assert "run not finished" in page_of(tmp_path / "run").text
+
+
+def test_the_page_shows_no_secret_that_an_older_run_stored(drawn, tmp_path):
+    def older_run(name):
+        options = {"api_options": f'{{"api_key": "secret-{name}"}}', "env_options": [f"password=secret-{name}", "n=3"]}
+        folder = write_stage(tmp_path / name, teacher=f"http://me:secret-{name}@localhost/v1", **options)
+        failed = episode(False).readable() | {"error": f"cannot reach postgres://me:secret-{name}@localhost/shop"}
+        files.write_jsonl(folder / "samples.jsonl", [failed])
+        return folder
+
+    text = page_of(older_run("a"), older_run("b")).text
+    assert "secret-" not in text and all(kept in text for kept in ("@localhost/v1", "n=3", "@localhost/shop"))
+
+
+def test_runs_of_two_versions_are_compared_and_each_versions_seeds_are_pooled(drawn, tmp_path):
+    folders = []
+    for version, wins, own_flags in [("old", 2, {"withhold": 2}), ("new", 6, {"api_model": None})]:
+        for seed in (0, 1):
+            folder = tmp_path / version / f"seed-{seed}"
+            write_results(folder, wins / 8, seed=seed, **own_flags)
+            played = [Episode(Task(str(number), "Go."), success=number < wins) for number in range(8)]
+            files.write_jsonl(folder / "episodes.jsonl", map(Episode.readable, played))
+            files.write_json(folder / "inputs.json", {"inputs": {"code": {"evaluate.py": version}}})
+            folders.append(folder)
+    text = page_of(*folders).text
+    assert "old pools 2 seeds" in text and "new pools 2 seeds" in text and "new against old, on 8 tasks +50.0" in text
+    assert "different versions of the code" in text and "different versions" not in page_of(*folders[:2]).text
+    assert differing_flags(find_runs(folders)) == ["seed"]
+
+
+def test_the_manuals_example_adds_a_chart(drawn, tmp_path, monkeypatch):
+    manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    (example,) = re.findall(r"[^`\n]*\bChart\([^`\n]*", manual)
+    monkeypatch.setitem(figures.CHARTS, "learning", eval(f"[{example}]", vars(figures)))
+    assert page_of(write_stage(tmp_path, metrics=[{"entropy": 1.5}])).pictures() == {"Entropy of the policy"}
+
+
+def test_the_closing_table_of_evaluations_that_were_run_by_hand(tmp_path):
+    for name, wins in [("001", 2), ("better", 6)]:
+        played = [Episode(Task(str(number), "Go."), success=number < wins) for number in range(8)]
+        write_results(tmp_path / f"test-{name}", wins / 8)
+        files.write_jsonl(tmp_path / f"test-{name}" / "episodes.jsonl", map(Episode.readable, played))
+    command = [sys.executable, "-m", "skillforge.summary", tmp_path, "001", "better:001"]
+    printed = " ".join(subprocess.check_output(command, cwd=ROOT, text=True).split())
+    assert "001 8 25.0% 5.0% to 35.0% better 8 75.0%" in printed and "better against 001, paired, in points" in printed
+    assert files.read_json(tmp_path / "summary.json")["better"]["against"]["001"]["mean"] == 0.5
+    with pytest.raises(UserError, match="test-absent"):
+        summarise(tmp_path, ["absent"])
 
 
 def test_a_lineage_shows_the_words_that_changed():

@@ -72,12 +72,15 @@ class Pool:
         return stats.paired(played(baseline), played(self), reward, set(self.by_seed) == set(baseline.by_seed))
 
 
+def _inputs(stage: Stage) -> fingerprints.Inputs:
+    record = stage.folder / fingerprints.FILE
+    return files.read_json(record)["inputs"] if record.exists() else {}
+
+
 def _origin(stage: Stage) -> tuple[str, tuple[int, ...]]:
     """All that made this stage what it is but for the seeds, and then those: its own and its earlier stages'."""
-    record = stage.folder / fingerprints.FILE
-    contents = files.read_json(record)["inputs"] if record.exists() else {}
     made = {name: value for name, value in stage.flags.items() if name not in _NO_PART_OF_A_VARIANT}
-    made |= {name: parts for name, parts in contents.items() if name != "tasks"}
+    made |= {name: parts for name, parts in _inputs(stage).items() if name != "tasks"}
     seeds = (stage.flags.get("seed", 0),)
     for flag in ("model", "executor", "curator", "source"):
         place = stage.place_of(flag)
@@ -156,6 +159,8 @@ def compare(named: list[Path], labelled: list[tuple[str, Stage]]) -> Comparison:
             complete.append((label, stage))
         else:
             found.notes.append(f"{label} is not complete, and is left out")
+    if len({json.dumps(_inputs(stage).get("code"), sort_keys=True) for _, stage in complete}) > 1:
+        found.notes.append("These evaluations ran different versions of the code. Seeds are pooled only within one")
 
     variants = _variants(named, complete, pooling=True)
     for name, variant in zip(_names(variants), variants, strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from skillforge.config import without_secrets
 from skillforge.reporting import figures, furnace
 from skillforge.reporting.reading import Record, Run, latest_success, progress
 from skillforge.skills import Skill, describe_contest
@@ -120,7 +121,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(changes=changes, progress=progress, latest_success=latest_success)
     environment.globals["describe_contest"] = describe_contest
-    environment.filters["shorten"] = shorten
+    environment.filters.update(shorten=shorten, without_secrets=without_secrets)  # older runs stored their secrets
     return environment.get_template("report.html")
 
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files, saved
+from skillforge.config import without_secrets
 from skillforge.episodes import UserError
 from skillforge.runs import MAY_CHANGE
 from skillforge.skills import Library
@@ -141,7 +142,7 @@ def differing_flags(runs: list[Run]) -> list[str]:
     """Among the runs that have the flag."""
     given = defaultdict(set)
     for run in runs:
-        for name, value in run.main.flags.items():
+        for name, value in without_secrets(run.main.flags).items():
             given[name].add(repr(value))
     ignored = MAY_CHANGE - {"steps", "teacher", "teacher_model"}
     return [name for name, values in given.items() if len(values) > 1 and name not in ignored]
