@@ -39,7 +39,7 @@ def main(model: str) -> None:
     exact_seconds, exact_memory, exact = apart(answer, model, "fp32")
     seconds, memory, rounded = apart(answer, model, "int8")
     print(f"fp32 {exact_seconds:.1f} s, {exact_memory:.1f} GB. int8 {seconds:.1f} s, {memory:.1f} GB")
-    print(f"  {exact_seconds / seconds:.1f} times as fast (target: 2 or more, in at most 4 GB)")
+    print(f"  {exact_seconds / seconds:.1f} times as fast")
     divergence = (np.exp(exact) * (exact - rounded)).sum(axis=-1).mean()
     agreement = (exact.argmax(axis=-1) == rounded.argmax(axis=-1)).mean()
     print(f"  KL {divergence:.3f} a token, and the same likeliest token at {agreement:.0%} of {len(exact)} places")

@@ -1,5 +1,6 @@
 """Programs that the tests start on two ranks, or in the environment that has vLLM."""
 
+import operator
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -146,6 +147,21 @@ def vllm_plays_a_saved_adapter_on_4_bits(model, out):
     learner.save_model(Path(out))
     sampler = frozen(out, sampler="vllm", load_in_4bit=True)
     assert sampler.adapter and sampled_gap(learner, sampler) < 1e-3
+
+
+def vllm_sleeps(model, out):
+    """The share of the GPU's memory that sleep frees, and the gaps around the sync after it."""
+    learner, sampler = policy_of(model, sampler="vllm", precision="bf16", gpu_memory=0.3)
+
+    def free():
+        return operator.truediv(*torch.cuda.mem_get_info()) if torch.cuda.is_available() else 0.0
+
+    shake(learner)
+    stale, awake = sampled_gap(learner, sampler), free()
+    sampler.sleep()
+    freed = free() - awake
+    sampler.sync(learner.weights())
+    files.write_json(Path(out), {"freed": freed, "stale": stale, "synced": sampled_gap(learner, sampler)})
 
 
 def vllm_suspends_expandable_segments():
