@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 import evaluate
-from skillforge import files, saved
+from skillforge import files
 from skillforge.skills import Library
 from skillforge.tasks import smithy
 from skillforge.text import words
@@ -27,7 +27,7 @@ def main(model: str, out: Path) -> None:
     for name, changed in ("true", {}), ("false", false):
         path = out / f"{name}.json"
         Library([changed.get(skill.id, skill) for skill in seeds]).save(path)
-        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name, **saved.form_of(model, "smithy")))
+        evaluate.main(evaluate.Evaluate(model=model, skills=path, out=out / name))
         types = files.read_json(out / name / "results.json")["per_type"]
         rows = [types[metal] for metal in true]
         wins = sum(row["success"] * row["n"] for row in rows)
