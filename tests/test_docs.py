@@ -1,6 +1,8 @@
 """The manual's commands, flags, links and examples are those of the code."""
 
-import contextlib
+import argparse
+import dataclasses
+import inspect
 import io
 import json
 import pkgutil
@@ -10,20 +12,25 @@ import shlex
 import sys
 
 import pytest
+import tyro
 from helpers import ROOT, rows_of
 
+import envs
 import evaluate
+import forge
 from skillforge import files
 from skillforge.recipes.catalogue import RECIPES
+from skillforge.recipes.plans import flag_names
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SCRIPTS = sorted(ROOT.glob("*.py"))
+CHANGELOG = {ROOT / "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}  # apart, since it names what is gone
+SCRIPTS = [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("tests/*_simulation.py")]
 SUBCOMMANDS = {
     "forge.py": ["pre-retire", "cycle", "show", "seed", "evolve", "export"],
     "envs.py": ["play", "download", "almanac"],
 }
-OTHERS_FLAGS = {"--nproc-per-node", "--served-model-name", "--dtype", "--max-model-len", "--port"}
-OTHERS_FLAGS |= {"--repo-type", "--local-dir"}  # of torchrun, vllm serve and hf
+RUNNERS_FLAGS = {"--check", "--ablate", "--help"}  # run.py reads its command line without a parser
+OTHERS_FLAGS = {"--nproc-per-node", "--repo-type", "--local-dir"}  # of torchrun and hf
 
 
 class Parsed(Exception):
@@ -33,57 +40,112 @@ class Parsed(Exception):
 def documented(pattern):
     """The lines of the manual's code blocks that begin so, as words."""
     blocks = [block for text in PAGES.values() for block in re.findall(r"```\w*\n(.*?)```", text, re.S)]
-    lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines() if re.match(pattern, line)]
-    return [shlex.split(part, comments=True) for line in lines for part in line.split("&&")]
+    lines = [line.strip() for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+    return [shlex.split(part, comments=True) for line in lines if re.match(pattern, line) for part in line.split("&&")]
 
 
 def start(script, args, monkeypatch):
-    def stop(_):
-        raise Parsed
+    """Run a script until its parser stops it, and return what that raised."""
+    monkeypatch.setattr(sys, "argv", [str(script), *args])
+    with pytest.raises(Parsed) as stopped:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    return stopped.value
 
-    monkeypatch.setattr("skillforge.config.check_ranges", stop)  # the first thing after parsing
-    monkeypatch.setattr(sys, "argv", [script, *args])
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+
+def flags_of(script, monkeypatch):
+    """Those that the script gives to its parser, for any of its subcommands."""
+
+    def from_tyro(target, **_):
+        names = flag_names(target) if dataclasses.is_dataclass(target) else inspect.signature(target).parameters
+        raise Parsed(*(f"--{name.replace('_', '-')}" for name in names))
+
+    def from_argparse(parser):
+        raise Parsed(*parser._option_string_actions)
+
+    monkeypatch.setattr(tyro, "cli", from_tyro)
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", from_argparse)
+    commands = SUBCOMMANDS.get(script.name, [""])
+    return {flag for command in commands for flag in start(script, command.split(), monkeypatch).args}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
 
 
 @pytest.mark.parametrize("words", documented(r"(python|torchrun .*) \w+\.py"), ids=" ".join)
 def test_each_documented_command_parses(words, monkeypatch):
+    parse = tyro.cli
+
+    def parse_and_stop(*args, **options):
+        raise Parsed(parse(*args, **options))
+
+    monkeypatch.setattr(tyro, "cli", parse_and_stop)
     place = next(n for n, word in enumerate(words) if word.endswith(".py"))
-    with pytest.raises(Parsed):
-        start(words[place], words[place + 1 :], monkeypatch)
+    start(words[place], words[place + 1 :], monkeypatch)
+
+
+@pytest.mark.parametrize("words", documented(r"\S*python -m (benchmarks|tests)\."), ids=" ".join)
+def test_each_documented_measurement_has_its_flags(words, monkeypatch):
+    script = ROOT / f"{words[2].replace('.', '/')}.py"
+    assert flags_in(" ".join(words)) <= flags_of(script, monkeypatch)
 
 
 def test_each_flag_that_the_manual_names_exists(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "400")
-    with contextlib.redirect_stdout(io.StringIO()) as helps:
-        for script in (path.name for path in SCRIPTS):
-            for command in SUBCOMMANDS.get(script, [""]):
-                with pytest.raises(SystemExit, match="0"):
-                    start(script, [*command.split(), "--help"], monkeypatch)
-    known = set(re.findall(r"--[\w-]+", helps.getvalue())) | OTHERS_FLAGS | {"--check", "--ablate"}
-    for path in [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/lift_simulation.py"]:
-        known |= {"--" + name.replace("_", "-") for name in re.findall(r"(\w+): ", path.read_text())}
-        known |= set(re.findall(r'add_argument\("(--[\w-]+)"', path.read_text()))
+    known = RUNNERS_FLAGS | OTHERS_FLAGS
+    for script in SCRIPTS:
+        if script.name != "run.py":
+            known |= flags_of(script, monkeypatch)
+    assert not known & {"--are", "--withhold", "--no-steps"}
     for name, text in [*PAGES.items(), ("the catalogue", repr(RECIPES))]:
-        assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= known, name
+        assert flags_in(text) - known == set(), name
 
 
-def test_each_documented_recipe_exists():
+def test_the_manual_names_each_recipe_and_no_other():
     named = {x for text in PAGES.values() for x in re.findall(r"\./run\.sh (?:setup )?([a-z][\w-]*)", text)}
     assert named - {"test", "setup"} <= set(RECIPES)
+    assert [name for name in RECIPES if f"`{name}`" not in PAGES[ROOT / "docs/recipes.md"]] == []
+
+
+def without_code(text):
+    return re.sub(r"```.*?```", "", text, flags=re.S)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code(page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere():
-    for path, text in PAGES.items():
-        for target in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```", "", text, flags=re.S)):
-            assert (path.parent / target).exists(), (path, target)
+    for page, text in (PAGES | CHANGELOG).items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", without_code(text)):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors_of(target), (page.name, file, anchor)
 
 
-def test_the_readmes_sizes_have_not_drifted():
-    sizes = dict(re.findall(r"^\| `(\w+\.py)` \| (\d+) \|", PAGES[ROOT / "README.md"], re.M))
-    assert set(sizes) == {path.name for path in SCRIPTS}
-    for path in SCRIPTS:
-        assert int(sizes[path.name]) == pytest.approx(len(path.read_text().splitlines()), rel=0.15), path.name
+def test_the_pages_that_the_code_cites_exist():
+    for source in [*SCRIPTS, *ROOT.glob("skillforge/**/*.py")]:
+        for page in re.findall(r"docs/\w+\.md", source.read_text()):
+            assert ROOT / page in PAGES, (source, page)
+
+
+def output_on(page):
+    """The first output that a page shows."""
+    return re.findall(r"```text\n(.*?)```", PAGES[ROOT / page], re.S)[0]
+
+
+def test_the_game_that_the_manual_shows_goes_so(monkeypatch, capsys):
+    shown = output_on("docs/environments.md")
+    typed = re.compile(r"^> (.*\n)", re.M)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("".join(typed.findall(shown))))
+    envs.play(envs.Play())
+    assert capsys.readouterr().out == typed.sub("> ", shown)
+
+
+def test_the_library_that_the_manual_shows_looks_so(capsys):
+    forge.run_show(forge.Show(ROOT / "skillforge/tasks/smithy_skills.json"))
+    assert capsys.readouterr().out.startswith(output_on("docs/files.md").removesuffix("...\n"))
 
 
 def play_example(number, api, folder):
