@@ -18,7 +18,7 @@ from tabulate import tabulate
 import envs
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import connect, frozen_agent
+from skillforge.chat import agent_precision, connect, frozen_agent
 from skillforge.config import (
     AtLeastOne,
     ModelFlags,
@@ -36,6 +36,7 @@ from skillforge.judge import Judge, JudgeFlags, connect_judge
 from skillforge.rollout import Player, play_each_once, report_troubles, require_complete
 from skillforge.runs import Run
 from skillforge.skills import warn_of_stray_types
+from skillforge.text import printable
 
 
 @dataclass(kw_only=True)
@@ -68,6 +69,11 @@ class Evaluate(RunFlags, ModelFlags, PromptFlags, JudgeFlags):
     """The curator's reply after each task is cut off after this many tokens."""
     curator_prompt_tokens: AtLeastOne = 16384
     """About the most tokens that the curator reads. A longer attempt loses its middle."""
+
+
+def _success_by_part(episodes: list[Episode], parts: int) -> list[float]:
+    """For each sampling seed or order. One whose episodes all ended in errors has no rate, and is left out."""
+    return [stats.success_rate(part) for part in stats.in_parts(episodes, parts) if stats.scored(part)]
 
 
 def play_as_streams(
@@ -109,7 +115,7 @@ def play_as_streams(
         "curator": flags.curator,
         "outcome": flags.outcome,
         "orders": flags.orders,
-        "per_order": [stats.success_rate(order) for order in stats.in_parts(episodes, flags.orders)],
+        "per_order": _success_by_part(episodes, flags.orders),
         "repository_size": fmean(len(stream.library.live()) for stream in played),
         **streams.use_figures(played),
     }
@@ -129,7 +135,7 @@ def write_results(episodes: list[Episode], evaluated: dict[str, Any], more: dict
     results["reward"] = flags.reward
     if flags.repeats > 1:
         results["repeats"] = flags.repeats
-        results["per_seed"] = [stats.success_rate(part) for part in stats.in_parts(episodes, flags.repeats)]
+        results["per_seed"] = _success_by_part(episodes, flags.repeats)
     results["success_by_turn"] = _success_by_turn(stats.scored(episodes))
     per_type = {}
     for name, group in stats.by_type(episodes).items():
@@ -152,7 +158,7 @@ def print_results(results: dict[str, Any], score_name: str) -> None:
         count = f"n={row['n']}" if "n" in row else ""
         interval = "[{:.1%}, {:.1%}]".format(*row["interval"]) if "n" in row else ""
         score = f"{score_name} {row['score']:.3f}" if has_partial_credit else ""
-        table.append([name, count, f"{row['success']:.1%}", interval, score])
+        table.append([printable(name), count, f"{row['success']:.1%}", interval, score])
     print(tabulate(table, tablefmt="plain", colalign=("left", "left", "right"), disable_numparse=True))
     cut = f", {results['cut_replies']:.1%} cut off" if "cut_replies" in results else ""  # earlier releases lack it
     replies = f"{results['malformed']:.1%} malformed replies{cut}"
@@ -179,7 +185,7 @@ def _is_up_to_date(run: Run, evaluated: dict[str, Any]) -> bool:
 
 
 def main(flags: Evaluate) -> None:
-    settle(flags)
+    settle(flags, flags.curator)
     streaming = flags.memory != "library"
     if (streaming and flags.skills) or (flags.curator and not streaming):
         raise UserError("a stream starts empty, and only a stream is curated: give --skills, or --memory and --curator")
@@ -210,7 +216,10 @@ def main(flags: Evaluate) -> None:
     if _is_up_to_date(run, evaluated):
         ranks.on_first(lambda: print_results(files.read_json(run.folder / "results.json"), benchmark.score_name))
         return
-    journal = Journal(run.folder, about=[run.model_step, run.numbers()])
+    precision = None if flags.dry_run else agent_precision(flags)  # it loads torch, which a dry run does not wait for
+    evaluated["precision"] = precision
+    about = [run.model_step, run.numbers()]
+    journal = Journal(run.folder, about=[*about, precision] if precision else about)  # one result, one precision
     curator = None
     if flags.curator:
         curator = connect("curator", flags.curator, flags.curator_model, flags, form.think, journal)

@@ -25,7 +25,7 @@ import tyro
 import envs
 from skillforge import files, ranks, saved, stats, trials
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import connect_teacher
+from skillforge.chat import agent_precision, connect_teacher
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
@@ -314,7 +314,7 @@ def run_pre_retire(flags: PreRetire) -> None:
     from skillforge.sampler import load_sampler
 
     player = ModelPlayer(load_sampler(flags, form), tokens, form.temperature)
-    run.start()
+    run.start(agent_precision=agent_precision(flags))
 
     jobs = []
     for number, skills in enumerate(library.retrieve_for_training(tasks, form.top_k)):

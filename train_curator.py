@@ -21,7 +21,7 @@ import envs
 import train_grpo
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import connect, frozen_agent, sampler_chat
+from skillforge.chat import agent_precision, connect, frozen_agent, sampler_chat
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
@@ -226,7 +226,7 @@ def report(step: int, metrics: dict[str, Any], flags: TrainCurator) -> None:
 
 def main(flags: TrainCurator) -> None:
     # Everything that can be refused comes before any weights load.
-    settle(flags)
+    settle(flags, flags.executor)
     executor_name = flags.executor or flags.model
     form = prompt_form(flags, executor_name, flags.env, defaults=PAPERS_FORM)
     train_grpo.check_groups(flags.temperature, flags.group_size)
@@ -253,7 +253,7 @@ def main(flags: TrainCurator) -> None:
     executor, executor_chat = frozen_agent(frozen, form, "executor")
     self_judge = Judge(executor_chat, flags.judge_tokens, flags.seed)
     judge = judge or self_judge
-    run.start()
+    run.start(agent_precision=agent_precision(frozen))
     draw = related_tasks(benchmark, judge.chat, flags)
     curator_form = replace(form, max_prompt_tokens=flags.curator_prompt_tokens, max_reply_tokens=flags.curator_tokens)
     learner, sampler = load_policy(flags, flags, curator_form, checkpoint, reference=flags.kl > 0)

@@ -71,6 +71,15 @@ def frozen_agent(
     return ModelPlayer(sampler, tokens, form.temperature), sampler_chat(lambda: sampler, Tokens(flags.model))
 
 
+def agent_precision(flags: ModelFlags) -> str | None:
+    """What --model plays in, for a result to record. None behind a URL, where we cannot know."""
+    if saved.is_url(flags.model):
+        return None
+    from skillforge.sampler import precision_of
+
+    return precision_of(flags)
+
+
 def ask_all(
     chat: Chat,
     role: str,

@@ -23,6 +23,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from skillforge import files, ranks, saved
 from skillforge.episodes import UserError
+from skillforge.text import printable
 
 AtLeastZero = Annotated[int, Field(ge=0)]
 AtLeastOne = Annotated[int, Field(ge=1)]
@@ -44,8 +45,9 @@ class RunFlags:
     """Let --resume go on although the skills, data or model have changed. A finished evaluation is done again."""
     dry_run: bool = False
     """Check the flags, data, skills and teacher, then stop."""
-    env: str = "smithy"
-    """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, or the path of your own .py file."""
+    env: str = "auto"
+    """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, or the path of your own .py file.
+    auto: smithy, unless the model was trained on another benchmark. Then you must say which to play."""
     data: Path | None = None
     """The file or folder that holds the benchmark's data."""
     env_options: tuple[str, ...] = ()
@@ -358,11 +360,25 @@ def check_values(flags: Any) -> None:
         setattr(flags, field.name, checked)
 
 
-def settle(flags: ModelFlags) -> None:
-    """The first line of each command, so that a call from Python does what the command line does."""
+def settle(flags: ModelFlags, other_model: str | None = None) -> None:
+    """The first line of each command, so that a call from Python does what the command line does.
+
+    `other_model` is a curator or an executor.
+    """
     check_values(flags)
     if flags.load_in_4bit is None:
         flags.load_in_4bit = saved.note(flags.model).get("form", {}).get("load_in_4bit", False)
+    if isinstance(flags, RunFlags) and flags.env == "auto":
+        flags.env = _default_env([flags.model, str(other_model or flags.model)])
+
+
+def _default_env(models: list[str]) -> str:
+    """A model's own benchmark is not taken for it: that needs its --data too, and may be a stranger's .py file."""
+    for model in models:
+        env = saved.note(model).get("env", "smithy")
+        if env != "smithy":
+            raise UserError(f"{model} was trained on {env}: give --env {env} and its --data, or another --env")
+    return "smithy"
 
 
 def launch(commands: Mapping[Any, Callable[..., None]], about: str | None, args: Sequence[str] | None = None) -> None:
@@ -390,7 +406,8 @@ def plain_errors() -> Iterator[None]:
         sys.stdout.flush()
     except UserError as error:
         where = f" on rank {ranks.rank()}" if ranks.count() > 1 else ""
-        sys.exit(f"error{where}: {hide_secrets(' '.join(str(error).split()), is_code=True)}")
+        line = " ".join(str(error).split())
+        sys.exit(f"error{where}: {printable(hide_secrets(line, is_code=True))}")
     except KeyboardInterrupt:
         sys.exit(130)
     except OSError as error:

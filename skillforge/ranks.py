@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from skillforge.episodes import UserError
+from skillforge.text import printable
 
 T = TypeVar("T")
 
@@ -83,6 +84,6 @@ def progress(label: str, done: int, steps: int) -> Any:
 
 
 def say(message: str) -> None:
-    """Print once, above any progress bar."""
+    """Print once, above any progress bar. The message may quote a skill, a reply or an error."""
     if rank() == 0:
-        tqdm.write(message)
+        tqdm.write(printable(message))

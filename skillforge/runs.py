@@ -134,6 +134,8 @@ class Run:
         return {name: value for name, value in shaping.items() if not isinstance(value, str | list)}
 
     def _check_resume(self, config: dict[str, Any], has_only_episodes: bool) -> None:
+        # The flags keep their stored order, which is part of the keys of a journal's episodes.
+        self.settings = {name: None for name in config["flags"] if name in self.settings} | self.settings
         if (self.folder / fingerprints.FILE).exists():  # the first release wrote none
             record = files.read_json(self.folder / fingerprints.FILE)
             self._inputs = record["inputs"]
@@ -245,10 +247,10 @@ class Run:
             return None, 0
         return found[-1], int(found[-1].name.removeprefix("step-"))
 
-    def start(self) -> None:
-        """Write the config, and drop what a killed run logged after its last checkpoint."""
+    def start(self, **facts: Any) -> None:
+        """Write the config with these facts in it, and drop what a killed run logged after its last checkpoint."""
         ranks.on_first(self._claim_folder)
-        ranks.on_first(self._write_config)
+        ranks.on_first(lambda: self._write_config(facts))
         ranks.on_first(self._rewind_logs)
 
     def _claim_folder(self) -> None:
@@ -274,8 +276,8 @@ class Run:
         self._plays_again = False
         print(f"Playing again. The earlier result is now in {earlier}")
 
-    def _write_config(self) -> None:
-        config = {"format": saved.FORMAT, "command": self.command, "flags": self.settings}
+    def _write_config(self, facts: dict[str, Any]) -> None:
+        config = {"format": saved.FORMAT, "command": self.command, "flags": self.settings, **facts}
         files.write_json(self.folder / "config.json", config | {"model_step": self.model_step} | provenance())
         record = {"inputs": self._inputs, "accepted_changes": self._earlier_changes + self._changes}
         files.write_json(self.folder / fingerprints.FILE, record)

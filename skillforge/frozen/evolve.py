@@ -13,6 +13,7 @@ from typing import Any, Literal
 from skillforge import files, saved, stats, trials
 from skillforge.api import Refused
 from skillforge.benchmark import Benchmark, choose_tasks
+from skillforge.chat import agent_precision
 from skillforge.config import (
     AtLeastOne,
     ModelFlags,
@@ -204,7 +205,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     budget = Budget(flags, run.folder / "usage.json")
     teaching = flags.library != "fixed" and flags.asks_teacher
     player, teacher = connect(run, flags, teacher_flags=flags, budget=budget, journal=journal, teaching=teaching)
-    run.start()
+    run.start(agent_precision=agent_precision(flags))
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
 
     def evaluate(name: str, tasks: list[Task], shown: Library) -> list[Episode]:

@@ -16,7 +16,7 @@ import tyro
 
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import connect_teacher, frozen_agent
+from skillforge.chat import agent_precision, connect_teacher, frozen_agent
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
@@ -209,7 +209,7 @@ def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> N
     journal = Journal(run.folder)
     budget = Budget(flags, run.folder / "usage.json")
     player, teacher = connect(run, flags, teacher_flags=flags, budget=budget, journal=journal)
-    run.start()
+    run.start(agent_precision=agent_precision(flags))
     episodes = _played_without_skills(run, flags, benchmark, train, player, journal)
     print(f"won {stats.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
 
