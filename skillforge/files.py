@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 from filelock import BaseFileLock, FileLock, Timeout
 
 from skillforge import ranks
@@ -15,19 +17,34 @@ from skillforge.episodes import UserError
 
 MAX_BYTES = 64 * 2**20  # of a file that is read whole: a library of 10,000 skills is a tenth of this
 LOCK = ".lock"
+PARTIAL = ".partial"  # ends the hidden name of what is still being written
 
 
+# --- Reading ---
 
 
-def read_text(path: Path) -> str:
+def decode(content: bytes, path: Path) -> str:
+    """UTF-8, or what Windows saves: cp1252, or UTF-16 with its byte-order mark.
+
+    Valid UTF-8 is never guessed at. Among all encodings a short text is guessed wrong, so the others are refused.
+    """
+    if b"\0" not in content[:2]:  # UTF-16 without its mark would pass for UTF-8
+        with suppress(UnicodeDecodeError):
+            return content.decode("utf-8-sig")
+    guess = charset_normalizer.from_bytes(content, cp_isolation=["utf_16", "utf_32", "cp1252"], threshold=0.5).best()
+    if guess is None:
+        raise UserError(f"{path} is not text in an encoding that can be recognised: save it again as UTF-8")
+    return str(guess)
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """Its lines end in \\n, whatever the file has."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MB: check that it is the right file")
-        return path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"{path} is over the limit of {max_bytes >> 20} MB: check that it is the right file")
+        return decode(path.read_bytes(), path).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}): check the path") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -53,23 +70,49 @@ def read_json(path: Path) -> Any:
 
 
 def read_jsonl(path: Path) -> Iterator[Any]:
+    """Of a file that we wrote, which may be too large to read whole."""
     with path.open(encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):
             if line.strip():
                 yield parse_json(line, path, number)
 
 
-def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+# --- Writing ---
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk or a closed folder is the user's to mend."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
         raise UserError(f"cannot write {path} ({error.strerror}): check the folder and the disk") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one. A symbolic link is followed, and a file keeps its mode and owner."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")  # each writer has its own
+    with writing(path):
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise UserError(f"cannot write {path} (it is read-only, or no plain file): name another file")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
+                if target.exists():
+                    _copy_permissions(target, partial)
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    with suppress(OSError):  # only root may give a file away, and some drives have no modes
+        shutil.copymode(old, new)
+        os.chown(new, old.stat().st_uid, old.stat().st_gid)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -85,14 +128,14 @@ def write_jsonl(path: Path, records: Iterable[Any]) -> None:
 
 
 def append_jsonl(path: Path, records: Iterable[Any]) -> None:
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+    with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(as_lines(records))
 
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """All ranks fill a hidden folder, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}{PARTIAL}")
     old = path.with_name(f".{path.name}.old")
 
     def begin() -> None:
@@ -107,25 +150,23 @@ def whole_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
 
     try:
-        ranks.on_first(begin)
-        yield partial
-        ranks.gather("written")
-        ranks.on_first(commit)
-    except (OSError, UserError) as error:
+        with writing(path):
+            ranks.on_first(begin)
+            yield partial
+            ranks.gather("written")
+            ranks.on_first(commit)
+    except UserError:
         shutil.rmtree(partial, ignore_errors=True)  # it may be what has filled the disk
-        if isinstance(error, UserError):
-            raise
-        raise UserError(f"cannot write {path} ({error.strerror}): check the folder and the disk") from None
+        raise
 
 
 def take_lock(folder: Path) -> BaseFileLock:
     """It is held for as long as the caller keeps the result. A process may take its own lock again."""
     lock = FileLock(folder.resolve() / LOCK, is_singleton=True, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"--out {folder} is in use by another process: let that end, or name a new folder") from None
-    except OSError as error:  # a folder that is read-only, or a network drive without locks
-        print(f"warning: cannot lock {folder} ({error.strerror}), so a second process there would go unnoticed")
+    with writing(folder / LOCK):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"--out {folder} is in use by another process: let that end, or name a new one") from None
     return lock
