@@ -311,7 +311,7 @@ def _is_finished(run: TrainGrpo) -> bool:
 
 def _warn_of_repeats(runs: dict[str, list[TrainGrpo]], flags: Ablate) -> None:
     def in_full(run: TrainGrpo) -> dict[str, Any]:
-        return asdict(replace(run, out=flags.out)) | asdict(prompt_form(run, flags.model, run.env))
+        return asdict(replace(run, out=flags.out)) | asdict(prompt_form(run, flags.model, run.env, run.skills))
 
     baseline, *others = runs
     for name in others:
@@ -331,14 +331,14 @@ def _check(runs: list[TrainGrpo], flags: Ablate) -> None:
             )
         if _is_finished(run):
             test = replace(test_of(run, flags), dry_run=True)
-            Run(test, prompt_form(test, test.model, test.env))  # a file in --test-flags may have changed
+            Run(test, prompt_form(test, test.model, test.env, test.skills))  # a file in --test-flags may have changed
 
 
 def main(flags: Ablate) -> None:
     settle(flags)
     if ranks.count() > 1:
         raise UserError("ablate.py starts torchrun itself: run it with python, and give --gpus")
-    folder = Run(flags, prompt_form(flags, flags.model, flags.env))
+    folder = Run(flags, prompt_form(flags, flags.model, flags.env, flags.skills))
     runs = plan(flags)
     cold_starts = _cold_starts(flags)
     _warn_of_repeats(runs, flags)

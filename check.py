@@ -253,7 +253,7 @@ def _prove(flags: Check, run: Run, benchmark: Benchmark, library: Library, repor
 
 def main(flags: Check) -> None:
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     run = Run(flags, form)
     benchmark = envs.from_flags(flags, flags.concurrency)
     library = run.load_library(benchmark)

@@ -191,7 +191,7 @@ def main(flags: Evaluate) -> None:
         raise UserError("a stream starts empty, and only a stream is curated: give --skills, or --memory and --curator")
     if streaming and flags.repeats > 1:
         raise UserError("a stream is repeated in other orders: use --orders in place of --repeats")
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     run = Run(flags, form)
     benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     split = flags.split or benchmark.test_split

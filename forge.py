@@ -301,7 +301,7 @@ def pre_retire(library: Library, episodes: list[Episode], flags: PreRetire) -> N
 
 def run_pre_retire(flags: PreRetire) -> None:
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     run = Run(flags, form)
     benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     library = run.load_library(benchmark)

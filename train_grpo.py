@@ -261,7 +261,7 @@ def warn_of_gap(gap: float, flags: Grpo) -> None:
 def main(flags: TrainGrpo) -> None:
     # Everything that can be refused comes before any weights load.
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     check_groups(flags.temperature, flags.group_size)
     run = Run(flags, form)
     benchmark = run.watch(envs.from_flags(flags, flags.concurrency))

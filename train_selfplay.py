@@ -326,7 +326,7 @@ def report(step: int, metrics: dict[str, Any], flags: TrainSelfplay) -> None:
 def main(flags: TrainSelfplay) -> None:
     # Everything that can be refused comes before any weights load.
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env, defaults=PAPERS_FORM)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills, defaults=PAPERS_FORM)
     train_grpo.check_groups(flags.temperature, flags.group_size)
     if flags.questions_per_target < 2:
         raise UserError("GRPO compares the challenger's questions for a target: use --questions-per-target 2 or more")

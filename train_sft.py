@@ -171,7 +171,7 @@ def main(flags: TrainSft) -> None:
     settle(flags)
     if (flags.source is None) == (flags.expert_episodes is None):
         raise UserError("give either --from, a pre-retirement folder or a furnace export, or --expert-episodes N")
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     if flags.source and not flags.dry_run:
         form = with_form_of(flags.source, form)
     run = Run(flags, form)

@@ -34,7 +34,7 @@ def with_contenders(library: Library) -> Library:
 
 def main(flags: TrainGrpo) -> None:
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     benchmark = envs.from_flags(flags, flags.concurrency)
     train = benchmark.tasks(benchmark.train_split)
     library = Run(flags, form).load_library(benchmark)

@@ -1,6 +1,7 @@
 """Skills in the Agent Skills format (agentskills.io/specification): one folder a skill, with a SKILL.md in it.
 
-The description is the skill's condition and the body its principle. Its other fields are under `metadata`.
+The body is the skill's principle. The description of a skill that a person wrote is its condition. An export keeps
+the other fields under `metadata`, so that it reads back as it was. Skills are plain records here, as in a skills file.
 """
 
 import json
@@ -11,7 +12,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,18 @@ from slugify import slugify
 
 from skillforge import files
 from skillforge.episodes import UserError
-from skillforge.skill_files import TEXTS, Record, checked_fields
-from skillforge.skills import Skill
+from skillforge.skill_files import TEXTS, Contents, Record, SkillFields, check_retrieval, checked_fields
 
 FILE = "SKILL.md"
 PREFIX = "skillforge-"  # of our keys in `metadata`, where every value must be a string
-FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+MAX_NAME = 64  # the specification's limits, in characters
+MAX_DESCRIPTION = 1024
+OPTIONAL = {"license": math.inf, "compatibility": 500, "allowed-tools": math.inf}  # its other keys, with their limits
+
+_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_ENTRY = re.compile(r"^( *)([\w-]+):[ \t]+(\S.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)  # indent, key, and value's lines
 _NOT_SKILLS = (".git", "node_modules", "site-packages")  # folders whose skills are not the user's
-_KINDS = {"place": int, "extra": dict, "originals": dict}  # of the keys that are no field of a skill
+_KINDS = {"place": int, "extra": dict, "originals": dict, "library": dict}  # of our keys that are no field of a skill
 
 
 def portable(text: str) -> str:
@@ -35,18 +40,37 @@ def portable(text: str) -> str:
     return re.sub("\r\n?", "\n", text).encode(errors="replace").decode().strip()
 
 
-def checksum(text: str) -> int:
+def _checksum(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def split(text: str) -> tuple[Record, str]:
-    """The front matter and the body."""
-    match = FRONT_MATTER.match(portable(text.removeprefix("\ufeff")))
+# --- Reading ---
+
+
+def _load_yaml(text: str) -> Any:
+    return yaml.load(text, yaml.BaseLoader)  # builds only strings, lists and maps: `name: no` stays a word
+
+
+def _quote_if_invalid(entry: re.Match[str]) -> str:
+    """People write `description: Use when: ...`. That is not YAML, but other agents read it."""
+    with suppress(yaml.YAMLError):
+        _load_yaml(entry[0])
+        return entry[0]
+    indent, key, value = entry.groups()
+    escaped = value.replace("'", "''")
+    return f"{indent}{key}: '{escaped}'"
+
+
+def split(text: str, lenient: bool = False) -> tuple[Record, str]:
+    """The front matter and the body. SkillOS's curator is not read leniently: it is rewarded for valid files."""
+    match = _FRONT_MATTER.match(portable(text.removeprefix("\ufeff")))
     if not match:
         raise ValueError("it has no front matter: begin with `name:` and `description:` between two lines of ---")
     try:
-        front = yaml.load(match[1], yaml.BaseLoader)  # builds only strings, lists and maps: `name: no` stays a word
+        front = _load_yaml(match[1])
     except (yaml.YAMLError, RecursionError) as error:
+        if lenient and isinstance(error, yaml.YAMLError):
+            return split(f"---\n{_ENTRY.sub(_quote_if_invalid, match[1])}---{match[2]}")
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 2}" if mark else "the front matter"
         cause = getattr(error, "problem", str(error).splitlines()[0])
@@ -60,52 +84,52 @@ def split(text: str) -> tuple[Record, str]:
     return front, body
 
 
-def own_fields(metadata: Any) -> Record:
-    """Takes our keys out of `metadata`."""
+def _take_our_keys(metadata: Any) -> Record:
     if not isinstance(metadata, dict):
         raise ValueError("`metadata` is not a map: write it as indented `key: value` lines")
-    our_keys = [key for key in metadata if key.startswith(PREFIX)]
-    fields = {}
-    for key in our_keys:
+    ours = {}
+    for key in [key for key in metadata if key.startswith(PREFIX)]:
         name = key.removeprefix(PREFIX)
         value = metadata.pop(key)
         try:
-            fields[name] = value if name in TEXTS else json.loads(value)
-            if not isinstance(fields[name], _KINDS.get(name, object)):
+            ours[name] = value if name in TEXTS else json.loads(value)
+            if not isinstance(ours[name], _KINDS.get(name, object)):
                 raise TypeError
         except (ValueError, TypeError):
             raise ValueError(f"`{key}` does not hold the JSON that an export writes: mend it, or remove it") from None
-    return fields
+    return ours
 
 
-def parse(text: str) -> tuple[Skill, int | None]:
-    """The skill in a SKILL.md, and its place if it has one. Raises ValueError with what is wrong."""
-    front, body = split(text)
+def parse(text: str) -> tuple[Record, int, Record]:
+    """The skill in a SKILL.md, its place in its library, and that library's settings. Raises ValueError."""
+    front, body = split(text, lenient=True)
     name = front.pop("name").strip()
     shown = {"when_to_apply": front.pop("description").strip(), "principle": body}
     metadata = front.pop("metadata", None) or {}
-    fields = own_fields(metadata)
-    place = fields.pop("place", None)
-    originals = fields.pop("originals", {})  # of texts that the file cannot show as they are
+    ours = _take_our_keys(metadata)
+    place = ours.pop("place", sys.maxsize)
+    settings = ours.pop("library", {})
+    check_retrieval(settings)
+
+    originals = ours.pop("originals", {})
     for key, value in shown.items():
         match originals.get(key):
-            case [stamp, original] if stamp == checksum(value):  # nobody has edited what is shown
+            case [stamp, original] if stamp == _checksum(value):  # nobody has edited what is shown
                 shown[key] = original
-    extra = fields.pop("extra", {}) | front
+    extra = ours.pop("extra", {}) | front
     if metadata:
         unshown = extra.get("metadata")
         extra["metadata"] = unshown | metadata if isinstance(unshown, dict) else metadata
-    record = checked_fields({"title": name} | extra | fields | shown)
-    record.setdefault("id", name)
-    return Skill.from_record(record), place
+    record = checked_fields({"title": name} | extra | ours | shown)
+    return record | {"id": record["id"] or name}, place, settings
 
 
-def skill_files_in(path: Path) -> list[Path]:
-    """A SKILL.md, or those at any depth of a folder. One that links also lead to counts once."""
+def _files_in(path: Path) -> list[Path]:
+    """A SKILL.md, or those at any depth of a folder."""
     if not path.is_dir():
         return [path]
-    found: dict[Path, Path] = {}
-    visited = set()
+    found = []
+    visited = set()  # links can lead in a circle
     for folder, subfolders, names in os.walk(path, followlinks=True):
         here = Path(folder)
         if here.resolve() in visited:
@@ -113,39 +137,42 @@ def skill_files_in(path: Path) -> list[Path]:
             continue
         visited.add(here.resolve())
         subfolders[:] = sorted(name for name in subfolders if name not in _NOT_SKILLS)
-        for name in names:
-            if name.lower() == FILE.lower():
-                found.setdefault((here / name).resolve(), here / name)
-    return sorted(found.values())
+        found += [here / name for name in names if name.lower() == FILE.lower()]
+    return sorted(found)
 
 
-def read_folder(path: Path) -> list[Skill]:
-    """In the order of their export. Skills that people added follow, by folder name."""
-    file_of: dict[str, Path] = {}
-    found = []
-    for file in skill_files_in(path):
+def read_folder(path: Path) -> Contents:
+    """In the order of their export. Skills that people added follow, by folder name. A copy counts once."""
+    found: dict[str, tuple[int, Path, Record]] = {}  # by id
+    settings: Record = {}
+    for file in _files_in(path):
+        text = files.read_text(file)
         try:
-            skill, place = parse(files.read_text(file))
+            record, place, own_settings = parse(text)
         except ValueError as error:
             raise UserError(f"{file}: {error}") from None
-        if skill.id in file_of:
-            twin = file_of[skill.id]
-            raise UserError(f"{file}: {twin} has the id {skill.id!r} too; change one's `{PREFIX}id`, else its name")
-        file_of[skill.id] = file
-        found.append((sys.maxsize if place is None else place, file, skill))
+        _, first_file, first = found.setdefault(record["id"], (place, file, record))
+        if record != first:
+            clash = f"{first_file} has the id {record['id']!r} too, but is another skill"
+            raise UserError(f"{file}: {clash}; change one's `{PREFIX}id`, else its name")
+        settings |= own_settings
     if not found:
         raise UserError(f"{path} has no {FILE} at any depth: name a skills file or an Agent Skills folder")
-    return [skill for _, _, skill in sorted(found)]
+    return [record for _, _, record in sorted(found.values())], [], settings
 
 
 # --- Writing ---
 
 
-MAX_NAME = 64  # the specification's limits, in characters
-MAX_DESCRIPTION = 1024
-MAX_COMPATIBILITY = 500
-OPTIONAL = ("license", "compatibility", "allowed-tools")  # the specification's other keys, kept among a skill's extras
-_NOT_TEXT = ("yes", "no", "on", "off", "true", "false", "null")  # to YAML, unless they are quoted
+class _Dumper(yaml.SafeDumper):
+    """All but plain words go in double quotes, where they take one line and can hold escapes."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_plain = re.fullmatch(r"[a-zA-Z]\w*(-\w+)*", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def unique_names(titles: Iterable[str]) -> list[str]:
@@ -163,83 +190,59 @@ def unique_names(titles: Iterable[str]) -> list[str]:
     return list(names)
 
 
-def quoted(value: str) -> str:
-    """One line of YAML. The reference parser ends the front matter at any three hyphens, so those are escaped."""
-    line = yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")
-    return re.sub("-(?=--)", r"\\x2d", line)
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def _can_show(value: Any) -> bool:
-    """Whether it reads back from the front matter as it is: text, or lists and maps that end in text."""
-    if isinstance(value, dict):
-        return bool(value) and all(len(key) <= MAX_NAME and _can_show(inner) for key, inner in value.items())
-    if isinstance(value, list):
-        return bool(value) and all(map(_can_show, value))
-    return isinstance(value, str)
-
-
-def _as_yaml(label: str, value: Any) -> list[str]:
-    """The lines of `key: value` or of `- value`, in the block style that the reference parser demands."""
-    if isinstance(value, str):
-        return [f"{label} {quoted(value)}"]
-    entries = [("-", inner) for inner in value] if isinstance(value, list) else _labelled(value)
-    lines = [label]
-    for inner_label, inner in entries:
-        lines += [f"  {line}" for line in _as_yaml(inner_label, inner)]
-    return lines
-
-
-def _labelled(record: Record) -> list[tuple[str, Any]]:
-    """Keys are quoted only where they need it."""
-    entries = []
-    for key, value in record.items():
-        is_plain = re.fullmatch(r"[a-zA-Z]\w*(-\w+)*", key, re.ASCII) and key.lower() not in _NOT_TEXT
-        entries.append((f"{key if is_plain else quoted(key)}:", value))
-    return entries
+def _description(skill: Record) -> str:
+    """The specification asks for both what a skill does and when to use it: an agent chooses by this alone."""
+    if skill["id"] == skill["title"] and skill["when_to_apply"]:  # it came from a SKILL.md, with its author's words
+        return _cut(portable(skill["when_to_apply"]), MAX_DESCRIPTION)
+    what = " ".join(f"{skill['title']}: {skill['principle']}".split())
+    when = skill["when_to_apply"] or (f"In tasks of the type {skill['task_type']}." if skill["task_type"] else "")
+    ending = _cut(f" When to use: {' '.join(when.split())}", MAX_DESCRIPTION // 2) if when else ""
+    return portable(_cut(what, MAX_DESCRIPTION - len(ending)) + ending)
 
 
 def _take_metadata(extra: Record) -> Record:
-    """The keys of the skill's own `metadata` go back there. What cannot, such as a number, stays in `extra`."""
+    """The skill's own `metadata` goes back there. It may map only text to text, so the rest stays in `extra`."""
     own = extra.get("metadata")
     if not isinstance(own, dict) or not own:
         return {}
-    shown = {key: value for key, value in own.items() if _can_show({key: value}) and not key.startswith(PREFIX)}
+    keys = [key for key in own if key.isprintable() and 0 < len(key) <= MAX_NAME and not key.startswith(PREFIX)]
+    shown = {key: own[key] for key in keys if isinstance(own[key], str)}
     extra["metadata"] = {key: value for key, value in own.items() if key not in shown}
     if not extra["metadata"]:
         del extra["metadata"]
     return shown
 
 
-def render(skill: Skill, name: str, place: int = 0) -> str:
-    """The text of a SKILL.md. `place` is the skill's position in its library."""
-    description = portable(skill.when_to_apply or f"{skill.title}: {skill.principle}")
-    if len(description) > MAX_DESCRIPTION:
-        description = description[: MAX_DESCRIPTION - 1] + "…"
-    shown = {"when_to_apply": description, "principle": portable(skill.principle)}
-    fields: Record = replace(skill, extra={}).record() | {"extra": dict(skill.extra), "place": place, "originals": {}}
-    # Where the file cannot show a text as it is, the original counts for as long as nobody edits what is shown.
+def render(skill: Record, name: str, place: int, settings: Record) -> str:
+    """The text of a SKILL.md. Each has its library's `settings`, since people copy single folders."""
+    ours = {key: value for key, value in skill.items() if key in SkillFields.model_fields}
+    extra = {key: value for key, value in skill.items() if key not in ours}
+    shown = {"when_to_apply": _description(skill), "principle": portable(skill["principle"])}
+    originals = {}  # where the file shows another text, the original counts for as long as nobody edits what is shown
     for key, text in shown.items():
-        original = fields.pop(key)
+        original = ours.pop(key)
         if original != text:
-            fields["originals"][key] = [checksum(text), original]
+            originals[key] = [_checksum(text), original]
 
-    front: Record = {"name": name, "description": description}
-    for key in OPTIONAL:
-        value = skill.extra.get(key)
-        is_valid = key != "compatibility" or (isinstance(value, str) and len(value) <= MAX_COMPATIBILITY)
-        if value and _can_show(value) and is_valid:
-            front[key] = fields["extra"].pop(key)
-    front["metadata"] = _take_metadata(fields["extra"])
-    for key, value in fields.items():
+    front: Record = {"name": name, "description": shown["when_to_apply"]}
+    for key, limit in OPTIONAL.items():
+        if isinstance(extra.get(key), str) and 0 < len(extra[key]) <= limit:
+            front[key] = extra.pop(key)
+    front["metadata"] = _take_metadata(extra)
+    ours |= {"extra": extra, "place": place, "originals": originals, "library": settings}
+    for key, value in ours.items():
         if value not in (None, {}):
             front["metadata"][PREFIX + key] = value if key in TEXTS else json.dumps(value, ensure_ascii=False)
-    lines = []
-    for label, value in _labelled(front):
-        lines += _as_yaml(label, value)
-    return "\n".join(["---", *lines, "---", "", shown["principle"], ""])
+    lines = yaml.dump(front, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    lines = re.sub("-(?=--)", r"\\x2d", lines)  # the reference parser ends the front matter at any three hyphens
+    return f"---\n{lines}---\n\n{shown['principle']}\n"
 
 
-def write_folder(skills: list[Skill], folder: Path) -> None:
-    names = unique_names(skill.title for skill in skills)
+def write_folder(skills: list[Record], settings: Record, folder: Path) -> None:
+    names = unique_names(skill["title"] for skill in skills)
     for place, (skill, name) in enumerate(zip(skills, names, strict=True)):
-        files.write_text(folder / name / FILE, render(skill, name, place))
+        files.write_text(folder / name / FILE, render(skill, name, place, settings))

@@ -23,6 +23,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from skillforge import files, ranks, saved
 from skillforge.episodes import UserError
+from skillforge.skills import Library
 from skillforge.text import printable
 
 AtLeastZero = Annotated[int, Field(ge=0)]
@@ -105,7 +106,7 @@ class PromptFlags:
     system_prompt: Auto | Path | None = "auto"
     """A file with the agent's system prompt. auto: the model's, else the one in its chat template."""
     top_k: Auto | AtLeastZero = "auto"
-    """Skills retrieved for an episode. 0: play without skills. auto: the model's, else 6."""
+    """Skills retrieved for an episode. 0: play without skills. auto: the library's, else the model's, else 6."""
     embedder: Auto | str | None = "auto"
     """Retrieve skills with this embedding model, such as intfloat/e5-base-v2. auto: the model's, else BM25."""
     max_turns: Auto | AtLeastOne | None = "auto"
@@ -285,9 +286,15 @@ LEFT_OUT = {field.name: field.default for field in fields(PromptFlags) if field.
 REMEMBERED = list(LEFT_OUT)  # these are saved with a trained model
 
 
-def prompt_form(flags: PromptFlags, model: str, env: str, defaults: PromptForm | None = None) -> PromptForm:
-    """Each value comes from the flags, else from how the model was trained here, else from the defaults."""
+def prompt_form(
+    flags: PromptFlags, model: str, env: str, skills: Path | None = None, defaults: PromptForm | None = None
+) -> PromptForm:
+    """Each value comes from the flags, else the library (only top_k), else the model's training, else the defaults."""
     remembered = {name: value for name, value in saved.form_of(model, env).items() if name in REMEMBERED}
+    if skills and skills.expanduser().exists() and not skills.is_fifo():  # reading a pipe would empty it
+        top_k = Library.load(skills).top_k
+        if top_k:
+            remembered["top_k"] = top_k
     values = {field.name: getattr(flags, field.name) for field in fields(PromptFlags)}
     given = {name: value for name, value in values.items() if name not in LEFT_OUT or value != LEFT_OUT[name]}
     form = replace(defaults or PromptForm(), **remembered | given)

@@ -49,8 +49,7 @@ MAY_CHANGE = {  # on --resume: how long a run goes on and what it runs on, but n
     *("accept_changes", "wandb", "sweep", "gap_warning", "tags"),
     *("env_timeout", "env_workers", "api_key_variable", "teacher_key_variable", "teacher_options", "max_error_share"),
 }
-_NOTHING = {LOCK, ".config.json.partial"}
-_NO_WORK = {*_NOTHING, "config.json", fingerprints.FILE, "libraries", "tensorboard", "wandb"}
+_NO_WORK = {"config.json", fingerprints.FILE, "libraries", "tensorboard", "wandb"}
 _NO_WORK |= {saved.WORDING, saved.SYSTEM_PROMPT}
 
 
@@ -109,7 +108,8 @@ class Run:
         if (self.folder / LOCK).exists():
             self._take_lock()
         contents = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
-        if not contents <= _NOTHING:
+        contents = {name for name in contents if name != LOCK and not name.endswith(files.PARTIAL)}
+        if contents:
             if not self.flags.resume:
                 raise UserError(
                     f"--out {self.folder} is not empty: name a new folder, or add --resume to go on with it"
@@ -210,6 +210,8 @@ class Run:
         path = checkpoint / saved.LIBRARY if checkpoint else self.library_path(benchmark)
         library = Library.load(path) if path else Library()
         library.embedder = self.form.embedder
+        if library.top_k and self.form.top_k:  # what this run saves was made with its own k
+            library.extra["top_k"] = self.form.top_k
         library.relevance("")  # so that a wrong --embedder shows now
         return library
 

@@ -1,5 +1,6 @@
 """What `--model` and `--skills` can name, and what is saved beside a model's weights."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ FORGED = "forged.json"  # of `evolve`, whose LIBRARY is this one only if it did 
 WORDING = "prompt.txt"
 SYSTEM_PROMPT = "system_prompt.txt"
 TRAJECTORIES = "sft_trajectories.json"  # marks a SkillFurnace export
+PIPELINE = ("Seed", "PreRetire", "TrainSft", "TrainGrpo")  # any other command counts as coming after these
 
 
 def is_export(folder: Path) -> bool:
@@ -48,11 +50,34 @@ def locate(model: str) -> str:
     raise UserError(f"there is no model in {model}: give a hub name, a model folder or a training run's folder")
 
 
+def config_of(folder: Path) -> dict[str, Any]:
+    """The config.json of a run. Nothing if the folder has none, or a model's, or one of the user's own."""
+    with suppress(UserError):
+        match files.read_json(folder / "config.json"):
+            case {"command": str(), "flags": dict()} as config:
+                return config
+    return {}
+
+
+def runs_in(recipe: Path) -> list[Path]:
+    """The folders of a recipe's stages, in the order of the pipeline. Dates say nothing: a copy changes them."""
+
+    def position(folder: Path) -> int:
+        command, flags = configs[folder]["command"], configs[folder]["flags"]
+        if flags.get("expert_episodes"):  # a warm-up
+            return -2
+        if flags.get("ssp"):  # self-play without skills, beside the stage that has them
+            return -1
+        return PIPELINE.index(command) if command in PIPELINE else len(PIPELINE)
+
+    configs = {path.parent: config_of(path.parent) for path in sorted(recipe.glob("*/config.json"))}
+    return sorted((folder for folder, config in configs.items() if config), key=position)
+
+
 def library_in(path: Path) -> Path:
-    """A run's folder stands for the library that it hands over, and a recipe's for that of its last such stage."""
-    stages = sorted(path.glob("*/config.json"), key=lambda config: config.stat().st_mtime, reverse=True)
-    for run in (path, *(config.parent for config in stages)):
-        for place in (run / "best", run / "final", run, *checkpoints(run)[-1:]):
+    """A run's folder stands for the last library that it saved, and a recipe's for that of its last such stage."""
+    for run in (path, *reversed(runs_in(path))):
+        for place in (run / "final", run, *checkpoints(run)[-1:], run / "best"):
             if (place / LIBRARY).is_file():
                 return place / LIBRARY
     return path

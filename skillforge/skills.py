@@ -1,26 +1,35 @@
-"""A skill, the library that holds skills in one JSON file, and retrieval by BM25."""
+"""A skill, the library that holds skills in one JSON file, and retrieval by BM25.
+
+Skill and Library are all that a first reading needs. skill_files.py and agent_skills.py read the kinds of file.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import random
 import re
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 from rank_bm25 import BM25Plus
 from tabulate import tabulate
 
-from skillforge import files, ranks, saved
+from skillforge import agent_skills, ranks, saved, skill_files
 from skillforge.episodes import Episode, Task, UserError
-from skillforge.skill_files import FORMAT, RANKING, read_library
-from skillforge.text import terms
+from skillforge.skill_files import AVERAGE_DECAY
+from skillforge.text import CUT, printable, shorten, terms
 
-AVERAGE_DECAY = 0.95  # the share of a moving average that is kept from one episode to the next
+TOP_K = 6  # the paper's, for a library that does not say how many skills to retrieve
+EXPLORED_SHARE = 0.2  # of the training tasks, where there is only one place in the prompt
+_RECORDING = threading.Lock()  # the threads of a user's program may share one library
 
 
 @dataclass
@@ -52,10 +61,8 @@ class Skill:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Skill:
-        """From the checked fields that skill_files.py reads."""
-        lift = Lift(**{name: record["lift"].get(key, 0.0) for name, key in SAVED_AS.items()})
-        contest = Contest(**record["contest"]) if record.get("contest") else None
-        values: dict[str, Any] = record | {"lift": lift, "contest": contest}
+        """From the checked fields that the readers give."""
+        values: dict[str, Any] = record | {"lift": Lift(**record["lift"]), "contest": _take_contest(record["extra"])}
         return cls(**values)
 
     def record(self) -> dict[str, Any]:
@@ -63,11 +70,19 @@ class Skill:
         record = asdict(self)
         sums = record.pop("lift")
         if any(sums.values()):
-            record["lift"] = {SAVED_AS[name]: value for name, value in sums.items()}
+            record["lift"] = skill_files.LiftSums.model_construct(**sums).model_dump(by_alias=True)
         if self.contest is None:
             del record["contest"]
         extra = record.pop("extra")
         return record | extra
+
+    @property
+    def examples(self) -> list[dict[str, str]]:
+        """The solved tasks that it may carry: [{"task": "...", "answer": "..."}]. Any other shape is the user's own."""
+        entries = self.extra.get("examples")
+        if not isinstance(entries, list):
+            return []
+        return [entry for entry in entries if isinstance(entry, dict) and set(entry) == {"task", "answer"}]
 
     @property
     def text(self) -> str:
@@ -75,37 +90,28 @@ class Skill:
 
     @property
     def search_text(self) -> str:
+        """What it is retrieved by. Examples say better than its rule which tasks it is for."""
         text = self.contest.retrieved_as if self.contest and self.contest.retrieved_as else self.text
-        return f"{text} {_example_tasks(self.extra)}" if "examples" in self.extra else text
+        return " ".join([text, *(str(example["task"]) for example in self.examples)])
 
 
 def describe(skill: Skill, goal: str = "") -> str:
     """As the agent reads it. Of the examples that a skill carries, it shows the one nearest to the task's goal."""
     condition = f" When: {skill.when_to_apply}" if skill.when_to_apply else ""
-    example = _nearest_example(skill.extra, goal) if "examples" in skill.extra else ""
-    return f"- {skill.title}: {skill.principle}{condition}{example}"
+    return f"- {skill.title}: {skill.principle}{condition}{_nearest_example(skill, goal)}"
 
 
 def as_prompt(skills: Sequence[Skill], goal: str = "") -> str:
     return "\n".join(["Skills:", *(describe(skill, goal) for skill in skills)]) if skills else ""
 
 
-def _examples(extra: dict[str, Any]) -> list[dict[str, str]]:
-    """The solved tasks that a skill may carry: [{"task": "...", "answer": "..."}]. Any other shape is the user's own.
-
-    They say better than its rule which tasks it is for, so it is retrieved by them too. A prompt shows only one.
-    """
-    entries = extra["examples"] if isinstance(extra["examples"], list) else []
-    return [entry for entry in entries if isinstance(entry, dict) and set(entry) == {"task", "answer"}]
-
-
-def _example_tasks(extra: dict[str, Any]) -> str:
-    return " ".join(str(example["task"]) for example in _examples(extra))
-
-
-def _nearest_example(extra: dict[str, Any], goal: str) -> str:
+def _nearest_example(skill: Skill, goal: str) -> str:
     """As text for the prompt. A task is never shown as its own example: training would learn nothing from it."""
-    others = [example for example in _examples(extra) if example["task"] != goal]
+
+    def is_the_goal(task: str) -> bool:  # a long task was shortened when it became an example
+        return task.strip() == goal.strip() or task == shorten(goal, len(task) - len(CUT))
+
+    others = [example for example in skill.examples if not is_the_goal(str(example["task"]))]
     if not others:
         return ""
     index = BM25Plus([terms(str(example["task"])) or [""] for example in others], delta=0)
@@ -120,22 +126,48 @@ def _nearest_example(extra: dict[str, Any], goal: str) -> str:
 class Library:
     skills: list[Skill] = field(default_factory=list)  # the retired too
     events: list[dict[str, Any]] = field(default_factory=list)  # every birth and change of state, oldest first
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # the file's other keys: skill_files.RETRIEVAL_KEYS, or yours
     embedder: str | None = field(default=None, compare=False)  # a model to retrieve by, in place of BM25
 
     def __post_init__(self) -> None:
         self._indexed: list[str] = []  # the texts that `_bm25` was built from
         self._bm25: Any = None
+        self._ledger = skill_files.Ledger([vars(skill) for skill in self.skills])
+
+    # Its file
 
     @classmethod
     def load(cls, path: str | Path) -> Library:
         """Read our format, a plain list of skills, a SkillRL bank, a folder of Agent Skills, or a run's library."""
-        records, events, extra = read_library(saved.library_in(Path(path).expanduser()))
-        return cls([Skill.from_record(record) for record in records], events, extra)
+        path = saved.library_in(Path(path).expanduser())
+        is_agent_skills = path.is_dir() or path.suffix.lower() == ".md"
+        records, events, extra = agent_skills.read_folder(path) if is_agent_skills else skill_files.read_file(path)
+        library = cls([Skill.from_record(record) for record in records], events, extra)
+        for skill in library.in_state("contender"):
+            if not skill.contest:
+                raise UserError(f"{path}: {skill.id!r} needs the `contest` of a contender: use the state trial")
+        library._ledger.source = path.resolve()
+        return library
 
     def save(self, path: str | Path) -> None:
-        records = [skill.record() for skill in self.skills]
-        files.write_json(Path(path), {"format": FORMAT, **self.extra, "skills": records, "events": self.events})
+        """After `record`, or in the file that it came from, outcomes that others have saved meanwhile are kept."""
+        with _RECORDING:
+            self._ledger.save(Path(path), [skill.record() for skill in self.skills], self.events, self.extra)
+
+    def export(self, folder: Path, examples: bool = False) -> None:
+        """The live skills as Agent Skills, with the way of retrieval. Examples are the user's data: only on request."""
+        records = []
+        for skill in self.live():
+            records.append(skill.record())
+            if skill.examples and not examples:
+                del records[-1]["examples"]
+        settings = {key: self.extra[key] for key in skill_files.RETRIEVAL_KEYS if key in self.extra}
+        retired_types = self._known_types() - {skill.task_type for skill in self.live()}
+        if retired_types:
+            settings["retired_types"] = sorted(retired_types)
+        agent_skills.write_folder(records, settings, folder)
+
+    # Its skills
 
     def live(self) -> list[Skill]:
         """Those that retrieval can show. A contender is shown only in its contest."""
@@ -184,7 +216,17 @@ class Library:
         if not 0 <= outcome <= 1:
             raise UserError(f"the outcome is {outcome}: give True, False or a score from 0 to 1")
         score = int(outcome) if outcome in (0, 1) else float(outcome)
-        self.credit([Episode(Task("", ""), [skill.id for skill in skills], score=score, graded=True)])
+        episode = Episode(Task("", ""), [skill.id for skill in skills], score=score, graded=True)
+        with _RECORDING:
+            self._ledger.has_recorded = True
+            self.credit([episode])
+
+    # Retrieval
+
+    @property
+    def top_k(self) -> int | None:
+        """The number of skills in a prompt that it was made or validated with, if that is known."""
+        return self.extra.get("top_k")
 
     def relevance(self, query: str) -> dict[str, float]:
         """Of each live skill, by id."""
@@ -210,22 +252,31 @@ class Library:
 
     def rank_by(self, min_uses: int, moving_average: bool) -> None:
         """Which fitness retrieval ranks by. It is saved with the library, so that evaluation ranks as training did."""
-        self.extra.pop(RANKING, None)
+        self.extra.pop("ranked_by_fitness", None)
         if min_uses != 5 or moving_average:
-            self.extra[RANKING] = {"min_uses": min_uses, "moving_average": moving_average}
+            self.extra["ranked_by_fitness"] = {"min_uses": min_uses, "moving_average": moving_average}
 
     def _fitness(self, skill: Skill) -> float:
-        ranking = self.extra.get(RANKING) or {}
+        ranking = self.extra.get("ranked_by_fitness") or {}
         return skill.fitness(ranking.get("min_uses", 5), ranking.get("moving_average", False))
+
+    def _known_types(self) -> set[str]:
+        """An export leaves out the retired skills, but lists their types."""
+        types = {skill.task_type for skill in self.skills if skill.task_type}
+        return types | set(self.extra.get("retired_types") or [])
 
     def candidates(self, task: Task) -> list[Skill]:
         """General skills and those of the task's type; all live skills if the library never knew that type."""
-        if task.type is None or all(skill.task_type != task.type for skill in self.skills):
+        if task.type not in self._known_types():
             return self.live()
         return [skill for skill in self.live() if skill.task_type in (None, task.type)]
 
     def retrieve(
-        self, task: Task | str, k: int = 6, planned: Counter[str] | None = None, suspects: Collection[str] = ()
+        self,
+        task: Task | str,
+        k: int | None = None,
+        planned: Counter[str] | None = None,
+        suspects: Collection[str] = (),
     ) -> list[Skill]:
         """The k best by relevance (scaled to 0..1) plus fitness. Deterministic, and changes nothing.
 
@@ -233,6 +284,8 @@ class Library:
         least-used candidate, trial skills first and then `suspects`: without it some skills would never be judged.
         """
         task = Task("", task) if isinstance(task, str) else task
+        if k is None:
+            k = self.top_k or TOP_K
         if k < 0:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
         if self.extra.get("retrieval") == "relevance":  # a library of SkillOS or SESA says so in its file
@@ -263,10 +316,13 @@ class Library:
     def retrieve_for_training(
         self, tasks: Iterable[Task], k: int, group_size: int = 1, suspects: Collection[str] = (), explore: bool = True
     ) -> list[list[Skill]]:
+        """With k = 1 the least-used skill would take the only place, so then only some tasks explore."""
         planned: Counter[str] = Counter()
+        rng = random.Random(sum(skill.uses for skill in self.skills))  # the same on every rank, and after a resume
         retrieved = []
         for task in tasks:
-            skills = self.retrieve(task, k, planned if explore else None, suspects)
+            explores = explore and (k > 1 or rng.random() < EXPLORED_SHARE)
+            skills = self.retrieve(task, k, planned if explores else None, suspects)
             planned.update({skill.id: group_size for skill in skills})
             retrieved.append(skills)
         return retrieved
@@ -279,7 +335,6 @@ CLEAR_Z = 2.75  # well above 1.96, since every skill is looked at again in every
 CLEAR_HARM = 5.0
 HARM_EFFECT = 0.7  # the loss, in log-odds, that `harm` is quickest to find
 _LEAST_VARIANCE = 1.0  # about three groups' worth. Without this floor, sums that fade together would keep their z
-SAVED_AS = {"extra_wins": "a", "weight": "b", "variance": "v", "harm": "harm"}  # the keys in a skills file
 
 
 @dataclass
@@ -340,6 +395,19 @@ class Contest:
     result: str = "open"  # then won, lost or undecided
 
 
+_CONTEST = TypeAdapter(Contest)
+
+
+def _take_contest(extra: dict[str, Any]) -> Contest | None:
+    """Anything under `contest` but what forging wrote is a key of the user's own, and stays."""
+    with suppress(ValidationError):
+        contest = _CONTEST.validate_python(extra.get("contest"))
+        if set(extra["contest"]) == set(vars(contest)):
+            del extra["contest"]
+            return contest
+    return None
+
+
 # --- Optional: retrieval by an embedding model with mean pooling, such as e5 or all-MiniLM ---
 
 
@@ -376,8 +444,12 @@ def similarities(name: str, query: str, texts: Sequence[str], kind: str = "passa
 # --- For the terminal ---
 
 
-def _one_line(skill: Skill) -> str:
-    return " ".join(f"{skill.title}: {skill.principle}".split())
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def _rule(skill: Skill) -> str:
+    return f"{skill.title}: {skill.principle}"
 
 
 def _best_first(skill: Skill) -> tuple[bool, float, float]:
@@ -395,11 +467,12 @@ def describe_library(library: Library) -> list[str]:
         "lift [95% interval]": [skill.lift.describe() for skill in skills],
         "parent": [skill.parent or "-" for skill in skills],
         "type": [skill.task_type or "general" for skill in skills],
-        "skill": [_one_line(skill) for skill in skills],
+        "skill": [_rule(skill) for skill in skills],
     }
     if not any(skill.lift.weight for skill in skills):
         del columns["lift [95% interval]"]
-    return tabulate(columns, headers="keys", tablefmt="plain", disable_numparse=True).splitlines()
+    cells = {heading: [_one_line(cell) for cell in column] for heading, column in columns.items()}
+    return tabulate(cells, headers="keys", tablefmt="plain", disable_numparse=True).splitlines()
 
 
 def describe_contest(contest: Contest) -> str:
@@ -414,10 +487,10 @@ def describe_winners(library: Library) -> list[str]:
     lines = []
     for skill in library.skills:
         if skill.contest and skill.contest.result == "won":
-            lines.append(f"{skill.id} won its contest: {describe_contest(skill.contest)}")
+            lines.append(_one_line(f"{skill.id} won its contest: {describe_contest(skill.contest)}"))
             if skill.parent in by_id:
-                lines.append(f"  was: {_one_line(by_id[skill.parent])}")
-            lines.append(f"  {'now' if skill.parent else 'new'}: {_one_line(skill)}")
+                lines.append(f"  was: {_one_line(_rule(by_id[skill.parent]))}")
+            lines.append(f"  {'now' if skill.parent else 'new'}: {_one_line(_rule(skill))}")
     return lines
 
 
@@ -427,7 +500,7 @@ def describe_events(library: Library, events: list[dict[str, Any]]) -> list[str]
     for event in events:
         change = f"{event['skill']} {event['from'] or 'new'} -> {event['to']}"
         cause = f"{event['reason']}, {round(event['successes'], 1)}/{event['uses']}"
-        lines.append(f"  {change} ({cause}): {principles.get(event['skill'], '')[:80]}")
+        lines.append("  " + _one_line(f"{change} ({cause}): {principles.get(event['skill'], '')[:80]}"))
     return lines
 
 

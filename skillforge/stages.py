@@ -14,7 +14,6 @@ from skillforge.skills import Library, describe_library
 from skillforge.stats import Difference
 
 Record = dict[str, Any]
-PIPELINE = ("PreRetire", "TrainSft", "TrainGrpo")  # any other command counts as coming after these
 
 
 @dataclass
@@ -27,9 +26,8 @@ class Stage:
 
     @classmethod
     def at(cls, folder: Path) -> Stage | None:
-        config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-        is_ours = isinstance(config, dict) and {"command", "flags"} <= set(config)  # a model has a config.json too
-        if not is_ours or config["command"] == "Ablate":
+        config = saved.config_of(folder)
+        if not config or config["command"] == "Ablate":
             return None
         return cls(folder, config["command"], config["flags"])
 
@@ -77,19 +75,12 @@ class Stage:
         return None
 
 
-def _position(stage: Stage) -> int:
-    if stage.flags.get("expert_episodes"):
-        return -1
-    return PIPELINE.index(stage.command) if stage.command in PIPELINE else len(PIPELINE)
-
-
 def stages_in(folder: Path) -> list[Stage]:
     """A stage's folder, or a recipe's, in the order of the pipeline."""
     own = Stage.at(folder)
     if own:
         return [own]
-    inside = [Stage.at(path.parent) for path in sorted(folder.glob("*/config.json"))]
-    return sorted((stage for stage in inside if stage), key=_position)
+    return [stage for stage in map(Stage.at, saved.runs_in(folder)) if stage]
 
 
 def with_library(stages: list[Stage]) -> Stage | None:

@@ -88,7 +88,7 @@ def grpo_flags(model, out="unused", **changes):
 
 
 def form_of(flags):
-    return prompt_form(flags, flags.model, flags.env)
+    return prompt_form(flags, flags.model, flags.env, flags.skills)
 
 
 def jobs_of(tasks, library, step, flags):

@@ -14,7 +14,7 @@ from helpers import CHATML, SMALL, THINKING, Scripted, environment, grpo_flags, 
 import forge
 import train_grpo
 import train_sft
-from skillforge import agent_skills, files, saved
+from skillforge import files, saved
 from skillforge.config import PromptForm
 from skillforge.episodes import Reply, UserError
 from skillforge.prompts import Tokens
@@ -133,18 +133,15 @@ def test_a_title_that_is_a_path_stays_inside_and_passes_the_reference_command(tm
     out = export_skills(tmp_path, Skill("s1", "../x", "Look --- first.", "Before --- acting."))
     assert list(tmp_path.rglob("SKILL.md")) == [out / "x" / "SKILL.md"]
     subprocess.run([Path(sys.executable).with_name("agentskills"), "validate", out / "x"], check=True)
-    assert skills_ref.read_properties(out / "x").description == "Before --- acting."
+    assert skills_ref.read_properties(out / "x").description == "../x: Look --- first. When to use: Before --- acting."
 
 
-@pytest.mark.parametrize("condition", ["", "When cold.", "long " * 300 + "end"])
-def test_a_persons_edits_are_what_is_imported(condition):
-    skill = Skill("s1", "Heat", "Heat it.\r\nThen wait.", condition, uses=7)
-    text = agent_skills.render(skill, "heat")
-    front, _, body = text.rpartition("---")
-    edited = agent_skills.parse(f"{front}---{body.replace('wait', 'strike')}")[0]
-    assert edited == replace(skill, principle="Heat it.\nThen strike.")
-    lines = ["description: At dawn." if line.startswith("description:") else line for line in text.split("\n")]
-    assert agent_skills.parse("\r\n".join(lines))[0] == replace(skill, when_to_apply="At dawn.")
+def test_examples_are_exported_only_on_request(tmp_path, capsys):
+    skill = Skill("s1", "Lost", "Answer lost.", extra={"examples": [{"task": "Ann Lee lost it", "answer": "lost"}]})
+    out = export_skills(tmp_path, skill)
+    assert "Ann Lee" not in files.read_text(out / "lost" / "SKILL.md") and "--examples" in capsys.readouterr().out
+    export(tmp_path / "library.json", tmp_path / "with", "agent-skills", examples=True)
+    assert Library.load(tmp_path / "with").skills == [skill] and "1 examples" in capsys.readouterr().out
 
 
 def test_skills_that_people_wrote_load_after_the_exported_ones(tmp_path):
@@ -155,7 +152,7 @@ def test_skills_that_people_wrote_load_after_the_exported_ones(tmp_path):
     own = Skill("no", "no", "# No\n\n---\nRefuse.", "When asked twice.", extra={"license": "MIT"})
     assert Library.load(out).skills == [Skill("s1", "Zinc", "Melt it."), own]
     assert Library.load(out / "no").skills == Library.load(out / "no" / "SKILL.md").skills == [own]
-    shutil.copytree(out / "zinc", out / "copy")
+    files.write_text(out / "copy" / "SKILL.md", files.read_text(out / "zinc" / "SKILL.md") + "Then cool it.")
     with pytest.raises(UserError, match=r"zinc.SKILL.md: .*copy.SKILL.md has the id 's1' too"):
         Library.load(out)
 
@@ -165,7 +162,7 @@ def test_skills_that_people_wrote_load_after_the_exported_ones(tmp_path):
     [
         ("Just text.", "no front matter"),
         ("---\nname: a\ndescription: b\nBody.", "no front matter"),
-        ("---\nname: a\ndescription: use: this\n---\nBody.", "line 3 is not valid YAML"),
+        ("---\nname: a\ndescription: b\n- c\n---\nBody.", "line 4 is not valid YAML"),
         ("---\nname: a\0\n---\nBody.", "not valid YAML"),
         ("---\n- a\n---\nBody.", "`name` is missing"),
         ("---\nname: a\ndescription: [b]\n---\nBody.", "`description` is missing"),

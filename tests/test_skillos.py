@@ -18,7 +18,7 @@ from skillforge.skillos import curation, streams, task_groups
 from skillforge.skillos.curation import DELETE, INSERT, UPDATE, write_call
 from skillforge.skillos.memories import MEMORIES
 from skillforge.skillos.streams import Stream, Visit
-from skillforge.skills import Library
+from skillforge.skills import Library, Skill
 from skillforge.tasks import smithy
 
 SHOPS = smithy.Smithy(worlds=2)
@@ -103,7 +103,8 @@ def test_no_name_writes_outside_the_repository(tmp_path):
     streams.write_repository(stream, folder := tmp_path / "deep" / "repository")
     assert [path.name for path in (*tmp_path.iterdir(), *folder.parent.iterdir())] == ["deep", "repository"]
     assert len(list(folder.glob("*/SKILL.md"))) == len(names)
-    assert agent_skills.read_folder(folder) == stream.library.live() == Library.load(folder / "skills.json").skills
+    exported = [Skill.from_record(record) for record in agent_skills.read_folder(folder)[0]]
+    assert exported == stream.library.live() == Library.load(folder / "skills.json").skills
 
 
 # --- Streams and their memories ---

@@ -181,7 +181,7 @@ def _report(run: Run, flags: Evolve, played: dict[str, list[Episode]], facts: di
 
 def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], forge_library: ForgeLibrary) -> None:
     settle(flags)
-    form = prompt_form(flags, flags.model, flags.env)
+    form = prompt_form(flags, flags.model, flags.env, flags.skills)
     if flags.fitness == "lift" and (flags.group_size < 2 or form.top_k == 0):
         raise UserError("lift compares episodes with and without a skill: use --group-size 2 and --top-k 1, or more")
     if flags.promotion == "contest" and flags.group_size < 2:
@@ -196,6 +196,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     library = run.load_library(benchmark, checkpoint)
     if not library.skills:
         raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
+    library.extra["top_k"] = form.top_k or None
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     warn_of_stray_types(library, train)
     if flags.dry_run or run.finished("comparison.json"):

@@ -192,6 +192,7 @@ def complete(library: Library, requests: list[tuple[str, dict[str, Any]]], excha
         elif fields["extra"]:
             library.add(0, "seeded", principle=f"Answer {fields['title']} to tasks like the example.", **fields)
     library.extra["retrieval"] = "relevance"  # how often a label was got right says nothing of which task it fits
+    library.extra["top_k"] = 1  # each further skill would show the agent another label
 
 
 def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> None:

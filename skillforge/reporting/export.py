@@ -9,7 +9,7 @@ from typing import Any, Literal
 import tyro
 from tabulate import tabulate
 
-from skillforge import agent_skills, files, saved
+from skillforge import files, saved
 from skillforge.chat import connect_teacher
 from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle, without_secrets
 from skillforge.episodes import Episode, UserError
@@ -76,6 +76,8 @@ class Export(TeacherFlags, ModelFlags):
     """agent-skills: a SKILL.md for each live skill. furnace: trajectories, snapshots and retirements."""
     out: Path
     """A new or empty folder to write to."""
+    examples: bool = False
+    """For agent-skills: also write the examples that skills carry. They are your training tasks, with their answers."""
     teacher: str = "none"
     """Who labels the retired skills of a furnace: none, a local model, or an OpenAI-compatible URL."""
 
@@ -146,11 +148,17 @@ def export_furnace(flags: Export, out: Path) -> list[str]:
 
 
 def export_agent_skills(flags: Export, out: Path) -> list[str]:
-    skills = latest_library(flags.source).live()
-    if not skills:
+    library = latest_library(flags.source)
+    if not library.live():
         raise UserError(f"{flags.source} has no live skill to export: name another library")
-    agent_skills.write_folder(skills, out)
-    return [f"wrote {len(skills)} live skills: {flags.out}"]
+    library.export(out, flags.examples)
+    lines = [f"wrote {len(library.live())} live skills: {flags.out}"]
+    count = sum(len(skill.examples) for skill in library.live())
+    if count and flags.examples:
+        lines.append(f"They hold {count} examples, which are your training tasks.")
+    elif count:
+        lines.append(f"Their {count} examples, your training tasks, are left out. To retrieve by them, add --examples")
+    return lines
 
 
 def run_export(flags: Export) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from skillforge import agent_skills, ranks, saved
+from skillforge import ranks, saved
 from skillforge.benchmark import Benchmark
 from skillforge.chat import ask_all
 from skillforge.config import PromptForm
@@ -203,7 +203,7 @@ def warn_of_lost_replies(streams: Sequence[Stream]) -> None:
 
 def write_repository(stream: Stream, folder: Path) -> None:
     """The live skills as Markdown files, and the library with its history."""
-    agent_skills.write_folder(stream.library.live(), folder)
+    stream.library.export(folder)
     stream.library.save(folder / saved.LIBRARY)
 
 
