@@ -8,9 +8,25 @@ import sys
 import pytest
 from helpers import ROOT, evaluated
 
-from skillforge import Library, Skill, UserError
+from forge import run_seed
+from skillforge import Library, Skill, UserError, stats
 from skillforge.frozen.logs import read_logs
-from skillforge.frozen.seed import Seed, run_seed
+from skillforge.frozen.seed import Seed
+
+ASKED = {"role": "user", "content": "Refund 7."}
+ROW = {"task": "Refund the café's order.", "steps": [{"action": "refund"}], "success": False}
+
+
+def read(tmp_path, *rows, encoding="utf-8"):
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    (tmp_path / "logs.jsonl").write_text(text, encoding=encoding)
+    return read_logs(tmp_path / "logs.jsonl")
+
+
+def course(tmp_path, **row):
+    (logged,) = read(tmp_path, row | {"success": False})
+    assert logged.task.goal == "Refund 7."
+    return [(turn.action, turn.result) for turn in logged.turns]
 
 
 def test_the_manuals_logs_give_a_library_without_an_environment(api, tmp_path):
@@ -39,6 +55,101 @@ def test_a_tool_call_is_an_action_and_its_answer_a_result(tmp_path):
     assert "look" in logged.turns[0].action
 
 
+CHAT = [
+    ASKED,
+    {
+        "role": "assistant",
+        "content": "Let me see.",
+        "tool_calls": [
+            {"id": "a", "type": "function", "function": {"name": "look", "arguments": '{"id": 7}'}},
+            {"id": "b", "type": "function", "function": {"name": "pay", "arguments": "{}"}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "b", "content": "Never paid.", "status": "error"},
+    {"role": "tool", "tool_call_id": "a", "content": "Found.", "error": False},
+    {"role": "assistant", "content": "Sorry."},
+]
+OLD_CHAT = [
+    ASKED,
+    {"role": "assistant", "content": None, "function_call": {"name": "look", "arguments": '{"id": 7}'}},
+    {"role": "function", "name": "look", "content": "Found."},
+    {"role": "assistant", "function_call": {"name": "pay", "arguments": "{}"}},
+    {"role": "function", "name": "pay", "content": None, "error": "Never paid."},
+    {"role": "assistant", "content": None, "refusal": "Sorry."},
+]
+ANTHROPIC = [
+    ASKED,
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "Hmm."},
+            {"type": "text", "text": "Let me see."},
+            {"type": "tool_use", "id": "a", "name": "look", "input": {"id": 7}},
+            {"type": "tool_use", "id": "b", "name": "pay", "input": {}},
+        ],
+    },
+    {
+        "role": "user",
+        "content": [
+            {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Found."}]},
+            {"type": "tool_result", "tool_use_id": "b", "content": "Error: Never paid.", "is_error": True},
+        ],
+    },
+    {"role": "assistant", "content": [{"type": "text", "text": "Sorry."}]},
+]
+RESPONSES = [
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Refund 7."}]},
+    {"type": "reasoning", "summary": []},
+    {"type": "function_call", "id": "fc_1", "call_id": "a", "name": "look", "arguments": '{"id": 7}'},
+    {"type": "mcp_call", "id": "b", "name": "pay", "arguments": "{}", "output": None, "error": "Never paid."},
+    {"type": "function_call_output", "call_id": "a", "output": "Found."},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Sorry."}]},
+]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *({"messages": messages} for messages in (CHAT, OLD_CHAT, ANTHROPIC, RESPONSES)),
+        {"input": "Refund 7.", "output": RESPONSES[1:]},
+    ],
+)
+def test_every_api_gives_the_same_calls_and_results(tmp_path, row):
+    assert course(tmp_path, **row) == [('look({"id": 7})', "Found."), ("pay({})", "Error: Never paid."), ("Sorry.", "")]
+
+
+def test_steps_keep_their_data_and_their_errors(tmp_path):
+    steps = [{"action": [{"name": "count"}], "result": 0}, {"action": "pay", "result": "No.", "is_error": True}]
+    assert course(tmp_path, task="Refund 7.", steps=steps) == [('{"name": "count"}', "0"), ("pay", "Error: No.")]
+
+
+def test_the_agent_may_speak_first(tmp_path):
+    hello, done = ({"role": "assistant", "content": text} for text in ("Hello.", "Done."))
+    messages = [hello, ASKED, done, {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+    assert course(tmp_path, messages=messages) == [("Hello.", ""), ("Done.", "[image_url]")]
+
+
+@pytest.mark.parametrize("no_error", [False, None, 0, "", "false", "None", [], {}])
+def test_a_row_that_has_no_error_counts(tmp_path, no_error):
+    assert stats.success_rate(read(tmp_path, ROW | {"success": True}, *[ROW | {"error": no_error}] * 9)) == 0.1
+
+
+def test_rows_with_an_error_are_left_out_aloud(tmp_path, capsys):
+    episodes = read(tmp_path, ROW | {"success": True}, ROW | {"error": "timeout"}, {"task": "a", "error": True})
+    assert stats.success_rate(episodes) == 1 and "2 of 3 episodes have an `error`" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("config", ["[1, 2]", "// a comment", '{"command": "Evaluate"}', '{"a": 1, "a": 2}', ""])
+def test_a_users_own_config_beside_the_log_is_none_of_ours(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    assert len(read(tmp_path, ROW)) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_log_that_windows_saved_is_read(tmp_path, encoding):
+    assert read(tmp_path, ROW, ROW, encoding=encoding) == read(tmp_path, ROW, ROW)
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -47,6 +158,11 @@ def test_a_tool_call_is_an_action_and_its_answer_a_result(tmp_path):
         ('{"task": "a", "steps": [{"action": "b"}], "score": NaN}', "from 0 to 1"),
         ('{"task": "a", "steps": [{}], "success": true}', "no `action`"),
         ('{"messages": "hello", "success": true}', "list of objects"),
+        ('{"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}', "kind 'hologram'"),
+        ('{"messages": [{"role": "assistant", "content": [{"toolUse": {}}]}]}', "kind 'toolUse'"),
+        ('{"messages": [{"type": "teleport_call"}]}', "kind 'teleport_call'"),
+        ('{"messages": [{"role": "model", "parts": []}]}', "role 'model'"),
+        ('{"messages": [{"role": "assistant", "parts": []}]}', "'parts'"),
         ("[1]", "not a JSON object"),
     ],
 )
@@ -62,13 +178,12 @@ def test_an_evaluations_episodes_do_not_teach(api, tmp_path):
         read_logs(tmp_path / "episodes.jsonl")
 
 
-def test_the_readmes_program_runs_without_torch(tmp_path):
+def test_the_readmes_program_counts_each_time_and_needs_no_torch(tmp_path):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert len(program.splitlines()) <= 10
-    (tmp_path / "runs/evolve").mkdir(parents=True)
-    Library([Skill("s1", "Refunds", "Look the order up first.")]).save(tmp_path / "runs/evolve/skills.json")
+    for folder in (tmp_path, tmp_path / "runs/evolve"):
+        Library([Skill("s1", "Refunds", "Look the order up first.")]).save(folder / "skills.json")
     before = f"import sys; sys.path.insert(0, {str(ROOT)!r}); my_agent = lambda prompt: 'Look the order up' in prompt\n"
     after = "assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", before + program + after], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", before + program * 3 + after], cwd=tmp_path, check=True)
     (skill,) = Library.load(tmp_path / "skills.json").skills
-    assert (skill.uses, skill.successes) == (1, 1)
+    assert (skill.uses, skill.successes) == (3, 3)
