@@ -356,14 +356,19 @@ def test_only_human_goals_need_their_file(data):
         WebShop(data, goals="human")
 
 
-def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeypatch):
+@pytest.mark.parametrize(
+    "encoding, streamed", [("utf-8-sig", False), ("utf-8-sig", True), ("utf-16", False), ("cp1252", False)]
+)
+def test_encodings_line_ends_and_chunk_edges_change_nothing(data, monkeypatch, encoding, streamed):
     def contents(shop):
         return shop.tasks("test"), [shop.catalogue.product(number) for number in range(len(shop.prices))]
 
     clean = contents(WebShop(data))
     for path in data.iterdir():
         text = json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False)
-        path.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
+        path.write_text(f"\n{text}\n", encoding=encoding, newline="\r\n")
+    if streamed:
+        monkeypatch.setattr(files, "MAX_BYTES", 100)
     monkeypatch.setattr(products, "_PIECE_CHARACTERS", 7)
     assert contents(WebShop(data)) == clean
 
@@ -375,7 +380,7 @@ def test_byte_order_marks_line_ends_and_chunk_edges_change_nothing(data, monkeyp
         (ITEMS, b"\n]", b"", "at product 62: parse error: premature EOF"),
         (ITEMS, b"\n]", b"] []", "at product 62"),
         (ITEMS, b"[", b"<html>", "line 1, at product 1: lexical error"),
-        (ITEMS, b"Desk", b"D\xe9sk", "not UTF-8"),
+        (ITEMS, b"Desk", b"D\x81sk", "save it again as UTF-8"),
         (ITEMS, b'"name": "Coat Cape",', b"", "product 2: it has no 'name'"),
         (ITEMS, b'"$1,200.00"', b"12", "product 2: its 'pricing' cannot be 12"),
         (ITEMS, b"$1,200.00", b"cheap", "product 2: its 'pricing' has no dollar amount"),
@@ -392,6 +397,13 @@ def test_a_broken_file_gets_one_line(data, name, old, new, message, monkeypatch)
     with pytest.raises(UserError, match=f"^{re.escape(str(data / name))}[^/]*{message}") as caught:
         WebShop(data)
     assert "\n" not in str(caught.value)
+
+
+def test_a_product_file_that_is_too_large_to_read_whole_must_be_utf_8(data, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    (data / ITEMS).write_bytes((data / ITEMS).read_bytes().replace(b"Desk", b"D\xe9sk"))
+    with pytest.raises(UserError, match=f"{ITEMS} is not UTF-8 text"):
+        WebShop(data)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ The paper gives the contents of the three files. Their key names are ours.
 """
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -96,8 +97,8 @@ def played_with(folder: Path) -> Record:
 
 
 def read_trajectories(folder: Path) -> list[Record]:
-    path = folder / TRAJECTORIES  # it may well be over the size limit of files.read_json
-    return files.parse_json(path.read_text(encoding="utf-8-sig"), path)
+    path = folder / TRAJECTORIES
+    return files.parse_json(files.read_text(path, max_bytes=sys.maxsize), path)  # a long run's may have gigabytes
 
 
 def sft_episodes(folder: Path, tokens: Tokens) -> list[Episode]:

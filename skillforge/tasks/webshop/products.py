@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -75,9 +76,7 @@ def reading(path: Path, place: str = "") -> Iterator[None]:
 def read_table(path: Path) -> dict[str, Any]:
     """A map from asin to anything. An absent file is an empty map."""
     with reading(path):
-        if not path.exists():
-            return {}
-        table = files.parse_json(path.read_text(encoding="utf-8-sig"), path)
+        table = files.parse_json(files.read_text(path, MAX_TABLE_BYTES), path) if path.exists() else {}
         if not isinstance(table, dict):
             raise ValueError("it is not a map from asin to entry")
         return table
@@ -128,9 +127,16 @@ def _entries(feed: _Feed) -> Iterator[Any]:
             feed.characters = 0
 
 
+def _open(path: Path) -> TextIO:
+    """An encoding is told from the whole file. One that is too large for that is read as UTF-8, as it is published."""
+    if path.stat().st_size > files.MAX_BYTES:
+        return path.open(encoding="utf-8-sig")
+    return io.StringIO(files.read_text(path))
+
+
 def read_list(path: Path) -> Iterator[tuple[int, Any]]:
     """A JSON list's entries, numbered from 1, one at a time: parsed whole, 5 GB would fill the memory."""
-    with reading(path), path.open(encoding="utf-8-sig") as file:
+    with reading(path), _open(path) as file:
         feed = _Feed(path, file)
         number = 1
         try:
