@@ -21,7 +21,7 @@ from slugify import slugify
 
 from skillforge import files
 from skillforge.episodes import UserError
-from skillforge.skill_files import TEXTS, Contents, Record, SkillFields, check_retrieval, checked_fields
+from skillforge.skill_files import TEXTS, Contents, Record, SkillFields, checked_fields, checked_retrieval
 
 FILE = "SKILL.md"
 PREFIX = "skillforge-"  # of our keys in `metadata`, where every value must be a string
@@ -108,8 +108,7 @@ def parse(text: str) -> tuple[Record, int, Record]:
     metadata = front.pop("metadata", None) or {}
     ours = _take_our_keys(metadata)
     place = ours.pop("place", sys.maxsize)
-    settings = ours.pop("library", {})
-    check_retrieval(settings)
+    settings = checked_retrieval(ours.pop("library", {}))
 
     originals = ours.pop("originals", {})
     for key, value in shown.items():

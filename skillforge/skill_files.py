@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from skillforge import files
 from skillforge.episodes import UserError
@@ -22,7 +22,6 @@ AVERAGE_DECAY = 0.95  # the share of a skill's `average` that is kept from one e
 TEXTS = ("id", "title", "principle", "when_to_apply", "task_type", "state", "parent")
 EVENT_KEYS = ("step", "skill", "from", "to", "reason", "uses", "successes")
 SKILLRL_KEYS = ("general_skills", "task_specific_skills", "query_type_skills", "common_mistakes")
-RETRIEVAL_KEYS = ("retrieval", "top_k", "ranked_by_fitness", "retired_types")  # of a library: how it is retrieved from
 
 Record = dict[str, Any]
 Contents = tuple[list[Record], list[Record], Record]  # the fields of each skill, the events, and the other keys
@@ -36,7 +35,7 @@ def tidy_keys(entry: Any, known: Iterable[str]) -> Record:
     tidy: Record = {}
     for key, value in entry.items():
         bare = re.sub(r"[\s_-]", "", key.lower())
-        tidy[spellings.get(bare, key)] = value
+        tidy[spellings.get(bare, str(key))] = value
     if len(tidy) < len(entry):
         raise ValueError(f"a key is there twice in different spellings, among {list(entry)}: remove one")
     return tidy
@@ -110,13 +109,13 @@ def read_file(path: Path) -> Contents:
     try:
         if isinstance(content, list):
             content = {"skills": content}
-        content = tidy_keys(content, ("format", "skills", "events", *SKILLRL_KEYS, *RETRIEVAL_KEYS))
+        content = tidy_keys(content, ("format", "skills", "events", *SKILLRL_KEYS, *Retrieval.model_fields))
         version = content.pop("format", FORMAT)
         if version not in (FORMAT, str(FORMAT)):
             raise ValueError(f"it has format {version!r} and this version reads format {FORMAT}: update SkillForge")
         records = _checked_skills(_take_entries(content))
         events = _take_events(content)
-        check_retrieval(content)
+        content |= checked_retrieval(content)
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
     return records, events, content
@@ -184,17 +183,28 @@ def _take_events(content: Record) -> list[Record]:
     return events
 
 
-def check_retrieval(settings: Record) -> None:
-    for key in RETRIEVAL_KEYS:
-        match key, settings.get(key):
-            case (_, None) | ("retrieval", _) | ("retired_types", list()):
-                pass
-            case "ranked_by_fitness", {"min_uses": int(), "moving_average": bool()}:
-                pass
-            case "top_k", int(top_k) if top_k >= 1:
-                pass
-            case _, value:
-                raise ValueError(f"`{key}`, a setting of retrieval, cannot be {repr(value)[:40]}: mend or remove it")
+class Ranking(BaseModel):
+    min_uses: NonNegativeInt
+    moving_average: bool
+
+
+class Retrieval(BaseModel):
+    """The keys of a library that say how skills are retrieved from it."""
+
+    retrieval: Any = None  # "relevance": by that alone, as in SkillOS and SESA
+    top_k: PositiveInt | None = None
+    ranked_by_fitness: Ranking | None = None  # if it was not trained with the default fitness
+    retired_types: list[str] | None = None  # of an export, which leaves out the retired skills
+
+
+def checked_retrieval(content: Record) -> Record:
+    """Those of a library's keys that belong to Retrieval."""
+    try:
+        return Retrieval.model_validate(content).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        value = repr(content[key])[:40]
+        raise ValueError(f"`{key}`, a setting of retrieval, cannot be {value}: mend it, or remove it") from None
 
 
 # --- Saving ---

@@ -126,7 +126,7 @@ def _nearest_example(skill: Skill, goal: str) -> str:
 class Library:
     skills: list[Skill] = field(default_factory=list)  # the retired too
     events: list[dict[str, Any]] = field(default_factory=list)  # every birth and change of state, oldest first
-    extra: dict[str, Any] = field(default_factory=dict)  # the file's other keys: skill_files.RETRIEVAL_KEYS, or yours
+    extra: dict[str, Any] = field(default_factory=dict)  # the file's other keys: skill_files.Retrieval, or yours
     embedder: str | None = field(default=None, compare=False)  # a model to retrieve by, in place of BM25
 
     def __post_init__(self) -> None:
@@ -161,7 +161,7 @@ class Library:
             records.append(skill.record())
             if skill.examples and not examples:
                 del records[-1]["examples"]
-        settings = {key: self.extra[key] for key in skill_files.RETRIEVAL_KEYS if key in self.extra}
+        settings = skill_files.checked_retrieval(self.extra)
         retired_types = self._known_types() - {skill.task_type for skill in self.live()}
         if retired_types:
             settings["retired_types"] = sorted(retired_types)

@@ -119,8 +119,14 @@ def test_every_api_gives_the_same_calls_and_results(tmp_path, row):
 
 
 def test_steps_keep_their_data_and_their_errors(tmp_path):
-    steps = [{"action": [{"name": "count"}], "result": 0}, {"action": "pay", "result": "No.", "is_error": True}]
-    assert course(tmp_path, task="Refund 7.", steps=steps) == [('{"name": "count"}', "0"), ("pay", "Error: No.")]
+    steps = [
+        {"action": [{"type": "file", "name": "a"}], "result": 0},
+        {"action": "pay", "result": "No.", "is_error": True},
+    ]
+    assert course(tmp_path, task="Refund 7.", steps=steps) == [
+        ('{"type": "file", "name": "a"}', "0"),
+        ("pay", "Error: No."),
+    ]
 
 
 def test_the_agent_may_speak_first(tmp_path):
@@ -164,6 +170,7 @@ def test_a_log_that_windows_saved_is_read(tmp_path, encoding):
         ('{"messages": [{"role": "model", "parts": []}]}', "role 'model'"),
         ('{"messages": [{"role": "assistant", "parts": []}]}', "'parts'"),
         ("[1]", "not a JSON object"),
+        ('[\n{"task": "a"}\n]', "no list"),
     ],
 )
 def test_a_wrong_line_is_named(tmp_path, line, words):

@@ -322,7 +322,7 @@ def test_with_one_place_training_mostly_shows_the_fitting_skill():
 
 def test_a_library_carries_its_k(tmp_path):
     assert len(load(tmp_path, [TYPED[0]] * 9).retrieve("look")) == 6
-    library = load(tmp_path, {"top_k": 2, "skills": [TYPED[0]] * 9})
+    library = load(tmp_path, {"Top K": "2", "skills": [TYPED[0]] * 9})
     assert (len(library.retrieve("look")), len(library.retrieve("look", 3))) == (2, 3)
     flags = [PromptFlags(), PromptFlags(top_k=0), PromptFlags(top_k=6)]
     assert [prompt_form(x, "a/model", "smithy", tmp_path / "skills.json").top_k for x in flags] == [2, 0, 6]

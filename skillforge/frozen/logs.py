@@ -214,9 +214,7 @@ def _outcome(row: Record, key: str) -> float:
     raise ValueError(f"`{key}` is {written[:40]!r}: write true, false, or a score from 0 to 1")
 
 
-def _episode(entry: Any, number: int) -> Episode:
-    if not isinstance(entry, dict):
-        raise ValueError("not a JSON object: write one {...} on each line")
+def _episode(entry: Record, number: int) -> Episode:
     row = tidy_keys(entry, _ROW_KEYS)
     task = row["task"] if isinstance(row.get("task"), dict) else {"goal": row.get("task")}  # ours is an object
     key = "steps" if row.get("steps") else "turns"
@@ -252,12 +250,15 @@ def read_logs(path: Path) -> list[Episode]:
     episodes = []
     for number, line in enumerate(files.read_text(path, MAX_BYTES).split("\n"), 1):
         text = line.strip().removeprefix("\ufeff")  # files that were joined have a byte-order mark each
-        if text:
-            row = files.parse_json(text, path, number)
-            try:
-                episodes.append(_episode(row, number))
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{path}, line {number}: {error}") from None
+        if not text:
+            continue
+        if not text.startswith("{"):
+            raise UserError(f"{path}, line {number}: not a JSON object; write one {{...}} on each line, and no list")
+        row = files.parse_json(text, path, number)
+        try:
+            episodes.append(_episode(row, number))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
     errors = [episode for episode in episodes if episode.error]
     if len(errors) == len(episodes):
         raise UserError(f"{path} holds no episode with an outcome and without an `error`: write one on each line")
