@@ -23,7 +23,7 @@ import numpy as np
 from skillforge.episodes import UserError
 from skillforge.tasks.search.benchmark import Search
 from skillforge.tasks.search.retrievers import PASSAGE_WORDS, LocalIndex, read_passages
-from skillforge.tasks.tables import field, json_rows
+from skillforge.tasks.tables import read_jsonl
 
 RARE_WORDS = 5_000_000  # stand-ins for the names that a larger corpus would add
 RARE_SHARE = 0.06
@@ -31,12 +31,11 @@ BATCH = 1000
 
 
 def recall(index: LocalIndex, path: Path) -> None:
-    keys = ("metadata.gold_passage_ids", "metadata.heuristic_passage_ids")
     rows = []
-    for _, row in json_rows(path):
-        gold = field(row, keys)
+    for record in read_jsonl(path):
+        gold = record.get("metadata.gold_passage_ids") or record.get("metadata.heuristic_passage_ids")
         if gold:
-            rows.append((row["question"], set(gold)))
+            rows.append((record.get("question"), set(gold)))
     if not rows:
         return
     for top in (3, 10):

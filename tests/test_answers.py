@@ -12,8 +12,7 @@ from helpers import evaluated, rows_of
 
 import envs
 from skillforge import Library, UserError, as_prompt
-from skillforge.frozen.seed import Seed, run_seed
-from skillforge.tasks.answers import is_right
+from skillforge.frozen.seed import Seed, main
 
 WORDS = {"Billing": "invoice", "Lost card": "wallet", "Travel": "airport"}
 ROWS = [{"question": f"About my {word}, case {n}", "answer": label} for label, word in WORDS.items() for n in range(20)]
@@ -61,12 +60,39 @@ def test_columns_are_named_by_options(tmp_path):
         splits(data, question="Customer says", answer="Group")
 
 
-def test_an_answer_must_be_the_right_one_however_it_is_typed():
-    for reply in ("lost card", "Lost_Card.", '"LOST CARD"', "The answer is: lost card"):
-        assert is_right(reply, ("Lost card",)), reply
-    for reply in ("not lost card", "lost card or billing", "card", ""):
-        assert not is_right(reply, ("Lost card",)), reply
-    assert not is_right("-5", ("5",)) and not is_right("C", ("C++",)) and not is_right("25", ("2.5",))
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_only_the_named_columns_count(tmp_path, suffix):
+    others = {"context": "It is billing.", "image": "a.png", "options": "none", "A": "x", "B": "y", "answer": "z"}
+    rows = [{"text": row["question"], "team": row["answer"]} | others for row in ROWS]
+    data = write(tmp_path / f"a.{suffix}", rows)
+    assert splits(data, question="text", answer="team") == splits(write(tmp_path / "b.csv", ROWS))
+    with_context = splits(data, question="text", answer="team", context="context")
+    assert all(goal.startswith("It is billing.\n\nAbout my") for goal in set.union(*with_context))
+
+
+@pytest.mark.parametrize("column", ["context", "passage", "body", "article"])
+def test_no_other_column_poses_itself(tmp_path, column):
+    data = write(tmp_path / "a.csv", [row | {column: f"It is {row['answer']}."} for row in ROWS])
+    assert splits(data) == splits(write(tmp_path / "b.csv", ROWS))
+
+
+@pytest.mark.parametrize(
+    "labels", [["001", "01", "1"], ["1.1", "1.10"], ["#### #### #### 1234", "1234"], ["5", r"So \boxed{5}"]]
+)
+def test_labels_that_look_alike_stay_whole_and_apart(tmp_path, labels):
+    rows = [{"question": f"Case {n} of {label}", "answer": label} for label in labels for n in range(5)]
+    benchmark = envs.load("answers", write(tmp_path / "a.csv", rows))
+    assert benchmark.labels == labels
+    for task in benchmark.tasks("train"):
+        winners = [label for label in labels if benchmark.start(task).step(label).success]
+        assert winners == [task.goal.partition(" of ")[2]] == [benchmark.right_answer(task)]
+
+
+def test_a_gold_with_a_decimal_comma_accepts_itself(tmp_path):
+    (tmp_path / "a.csv").write_text("question;answer\nWhat is pi?;3,14\n")
+    benchmark = envs.load("answers", tmp_path / "a.csv")
+    env = benchmark.start(benchmark.tasks("train")[0])
+    assert [env.step(reply).success for reply in ("3,14", "3.14", "314")] == [True, True, False]
 
 
 def test_few_labels_are_shown_and_free_answers_are_not(tmp_path):
@@ -98,7 +124,7 @@ def test_seed_gives_each_label_a_skill_with_training_examples(api, tmp_path):
     api.answer = agent
     data = write(tmp_path / "a.csv", ROWS)
     same = {"env": "answers", "data": data, "model": api.url}
-    run_seed(Seed(out=tmp_path / "seed", episodes=6, think=False, **same))
+    main(Seed(out=tmp_path / "seed", episodes=6, think=False, **same), envs.from_flags)
     library = Library.load(tmp_path / "seed")
     train, _, test = splits(data)
     assert sorted(skill.title for skill in library.skills) == list(WORDS)

@@ -1,15 +1,18 @@
 """Question files as people save them, and their splits."""
 
+import csv
+import datetime
 import json
 import random
 import unicodedata
 
+import openpyxl
 import pyarrow.parquet
 import pytest
 
 from skillforge.episodes import UserError
 from skillforge.tasks.questions import Question, Questions
-from skillforge.tasks.tables import MAX_BYTES, SUFFIXES, find_files
+from skillforge.tasks.tables import MAX_BYTES, SUFFIXES, find_files, plain_number
 
 CLEAN = 'question,answer\nWho runs the café?,Zoë\n"How many, in all?",25\n'
 LINES = '{"question": "Who runs the café?", "answer": "Zoë"}\n{"question": "How many, in all?", "answer": %s}\n'
@@ -24,7 +27,7 @@ def write(path, content):
 
 
 def load(data):
-    return Questions(find_files(data, SUFFIXES))
+    return Questions.read(find_files(data, SUFFIXES), "search", {})
 
 
 def rows(numbers):
@@ -37,6 +40,13 @@ def splits(data):
 
 SAVED = {
     "byte-order mark.csv": "\ufeff" + CLEAN,
+    "cp1252.csv": CLEAN.encode("cp1252"),
+    "utf-16.tsv": CLEAN.encode("utf-16"),
+    "utf-16.jsonl": (LINES % "25").encode("utf-16"),
+    "title.csv": 'Questions, and answers\n"Week 1\n\n' + CLEAN,
+    "sep.csv": "sep=,\n" + CLEAN,
+    "joined.csv": CLEAN + CLEAN,
+    "count.csv": 'question,answers,answer\nWho runs the café?,3,Zoë\n"How many, in all?",4,25\n',
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "blank rows.csv": "\n,\n" + CLEAN.replace("Zoë\n", "Zoë\n\n , \n"),
     "headings.csv": CLEAN.replace("question,answer", "QUESTION , Golden Answers"),
@@ -58,7 +68,7 @@ def test_saved_forms_read_like_the_clean_file(tmp_path, name):
     clean = load(write(tmp_path / "clean" / "quiz.csv", CLEAN))
     saved = load(write(tmp_path / f"quiz.{name.split('.')[1]}", SAVED[name]))
     assert saved.tasks("all") == clean.tasks("all") and saved.tasks("test") == clean.tasks("test")
-    assert {x.text: x.answers[0] for x in saved.by_id.values()} == {
+    assert {x.text: plain_number(x.answers[0]) for x in saved.by_id.values()} == {
         "Who runs the café?": "Zoë",
         "How many, in all?": "25",
     }
@@ -68,26 +78,84 @@ def test_saved_forms_read_like_the_clean_file(tmp_path, name):
     ("name", "content", "message"),
     [
         ("q.csv", CLEAN + "Why, then?,because\n", "line 4: more cells than headings"),
-        ("q.csv", CLEAN + '"Two\nlines?",yes\nWhy?,\n', "line 6: the answer is missing"),
+        ("q.csv", CLEAN + '"Two\nlines?",yes\n' + "Why?,\n" * 4, "line 6: 4 of 7 rows have no question or no answer"),
+        ("q.csv", CLEAN + '"Why?,so\nHow?,thus\nWho?",Ann\n', "line 4: a quote opens here and closes on line 6"),
         ("q.csv", CLEAN + '"Why?,because\nHow?,so\n', "line 4: unexpected end of data"),
         ("q.csv", CLEAN + "Why?,['a' 'b']\n", "line 4: cannot read the answers"),
-        ("q.csv", "\nMy quiz\n" + CLEAN, "line 2: no column is headed `question`"),
+        ("q.csv", "\nMy quiz\nquestion,reply\nWhy?,so\n", "no column 'answer', only 'question, reply'"),
         ("q.csv", "question,Answer,answer\nWhy?,a,b\n", "line 1: 'answer' is there twice"),
         ("q.csv", "question,answer,split\nWhy?,so,later\n", "line 2: there is no split 'later'"),
-        ("q.csv", CLEAN.encode("cp1252"), "line 2: not UTF-8"),
+        ("q.csv", "question,answer\n中国的首都是哪里?,北京\n".encode("gbk"), "save it again as UTF-8"),
         ("q.jsonl", LINES % "", "line 2, column 45: not valid JSON"),
-        ("q.jsonl", LINES % "NaN", "line 2: found nan where text belongs"),
+        ("q.jsonl", LINES % "Infinity", "line 2: found inf where text belongs"),
         ("q.jsonl", '\n["Why?"]\n', "line 2: not a JSON object"),
-        ("q.jsonl", '{"answer": "so"}', "line 1: the question is missing"),
+        ("q.jsonl", '{"answer": "so"}', "no column 'question'"),
         ("q.jsonl", "\n", "holds no questions"),
         ("q.parquet", CLEAN, "not a readable parquet file"),
-        ("q.xlsx", CLEAN, "not a question file"),
+        ("q.xlsx", CLEAN, "not a readable Excel file"),
+        ("q.docx", CLEAN, "not a question file"),
     ],
 )
 def test_a_faulty_file_is_named_with_line_and_cause(tmp_path, name, content, message):
     with pytest.raises(UserError) as error:
         load(write(tmp_path / name, content))
     assert str(tmp_path / name) in str(error.value) and message in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("text", ["é", "Où est l'été ?", "São João", "Hvor er Ærø?", "5 €", "£5", "5 °C ± 2", "Größe"])
+def test_a_very_short_file_keeps_its_letters(tmp_path, encoding, text):
+    (question,) = load(write(tmp_path / "q.csv", f"question,answer\n{text},{text}".encode(encoding))).all
+    assert (question.text, question.answers) == (text, (text,))
+
+
+def test_any_cells_come_back_under_any_delimiter(tmp_path):
+    rng = random.Random(0)
+    texts = [
+        "1, 2, 3?",
+        "int a;\nint b;\nint c;",
+        "if x:\n\treturn",
+        '"Hi", she said',
+        "a;b",
+        "Hi,\nhelp",
+        "|x|",
+        "it's",
+    ]
+    for _ in range(200):
+        table = {text: rng.choice(texts) for text in rng.sample(texts, rng.randint(1, 4))}
+        with (tmp_path / "q.csv").open("w", newline="") as file:
+            csv.writer(file, delimiter=rng.choice(",;\t")).writerows([("question", "answer"), *table.items()])
+        assert {question.text: question.answers[0] for question in load(tmp_path).all} == table
+
+
+@pytest.mark.parametrize("asked", [['"Why?', "How?", "Who?", 'When?"'], ['"Hi" means what?', '"Bye"?']])
+def test_a_quote_in_a_tsv_that_has_no_quoting_is_text(tmp_path, asked):
+    path = write(tmp_path / "q.tsv", "question\tanswer\n" + "".join(f"{text}\tso\n" for text in asked))
+    assert set(splits(path)) == set(asked)
+
+
+def test_a_workbook(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Fill in a question a row."])
+    sheets = {
+        "Quiz": [["My quiz"], [], [None, "Question", "Answer"], [1, "How many?", 25.0], [2, "Why?", "#N/A"]],
+        "test": [["answer", "question"], [datetime.date(2024, 1, 5), "When?"]],
+    }
+    for title, table in sheets.items():
+        sheet = workbook.create_sheet(title)
+        for row in table:
+            sheet.append(row)
+    workbook.save(tmp_path / "quiz.xlsx")
+    write(tmp_path / "~$quiz.xlsx", "Excel's lock")
+    found = [(question.text, *question.answers, question.split) for question in load(tmp_path).all]
+    assert found == [("How many?", "25", "train"), ("When?", "2024-01-05", "test")]
+
+
+@pytest.mark.parametrize("gap", [{"answer": ""}, {"answer": None}, {"answer": []}, {"answer": float("nan")}, {}])
+def test_a_row_without_an_answer_is_skipped_and_counted(tmp_path, capsys, gap):
+    questions = load(write(tmp_path / "q.jsonl", [*rows(range(20)), {"question": "Why?"} | gap]))
+    assert len(questions.all) == 20 and questions.skipped == {"skipped_rows": 1}
+    assert "1 of 21 rows" in capsys.readouterr().err
 
 
 def test_oversized_files_and_lines_are_refused(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from skillforge.episodes import UserError
 from skillforge.skills import Library
-from skillforge.tasks.reasoning import Reasoning, is_right
+from skillforge.tasks.reasoning import Reasoning
 
 
 @pytest.fixture
@@ -31,22 +31,6 @@ def test_aime_is_for_testing_and_deepmath_for_training(benchmark):
     square, double = benchmark.tasks("test")
     assert wins(benchmark, square, r"It is \boxed{25}.") and wins(benchmark, double, r"\boxed{70}")
     assert not wins(benchmark, square, r"\boxed{25}, or rather \boxed{26}") and not wins(benchmark, square, "25")
-
-
-@pytest.mark.parametrize(
-    ("gold", "right", "wrong"),
-    [
-        (r"\dfrac{\pi}{8}", r"\pi/8", r"\pi/4"),
-        (r"$\frac{1}{2}$", "0.5", "0.6"),
-        ("Yes", r"\text{yes}", "sey"),
-        ("C", r"\text{C}", "D"),
-        ("3", "x = 3", "2, 3"),
-        ("[0, 1)", "[0,1)", "[0,1]"),
-        (r"\mathbb{Z}_5", r"\mathbb{Z} _5", r"\mathbb{Z}_7"),
-    ],
-)
-def test_answers_are_compared_by_meaning(gold, right, wrong):
-    assert is_right(right, gold) and not is_right(wrong, gold)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from skillforge.rollout import Job, play
 from skillforge.skills import Library
 from skillforge.tasks.search import retrievers
 from skillforge.tasks.search.benchmark import Search
-from skillforge.tasks.search.env import SearchEnv, exact_match, f1
+from skillforge.tasks.search.env import SearchEnv
 from skillforge.tasks.search.retrievers import (
     MAX_CORPUS_BYTES,
     PROTOCOLS,
@@ -87,21 +87,6 @@ def run(benchmark, split, *replies):
 
 def titles(retriever, query, k=3):
     return [passage.title for passage in retriever.search([query], k)[0]]
-
-
-@pytest.mark.parametrize(
-    ("answer", "gold", "match", "overlap"),
-    [
-        ("The  U.S.A.", ["France", "usa"], True, 1.0),
-        ("O\u2019Hara", ["O'Hara"], True, 1.0),
-        ("Mira", ["Mira Voss"], False, 2 / 3),
-        ("Mira Mira Voss", ["Voss", "Mira Voss"], False, 0.8),
-        ("theatre", ["atre"], False, 0.0),
-        ("Tolz", ["Tölz"], False, 0.0),
-    ],
-)
-def test_exact_match_and_f1(answer, gold, match, overlap):
-    assert exact_match(answer, gold) is match and f1(answer, gold) == pytest.approx(overlap)
 
 
 def test_an_env_needs_only_a_corpus_and_answers(data):
@@ -211,6 +196,12 @@ def test_faulty_and_oversized_corpora(data):
     (data / "README.md").write_text("About these questions.")
     with pytest.raises(UserError, match="no passages in"):
         Search(data)
+
+
+def test_a_gold_number_is_accepted_without_its_padding(data):
+    write_lines(data / "quiz.jsonl", [{"question": "How many?", "answers": ["025", "70.0"]}])
+    benchmark = Search(data)
+    assert benchmark.start(benchmark.tasks("all")[0]).answers == ("25", "025", "70", "70.0")
 
 
 def test_a_csv_and_a_folder_of_documents(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
 from skillforge.reporting.furnace import read_flaw
 from skillforge.sesa.posing import rule_fault
-from skillforge.tasks.search.env import exact_match, f1
+from skillforge.tasks.equality import exact_match, f1
 from skillforge.tasks.search.retrievers import LocalIndex, chunk
 from skillforge.teacher import is_near_copy, read_skill
 from skillforge.text import words

@@ -10,9 +10,10 @@ from typing import Any
 from skillforge import files, ranks, stats
 from skillforge.episodes import Episode, Step, Task, UserError, after_thinking
 from skillforge.judge import Judge
+from skillforge.tasks.equality import normalise
 from skillforge.tasks.questions import digest
 from skillforge.tasks.search.benchmark import Corpus
-from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, normalise, parse
+from skillforge.tasks.search.env import NO_MATCH, SearchEnv, as_plain, parse
 from skillforge.tasks.search.retrievers import LocalIndex
 from skillforge.text import LETTER
 

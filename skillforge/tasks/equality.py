@@ -1,17 +1,120 @@
-"""When a reply equals a gold answer."""
+"""When a reply equals a gold answer. Each benchmark has its own rule, and two things hold for all three.
+
+A gold accepts itself. A different number never wins: no rule drops a sign, a decimal point or a comparison.
+
+`same_answer` (--env answers) compares text. It ignores letter case, spacing, underscores in place of spaces, a closing
+full stop, quotes or stars around it all, brackets around letters, and a lead-in such as "Answer:". A number that stands
+alone is compared by value, so 0.70 is 0.7. One with a leading zero is a code, so 01 is neither 001 nor 1.
+
+`exact_match` (--env search) is SQuAD's rule, which the papers use: it ignores letter case, articles and punctuation.
+We keep the punctuation that belongs to a number.
+
+`same_math` (--env reasoning) compares words as text, numbers by value, and other mathematics by math-verify. One side
+may leave out a unit. An answer may name its result, as in x = 2. Of any other equation, every side must be right.
+"""
 
 import re
+import string
 import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from decimal import Context, Decimal
 from typing import Any
 
-import math_verify
-from math_verify.errors import TimeoutException
-from math_verify.utils import timeout
+from skillforge.tasks.tables import one_spelling
+from skillforge.text import LETTER
+
+
+def _plain_characters(text: str) -> str:
+    """Full-width and typeset characters as plain ones. NFKC alone would make 52 of 5², and 21/2 of 2½."""
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    return unicodedata.normalize("NFKC", text).translate(str.maketrans("\u2212\u2013\u2044。", "--/."))
+
+
+# --- Labels and short answers ---
+
+_LEAD_IN = r"^(\*{0,2})(?:the )?(?:right |correct |final )?(?:answer|label|category)(?: is\b:?\1|:\1|\1:)"
+_WRAPPED = r"""(\*{1,3}(?!\*)|["'`])(.+)\1|\(?([^\W\d]+)\)"""
+_AMOUNT = r"([$€£¥]?)([-+]?(?:(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?|\.\d+)(?:e[-+]\d{1,3})?) ?(%?)"
+
+
+def _lowered(text: str) -> str:
+    return " ".join(one_spelling(_plain_characters(text)).casefold().replace("_", " ").split())
+
+
+def as_label(text: str) -> str:
+    """Equal for two spellings of one label."""
+    text = _lowered(text)
+    for _ in range(3):  # as in **"(B)"**.
+        text = text.rstrip(". ") or text
+        wrapped = re.fullmatch(_WRAPPED, text)
+        if wrapped:
+            text = (wrapped[2] or wrapped[3]).strip()
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes 1.0 for the label 1
+
+
+def _as_amount(label: str) -> str | tuple[str, Decimal, str]:
+    amount = re.fullmatch(_AMOUNT, label)
+    return (amount[1], Decimal(amount[2].replace(",", "")), amount[3]) if amount else label
+
+
+def same_answer(reply: str, golds: Sequence[str], labels: Collection[str] = ()) -> bool:
+    """The reply must be the answer. One that only mentions it could mention every other too.
+
+    A reply that is one of the task's `labels` means that label and no other, so that 1.1 and 1.10 stay apart.
+    """
+    said = {as_label(reply), *(as_label(re.sub(_LEAD_IN, "", text)) for text in (_lowered(reply), as_label(reply)))}
+    right = set(map(as_label, golds))
+    if said & set(map(as_label, labels)):
+        return bool(said & right)
+    return bool(set(map(_as_amount, said)) & set(map(_as_amount, right)))
+
+
+# --- Search QA: exact match, and F1 ---
+
+# The marks of 2.5, 3:30, -5, .5 and <5, but not the comma of 1,200
+_IN_A_NUMBER = r"(?<=\d)(?!,\d{3}(?!\d))[^\w\s](?=\d)|(?<![\w.])(?:[<>]=? ?|-|\.(?=\d))(?=[-$.]{0,2}\d)"
+
+
+def normalise(text: str) -> str:
+    text = one_spelling(text).lower().replace("\u2212", "-")
+    is_unspaced = LETTER.search(text)  # then each letter is a word, and the script's own punctuation goes too
+    if is_unspaced:
+        text = LETTER.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
+
+    def kept(mark: re.Match[str]) -> str:
+        is_punctuation = mark[0] in string.punctuation or (is_unspaced and unicodedata.category(mark[0][0])[0] == "P")
+        return mark[0].strip() if mark[1] or not is_punctuation else ""
+
+    bare = re.sub(rf"({_IN_A_NUMBER})|[^\w\s]|_", kept, text)
+    without_articles = re.sub(r"\b(a|an|the)\b", " ", bare)
+    return " ".join(without_articles.split() or bare.split() or text.split())  # else the gold "A" would accept "the"
+
+
+def exact_match(answer: str, gold: Sequence[str]) -> bool:
+    return normalise(answer) in map(normalise, gold)
+
+
+def f1(answer: str, gold: Sequence[str]) -> float:
+    """Word overlap with the nearest gold answer."""
+    return max((_overlap(answer, text) for text in gold), default=0.0)
+
+
+def _overlap(answer: str, gold: str) -> float:
+    given = Counter(normalise(answer).split())
+    wanted = Counter(normalise(gold).split())
+    if not given and not wanted:
+        return 1.0
+    shared = given & wanted
+    return 2 * shared.total() / (given.total() + wanted.total())
+
+
+# --- Mathematics: how it is written ---
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
-_SIGNS = {"\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "。": "."}
+_SIGNS = {"\u00d7": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty "}
 _SIGNS |= {"≤": r"\le ", "≥": r"\ge ", "±": r"\pm ", "、": ","}
 _SPELLINGS = [  # a pattern and what replaces it, in this order
     (r"\{,\}|,\\!\s*", ","),
@@ -32,12 +135,13 @@ _NUMBER = rf"([-+]?(?:(?:{_THOUSANDS}|\d+)(?:\.\d+)?|\.\d+))"
 _EXPONENT = r"(?:[eE]| ?(?:\\times|\\cdot|x|\*) ?10\^\{?)([-+]?\d{1,3})(?!\d)\}?"
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve"
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"千": 10**3, "万": 10**4, "亿": 10**8, "億": 10**8}
+_SCALES |= {"千": 10**3, "万": 10**4, "亿": 10**8, "億": 10**8, "lakh": 10**5, "crore": 10**7}
 _UNITS = {"meter": "m", "metre": "m", "centimeter": "cm", "millimeter": "mm", "kilometer": "km", "mile": "mi"}
 _UNITS |= {"gram": "g", "kilogram": "kg", "pound": "lb", "liter": "L", "litre": "L", "inch": "in", "inches": "in"}
 _UNITS |= {"foot": "ft", "feet": "ft", "second": "s", "minute": "min", "hour": "h", "degree": "°", "percent": "%"}
-_UNIT = r"(?:[%°]|[^\W\d_])(?:[^\W\d_]|[ /%°.]|\^\{?-?\d\}?)*"
-_NO_UNIT = r"\b(?:or|and|not|is|to|than|at|squared|cubed|factorial|[ap]\.?m|[AP]M|BCE?|\w+(?:ths|irds))\b"
+_UNIT = r"(?:[%°]|[^\W\d_])(?:[^\W\d_]|[ /%°.']|(?<=[a-zA-Z])-(?=[a-z]{2})|\^\{?-?\d\}?)*"
+_NO_UNIT = r"\b(?:or|and|not|is|to|than|at|squared|cubed|factorial|[ap]\.?m|[AP]M|BCE?)\b"
+_NO_UNIT += r"|\b(?:negative|half|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths|bn)\b"
 _NO_UNIT += r"|[或不π,]|(?<![\^{-])\d"
 _NAME = r"\b(?!Celsius|Fahrenheit|Kelvin|Joule|Newton|Watt|Volt|Ohm)[A-Z][a-z]{2}"  # as in 12 March
 _FUNCTIONS = r"(?<![a-z])(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|pi)(?![a-z])"
@@ -63,9 +167,7 @@ def last_boxed(text: str) -> str | None:
 
 def tidy(text: str) -> str:
     """Plain LaTeX, without what only styles it: dollars, spacing, a closing full stop, a \\text{} around it all."""
-    text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)  # NFKC alone would make 52 of 5², and 21/2 of 2½
-    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
-    text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS | {"\u2044": "/"}))
+    text = _plain_characters(text).translate(str.maketrans(_SIGNS))
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     return text.strip()
@@ -73,6 +175,11 @@ def tidy(text: str) -> str:
 
 def unwrapped(text: str) -> str:
     return re.sub(_TEXT, r"\1", text)
+
+
+def as_word(answer: str) -> str:
+    """`b` for \\text{(B)}, and `yes` for Yes."""
+    return re.sub(r"\\(text|math)[a-z]*|[\s{}().$]", "", answer).lower()
 
 
 def as_compared(text: str) -> str:
@@ -99,6 +206,9 @@ def split_unit(text: str) -> tuple[str, str]:
     """5 and cm^2, for 5 \\text{ cm}^2. Letters are no unit where they may be variables, or change the number."""
     amount = rf"{_NUMBER}(?:/\d+|{_EXPONENT})?(?: ?(?:{'|'.join(_SCALES)}))?"
     spaced = " ".join(re.sub(_TEXT, r" \1", text).split())
+    spaced, bracketed = re.subn(rf"(?<=\d) ?\(({_UNIT})?\)$", r" \1", spaced)  # as ASDiv writes 14 (plums)
+    if bracketed and re.fullmatch(amount, spaced.strip()):  # 3 (million), or 5 ($) without its sign
+        return spaced.strip(), ""
     after_number = re.fullmatch(rf"(?P<value>(?>{amount}))(?P<unit> ?{_UNIT})", spaced)
     after_formula = re.fullmatch(rf"(?P<value>.*?[^\s=,])(?P<unit> ?(?:[%°]|{_TEXT}(?:\^\{{?\d\}}?)?))", text)
     found = after_number or after_formula
@@ -107,14 +217,15 @@ def split_unit(text: str) -> tuple[str, str]:
     unit = unwrapped(found["unit"]).strip()
     names = [name if len(name) < 3 else name.lower() for name in unit.split()]  # but mW is not MW
     names = [name if len(name) < 3 else _UNITS.get(name, name.removesuffix("s")) for name in names]
-    if unit in ("e", "i", "k") or set(names) & set(_SCALES) or re.search(rf"{_NO_UNIT}|{_NAME}", unit):
+    is_name = not bracketed and re.search(_NAME, unit)
+    if unit in ("e", "i", "k") or set(names) & set(_SCALES) or re.search(_NO_UNIT, unit) or is_name:
         return text, ""
     return found["value"], re.sub("[{}.]", "", "".join(_UNITS.get(name, name) for name in names))
 
 
 def _stands_apart(unit: str) -> bool:
     """5 cats, 5cm and 5° have a unit. 5t, 5 x and 5 pi are products."""
-    after_space = rf" (?!(?:{_PRODUCT}|[a-fi-kn-rt-z]|{_FUNCTIONS})\b)"
+    after_space = rf" (?!(?:{_PRODUCT}|[a-fi-kn-rt-z]|{_FUNCTIONS})\b(?!-[a-z][a-z]))"
     return bool(re.match(rf"{after_space}|[^ a-zA-Z]|(?:[ckm]m|[km]g|m[lL]|lbs?|ft|mph|st|nd|rd|th)\b", unit))
 
 
@@ -152,30 +263,28 @@ def as_exact_latex(text: str) -> str:
     return re.sub(r"(?:\d*\.\d+|\d+(?=[eE][-+]\d\d))(?:[eE][-+]\d\d\b)?", as_fraction, text).replace("%", r"\%")
 
 
-# --- Comparing ---
+# --- Mathematics: when it is equal ---
 
-
-WORDS = ("yes", "no", "true", "false")
 _MAX_MATH = 1000  # characters. A longer answer is compared only as text
 _ROUNDED_DIGITS = 6  # a decimal with this many significant digits may stand for a fraction or a root
-
-# math-verify's defaults drop the t of 2t as a unit, and fall back on any number in a text that they cannot read.
-_LATEX = math_verify.LatexExtractionConfig(try_extract_without_anchor=False)
-_LATEX = replace(_LATEX, normalization_config=replace(_LATEX.normalization_config, units=False))
-
-
-def as_word(answer: str) -> str:
-    """`b` for \\text{(B)}, and `yes` for Yes."""
-    return re.sub(r"\\(text|math)[a-z]*|[\s{}().$]", "", answer).lower()
+_MAX_SECONDS = 5  # of one comparison by sympy
+_EQUALS = re.compile(r"(?<![<>!])(?<!_\{\w)=|\\equiv")  # but not that of <= or of \sum_{i=1}
+# A result's name, such as x, m + n, a_{10} or f(3), has no number to calculate with. Each entry of a list may have one.
+_RESULT_NAME = r"(?! ?-)(?:_\{[^{}]*\}|_\d|(?<=[a-zA-Z'])\([^()]*\)|[^\d=])++="
+_NAMED = re.compile(rf"(?:^|(?<=[,;])|(?<= or )|(?<= and ))(?:{_RESULT_NAME})+")
 
 
-def is_right(answer: str, gold: str) -> bool:
-    if as_word(answer) == as_word(gold) and re.fullmatch("|".join(["[a-z]", *WORDS]), as_word(gold)):
+def same_math(answer: str, gold: str) -> bool:
+    if as_word(answer) == as_word(gold) and re.fullmatch("[a-z]|yes|no|true|false", as_word(gold)):
         return True
     answer = tidy(answer)
     gold = tidy(gold)
     if max(len(answer), len(gold)) > _MAX_MATH:
         return answer.split() == gold.split()
+    if len(_EQUALS.findall(answer)) > len(_EQUALS.findall(gold)):  # math-verify would read only the last side
+        sides = _EQUALS.split(_NAMED.sub("", unwrapped(answer)))
+        if len(sides) > 1:
+            return all(same_math(side, gold) for side in sides if side.strip())
     value, unit = split_unit(answer)
     gold_value, gold_unit = split_unit(gold)
     if unit and gold_unit and unit != gold_unit:
@@ -197,6 +306,8 @@ def _as_share(value: str, unit: str) -> str:
 
 
 def _same_value(answer: str, gold: str) -> bool:
+    import math_verify  # it loads sympy, which the other two rules can do without
+
     number = as_number(answer)
     gold_number = as_number(gold)
     if number is not None and gold_number is not None:
@@ -211,8 +322,8 @@ def _same_value(answer: str, gold: str) -> bool:
     if parsed is None or parsed_gold is None:
         return False
     try:
-        same = _same_number(parsed, parsed_gold, number or gold_number)
-    except (Exception, TimeoutException):  # sympy fails in many ways on what a model writes
+        same = math_verify.utils.timeout(_MAX_SECONDS)(_same_number)(parsed, parsed_gold, number or gold_number)
+    except (Exception, math_verify.errors.TimeoutException):  # sympy fails in many ways on what a model writes
         return False
     return math_verify.verify(parsed_gold, parsed, numeric_precision=100) if same is None else same
 
@@ -233,11 +344,15 @@ def _with_capitals_renamed(*texts: str) -> list[str]:
 
 
 def _parse(text: str) -> Any:
-    found = math_verify.parse(rf"\boxed{{{text}}}", [_LATEX], "no_fallback", "first_match")
+    """math-verify's defaults drop the t of 2t as a unit, and take any number from a text that they cannot read."""
+    import math_verify
+
+    latex = math_verify.LatexExtractionConfig(try_extract_without_anchor=False)
+    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+    found = math_verify.parse(rf"\boxed{{{text}}}", [latex], "no_fallback", "first_match")
     return found[0] if found else None
 
 
-@timeout(5)
 def _same_number(first: Any, second: Any, decimal: Decimal | None) -> bool | None:
     """By their ratio, since math-verify takes any two tiny numbers as equal. None unless both are plain numbers.
 

@@ -10,19 +10,18 @@ from pathlib import Path
 
 from skillforge.benchmark import Benchmark
 from skillforge.episodes import Step, Task, UserError, after_thinking
-from skillforge.tasks.equality import as_word, is_right, last_boxed, tidy, unwrapped
-from skillforge.tasks.questions import Question, Questions, ways_to_choose, with_choices
+from skillforge.tasks.equality import as_word, last_boxed, same_math, tidy, unwrapped
+from skillforge.tasks.questions import Question, Questions, named_columns, ways_to_choose, with_choices
 from skillforge.tasks.tables import SUFFIXES, find_files
 
 GET_DATA = "hf download zwhe99/DeepMath-103K --repo-type dataset --local-dir data/reasoning/deepmath"
-TEST_ONLY = re.compile(r"(?<![a-z])(aime|gpqa)(?![a-z])", re.IGNORECASE)  # their only split is often called "train"
 
 
 def _boxed(answer: str) -> str:
     return "\\boxed{" + answer + "}"
 
 
-def choices(question: Question) -> list[str]:
+def shuffled_choices(question: Question) -> list[str]:
     """Shuffled by the question's own text, so that every run and rank sees the same order."""
     texts = sorted({question.answers[-1], *question.wrong})
     rng = random.Random(question.key())
@@ -30,7 +29,7 @@ def choices(question: Question) -> list[str]:
 
 
 def goal(question: Question) -> str:
-    return with_choices(question.text, choices(question)) if question.wrong else question.text
+    return with_choices(question.text, shuffled_choices(question)) if question.wrong else question.text
 
 
 @dataclass
@@ -48,10 +47,10 @@ class Problem:
 
     def accepts(self, answer: str, golds: Sequence[str]) -> bool:
         if self.question.wrong:
-            listed = choices(self.question)
+            listed = shuffled_choices(self.question)
             golds = ways_to_choose(listed, listed.index(golds[-1]))
         elif not self.question.choices:
-            return any(is_right(answer, gold) for gold in golds)
+            return tidy(answer) in self.question.as_written or any(same_math(answer, gold) for gold in golds)
         if re.fullmatch("[a-z]", as_word(answer)):
             return as_word(answer).upper() in golds
         return _as_choice(answer) in map(_as_choice, golds)
@@ -69,15 +68,19 @@ class Reasoning(Benchmark):
     thread_safe = False
     seed_skills = Path(__file__).with_name("reasoning_skills.json")
 
-    def __init__(self, data: Path | None = None) -> None:
+    def __init__(
+        self, data: Path | None = None, question: str = "", answer: str = "", choices: str = "", context: str = ""
+    ) -> None:
+        """The options name the columns to read, in place of the usual ones."""
         super().__init__(data)
         if data is None:
             raise UserError(f"reasoning needs --data: give your own questions (docs/reasoning.md), or run `{GET_DATA}`")
         paths = find_files(data, SUFFIXES)
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
-        self.questions = Questions(paths, TEST_ONLY.search, problems=True)
-        self.settings = {"questions": self.questions.sizes()}
+        named = named_columns(question=question, answer=answer, choices=choices, context=context)
+        self.questions = Questions.read(paths, "reasoning", named)
+        self.settings = {"questions": self.questions.sizes()} | self.questions.skipped | named
 
     def tasks(self, split: str) -> list[Task]:
         return self.questions.tasks(split, goal)

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Step, Task, UserError, after_thinking
+from skillforge.tasks.equality import normalise
 from skillforge.tasks.questions import Questions
-from skillforge.tasks.search.env import NO_MATCH, TAG, SearchEnv, as_plain, information, normalise, parse, step_together
+from skillforge.tasks.search.env import NO_MATCH, TAG, SearchEnv, as_plain, information, parse, step_together
 from skillforge.tasks.search.retrievers import LocalIndex, Retriever, Server, is_passage_file
-from skillforge.tasks.tables import SUFFIXES, find_files
+from skillforge.tasks.tables import SUFFIXES, find_files, plain_number
 
 if TYPE_CHECKING:
     from skillforge.skills import Skill
@@ -163,14 +164,16 @@ class Search(Corpus):
         paths = [path for path in find_files(data, SUFFIXES) if not is_passage_file(path)]
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")
-        self.questions = Questions(paths)
-        return {"questions": self.questions.sizes()}
+        self.questions = Questions.read(paths, "search", {})
+        return {"questions": self.questions.sizes()} | self.questions.skipped
 
     def tasks(self, split: str) -> list[Task]:
         return self.questions.tasks(split)
 
     def start(self, task: Task) -> SearchEnv:
-        return SearchEnv(self.retriever, self.questions.by_id[task.id].answers, self.passages)
+        written = self.questions.by_id[task.id].answers
+        answers = dict.fromkeys(form for answer in written for form in (plain_number(answer), answer))
+        return SearchEnv(self.retriever, tuple(answers), self.passages)
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         if self.questions.by_id[task.id].split != self.train_split:

@@ -1,56 +1,12 @@
-"""The play of one question: the tags that a player writes, the passages that it reads, and its answer's score."""
+"""The play of one question: the tags that a player writes, and the passages that it reads."""
 
 import re
-import string
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from unicodedata import category, normalize
 
 from skillforge.episodes import Step
+from skillforge.tasks.equality import exact_match, f1
 from skillforge.tasks.search.retrievers import Passage, Retriever
-from skillforge.tasks.tables import one_spelling
-from skillforge.text import LETTER
-
-# --- Scoring an answer: exact match, and F1 ---
-
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_SIGNED_OR_DIVIDED = re.compile(r"-\d[\d.,/]*|\d[\d,]*[./]\d+")
-
-
-def normalise(text: str) -> str:
-    text = one_spelling(text).lower()
-    if _SIGNED_OR_DIVIDED.fullmatch(text.strip(" .")):  # without its punctuation, -2.5 would be 25
-        return text.strip().rstrip(".").replace(",", "")
-    if LETTER.search(text):  # each letter is a word, and the script's own punctuation goes too
-        spaced = LETTER.sub(r" \g<0> ", normalize("NFKC", text))
-        text = "".join(character for character in spaced if not category(character).startswith("P"))
-    bare = text.translate(NO_PUNCTUATION)
-    without_articles = re.sub(r"\b(a|an|the)\b", " ", bare)
-    kept = without_articles.split() or bare.split() or text.split()  # else the gold "A" would accept "the"
-    return " ".join(kept)
-
-
-def exact_match(answer: str, gold: Sequence[str]) -> bool:
-    return normalise(answer) in map(normalise, gold)
-
-
-def f1(answer: str, gold: Sequence[str]) -> float:
-    """Word overlap with the nearest gold answer."""
-    return max((_overlap(answer, text) for text in gold), default=0.0)
-
-
-def _overlap(answer: str, gold: str) -> float:
-    given = Counter(normalise(answer).split())
-    wanted = Counter(normalise(gold).split())
-    if not given and not wanted:
-        return 1.0
-    shared = given & wanted
-    return 2 * shared.total() / (given.total() + wanted.total())
-
-
-# --- Playing ---
-
 
 ACTION = re.compile(r"<(search|answer)>((?:(?!</?(?:search|answer)>).)*)</\1>", re.DOTALL)
 TAG = re.compile(r"<(/?(?:information|search|answer|think))>", re.IGNORECASE)

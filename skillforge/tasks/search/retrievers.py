@@ -23,7 +23,7 @@ from skillforge import files
 from skillforge.episodes import UserError
 from skillforge.tasks.index_cache import find_or_build, index_home, locked
 from skillforge.tasks.questions import digest
-from skillforge.tasks.tables import field, find_files, json_rows
+from skillforge.tasks.tables import find_files, read_jsonl
 from skillforge.text import LETTER, RUN, STOPS, WORD, pairs
 
 # --- Passages, read from passage files or cut from documents ---
@@ -52,9 +52,8 @@ def is_passage_file(path: Path) -> bool:
     """Its first row decides."""
     if path.suffix.lower() != ".jsonl":
         return False
-    for _, row in json_rows(path):
-        has_text = "contents" in row or "text" in row
-        return has_text and "question" not in row
+    for record in read_jsonl(path):
+        return (record.has("contents") or record.has("text")) and not record.has("question")
     return False
 
 
@@ -71,23 +70,22 @@ def read_passages(path: Path) -> Iterator[Passage]:
     if path.suffix.lower() in DOCUMENTS:
         yield from chunk(path)
         return
-    for place, row in json_rows(path):
-        passage_id = row.get("id", place)
-        text = row.get("contents", row.get("text"))
+    for record in read_jsonl(path):
+        passage_id = record.cells.get("id", record.place)
+        text = record.cells.get("contents", record.get("text"))
         if not isinstance(text, str):
-            raise UserError(f"{path}, {place}: the passage has no text; put it under `contents`")
-        if "contents" in row:
+            raise UserError(f"{path}, {record.place}: the passage has no text; put it under `contents`")
+        if record.has("contents"):
             yield Passage.from_contents(passage_id, text)
         else:
-            title = field(row, ["title"]) or ""
-            yield Passage(str(passage_id), str(title), text)
+            yield Passage(str(passage_id), str(record.get("title") or ""), text)
 
 
 def chunk(path: Path) -> Iterator[Passage]:
     """Passages of whole sentences where they fit, each titled with the document's opening heading or file name."""
     text = files.read_text(path).strip()
     heading = re.match(r"#+ +(.+)", text)
-    title = heading[1] if heading else path.stem
+    title = heading[1].strip() if heading else path.stem
     passages: list[list[str]] = [[]]  # the words of each
     for sentence in re.split(rf"(?<=[.!?])\s+|(?<=[{STOPS}])|\n\s*\n", text):
         words = _WORD.findall(" ".join(sentence.split()) + " ")  # two letters of a script without spaces count as one
