@@ -18,6 +18,15 @@ check_machine() { # warns of a driver, a compiler or headers that will not do
   ! command -v nvidia-smi >/dev/null || "$1" -P "$root/skillforge/machine.py"
 }
 
+install_vllm() { # tried once for each requirements.txt, and from wheels only: building them takes hours
+  local tried=$root/.venv/tried-vllm
+  if [ "$(cat "$tried" 2>/dev/null)" != "$1" ]; then
+    "$bin/pip" install --quiet --only-binary :all: -r "$root/requirements.txt" vllm==0.32.0 && return
+    echo "$1" >"$tried"
+  fi
+  echo "warning: vLLM did not install, so sampling uses transformers. To try again, delete $tried" >&2
+}
+
 set_up() {
   [ -z "$SKILLFORGE_PYTHON" ] || return 0
   local wanted
@@ -35,8 +44,7 @@ set_up() {
     check_machine "$python"
   fi
   if nvidia-smi -L >/dev/null 2>&1 && [ ! -e "$bin/vllm" ]; then
-    "$bin/pip" install --quiet -r "$root/requirements.txt" vllm==0.32.0 ||
-      echo "warning: vLLM did not install, so sampling uses transformers" >&2
+    install_vllm "$wanted"
   fi
 }
 

@@ -64,6 +64,13 @@ def compiler_fault() -> str | None:
     return None
 
 
+def put_programs_on_path() -> None:
+    """vLLM runs ninja, which pip puts beside this Python. Nobody need have activated that environment."""
+    programs = sysconfig.get_path("scripts")
+    if programs not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([programs, *os.get_exec_path()])
+
+
 if __name__ == "__main__" and driver():
     for fault in (driver_fault(), compiler_fault()):
         if fault:

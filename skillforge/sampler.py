@@ -280,6 +280,7 @@ def start_engine(
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so that weights can be handed over in memory
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    machine.put_programs_on_path()
     import vllm
 
     longest = form.max_prompt_tokens + form.max_reply_tokens + TEACHER_TOKENS

@@ -11,7 +11,7 @@ import tyro
 from helpers import SMALL, as_args, command, rows_of, weights_of
 
 import ablate
-from skillforge import files, stats
+from skillforge import files, machine, stats
 from skillforge.episodes import Episode, Task, UserError
 
 
@@ -42,7 +42,10 @@ def test_luck_with_the_seeds_is_called_noise():
 
 
 def test_variants_change_only_their_own_flags_and_survive_the_command_line():
-    variants = (*ablate.VARIANTS, "own=--kl 0 --history 5 --valid-limit None --env-options 'a=b c' d=1")
+    variants = (
+        *ablate.VARIANTS,
+        "own=--kl 0 --history 5 --valid-limit None --prompt None --embedder None --env-options 'a=b c' d=1",
+    )
     flags = ablate.Ablate(
         out=Path("out"), variants=variants, seed=4, lr=1e-5, valid_limit=9, test_flags="--temperature 0", **SMALL
     )
@@ -72,8 +75,7 @@ def test_bad_input_is_refused_before_the_first_run(warm, tmp_path, changes, word
     assert not (tmp_path / "out").exists()
 
 
-def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("sys.executable", PYTHON)
+def test_an_ablation_is_stopped_resumed_and_never_redone(warm, tmp_path, capsys):
     small = SMALL | {
         "model": warm,
         "out": tmp_path,
@@ -117,14 +119,10 @@ def test_a_difference_counts_every_repeat_of_a_task():
 
 
 @pytest.mark.parametrize(
-    ("visible", "cards", "gpus", "expected"),
-    [(None, 1, 1, "0 0 0"), (None, 4, 2, "0,1 2,3 0,1"), ("5,7", 8, 1, "5 7 5"), (None, 0, 1, "  ")],
+    ("cards", "gpus", "expected"), [("0", 1, "0 0 0"), ("0123", 2, "0,1 2,3 0,1"), ("57", 1, "5 7 5"), ("", 1, "  ")]
 )
-def test_more_jobs_than_cards_share_them(tmp_path, monkeypatch, visible, cards, gpus, expected):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(ablate, "count_gpus", lambda: cards)
+def test_more_jobs_than_cards_share_them(tmp_path, monkeypatch, cards, gpus, expected):
+    monkeypatch.setattr(machine, "gpus", lambda: list(cards))
     monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: env["CUDA_VISIBLE_DEVICES"])
     flags = ablate.Ablate(model="unused", out=tmp_path / "run", jobs=3, gpus=gpus)
     assert " ".join(ablate.start([], flags, place, flags) for place in range(3)) == expected

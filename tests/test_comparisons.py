@@ -3,19 +3,16 @@
 import csv
 import random
 import re
-import runpy
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 import pytest
+import tyro
 from helpers import SMALL, rows_of
-from test_flags import parsed
+from in_process import commands_run_here  # noqa: F401
 from test_report import page_of, write_stage
 
 import ablate
@@ -25,7 +22,11 @@ import train_sft
 from skillforge import Library, Skill, files, stats
 from skillforge.episodes import Episode, Task, UserError
 
-pytestmark = pytest.mark.usefixtures("drawn")
+pytestmark = pytest.mark.usefixtures("drawn", "commands_run_here")
+
+
+def parsed(kind, *args):
+    return tyro.cli(kind, args=list(map(str, args)))
 
 
 def evaluation(folder, wins, scores=None, goal="Go.", results=None, **flags):
@@ -129,7 +130,12 @@ def test_a_sweep_names_a_variant_for_each_value():
     crossed = planned("--variants", "lift", "lr0.1=--lr 0.1", "--sweep", "teacher", "../a b")
     assert list(crossed) == ["lift-teacher-.._a-b", "lr0.1-teacher-.._a-b"]
     assert [(runs[0].teacher, runs[0].lr) for runs in crossed.values()] == [("../a b", None), ("../a b", 0.1)]
-    for args, words in [("kl", "then its values"), ("lk 0", "vary --lk"), ("seed 1", "vary --seed"), ("kl -1", "0 or")]:
+    for args, words in [
+        ("kl", "then its values"),
+        ("lk 0", "vary --lk"),
+        ("seed 1", "vary --seed"),
+        ("kl -1", "is -1"),
+    ]:
         with pytest.raises(SystemExit, match=words):
             ablate.launch({ablate.Ablate: ablate.plan}, "", ["--out", "x", "--sweep", *args.split()])
 
@@ -144,25 +150,10 @@ def test_your_own_flag_may_be_swept_below_zero(monkeypatch):
     assert [parsed(Own, *ablate.as_args(own[0])).bonus for own in runs.values()] == [-1, -1e-5]
 
 
-@pytest.fixture
-def commands_run_here(monkeypatch):
-    """Starting Python and loading torch would take most of the time."""
-
-    class PopenHere(subprocess.Popen):
-        def __init__(self, command, **options):
-            if command[:2] == [sys.executable, "-u"]:
-                with mock.patch.object(sys, "argv", command[2:]):
-                    runpy.run_path(command[2], run_name="__main__")
-                command = ["true"]
-            super().__init__(command, **options)
-
-    monkeypatch.setattr(subprocess, "Popen", PopenHere)
-
-
 QUICK = {"steps": 1, "tasks_per_step": 1, "valid_every": 0, "limit": 8, "resume": True}
 
 
-def test_a_sweep_writes_a_csv_and_a_narrower_resume_drops_nothing(warm, tmp_path, commands_run_here):
+def test_a_sweep_writes_a_csv_and_a_narrower_resume_drops_nothing(warm, tmp_path):
     flags = ablate.Ablate(model=warm, out=tmp_path, sweep=("temperature", "0.5", "2"), seeds=(0, 1), **SMALL | QUICK)
     ablate.main(flags)
     table, text = files.read_json(tmp_path / "summary.json"), (tmp_path / "summary.csv").read_text()
@@ -178,7 +169,7 @@ def test_a_sweep_writes_a_csv_and_a_narrower_resume_drops_nothing(warm, tmp_path
     assert list(files.read_json(tmp_path / "summary.json")) == [*table, "fixed"]
 
 
-def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, tmp_path, commands_run_here):
+def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, tmp_path):
     made = tmp_path / "made"
     strict = {"pre_retire_below": 1.0, "significance": 1.0, "pre_retire_uses": 1, "max_pre_retired": 6}
     forge.run_pre_retire(forge.PreRetire(model=warm, out=made / "pre", episodes=192, **SMALL | strict))
@@ -205,6 +196,34 @@ def test_the_arms_without_pre_retirement_share_a_cold_start_of_their_own(warm, t
     with pytest.raises(UserError, match="makes the cold start again"):
         ablate.main(replace(flags, model=warm, out=tmp_path / "none"))
     assert not (tmp_path / "none").exists()
+
+
+def test_a_secret_reaches_every_run_and_no_file(warm, tmp_path, capsys):
+    """Also a cold start that is made again, from flags that were stored without it."""
+    env = tmp_path / "guarded.py"
+    env.write_text("""
+from skillforge.tasks import smithy
+
+class Guarded(smithy.Smithy):
+    def __init__(self, data, password):
+        assert password.startswith("s3cr3t")
+        super().__init__(data)
+""")
+    own = {"env": str(env), "env_options": ("password=s3cr3t2",)}
+    runs = tmp_path / "runs"
+    forge.run_pre_retire(forge.PreRetire(model=warm, out=runs / "pre", episodes=96, **SMALL | own))
+    train_sft.main(train_sft.TrainSft(model=warm, source=runs / "pre", out=runs / "sft", epochs=1, lr=1e-5, **own))
+    variants = ("longer=--epochs 2 --env-options password=s3cr3t3",)
+    sweep = ("env-options", "password=s3cr3t4", "password=s3cr3t5")
+    ablate.main(
+        ablate.Ablate(
+            model=str(runs / "sft"), out=runs / "out", variants=variants, sweep=sweep, seeds=(0,), **QUICK | own
+        )
+    )
+    assert len(files.read_json(runs / "out/summary.json")) == 2
+    assert "s3cr3t" not in "".join(capsys.readouterr())
+    for path in runs.rglob("*"):
+        assert "s3cr3t" not in path.name and not (path.is_file() and b"s3cr3t" in path.read_bytes()), path
 
 
 def arm(name):
@@ -239,5 +258,6 @@ def test_two_states_shield_no_skill():
 
 def test_one_skill_is_the_best_one_and_not_the_least_used():
     library = Library([Skill("apt", "Iron", "Heat iron.", uses=9, successes=9), Skill("new", "Calm", "Be calm.")])
-    jobs = train_grpo.draw_jobs([Task("t", "Heat iron.")], library, 1, arm("one-skill"))
+    flags = arm("one-skill")
+    jobs = train_grpo.draw_jobs([Task("t", "Heat iron.")], library, 1, flags, flags.top_k)
     assert {skill.id for job in jobs for skill in job.skills} == {"apt"}

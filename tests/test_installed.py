@@ -2,19 +2,20 @@
 
 import os
 import re
-import shlex
 import shutil
+import signal
 import site
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, as_args
+from helpers import ROOT, as_args, rows_of
 
-from skillforge import files, hints
+from skillforge import Library, files
 
 
 def run(line, folder, check=True, **variables):
@@ -42,55 +43,53 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-def install(source, folder, quick):
+def install(source, folder):
     """Into a new environment, which borrows this one's libraries. Returns its folder of programs."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
     run([folder / "bin/python", "-m", "pip", "install", *offline, source], folder)
-    if quick:  # its Python gives way to the tests' own, which then finds this copy
-        python = folder / "bin/python"
-        variables = shlex.join([f"PYTHONPATH={packages}", f"QUICK_PYTHON_IS={python}"])
-        python.unlink()
-        python.write_text(f'#!/bin/sh\nexec env {variables} {shlex.quote(PYTHON)} "$@"\n')
-        python.chmod(0o755)
     return folder / "bin"
 
 
-@pytest.mark.parametrize(("make", "activated"), [(wheel, True), (git_url, False)])
-def test_an_installed_copy_trains_and_its_hints_work(make, activated, warm, tmp_path):
-    programs = install(make(tmp_path / "source"), tmp_path / "env", quick=make is git_url and sys.executable != PYTHON)
-    work = tmp_path / "work"
-    work.mkdir()
-    path = f"{programs}{os.pathsep}{os.environ['PATH']}" if activated else os.environ["PATH"]
-
-    def typed(line, check=True):
-        return run(["sh", "-c", line], work, check, PATH=path)
-
-    name = "skillforge" if activated else shlex.quote(str(programs / "skillforge"))
-    sizes = {"expert_episodes": 40, "episodes": 96, "steps": 1, "tasks_per_step": 2, "limit": 2, "valid_limit": 2}
-    printed = typed(f"{name} run {shlex.join(as_args(model=warm, out='my run', top_k=0, teacher='policy', **sizes))}")
-    assert files.read_json(work / "my run/summary.json")["grpo"]["n"] == 2
-    assert printed.count(f"\n$ {name} ") == printed.count("\n$ ") == 7
-
-    assert "Quench" in typed(re.search("The skills: (.*)", printed)[1])
-    refusal = typed(f"{name} envs play --env alfworld --data nowhere", check=False)
-    assert f"usage: {name} envs download" in " ".join(typed(re.search("`(.*)`", refusal)[1] + " --help").split())
-    assert "Recipes:" in typed(re.search("'smithie': (.*) lists them", typed(f"{name} run smithie", check=False))[1])
-    assert Path(re.search(r"\((\S+\.md)\)", typed(f"{name} envs play --env reasoning", check=False))[1]).exists()
-    assert not re.search(r"python \w+\.py|run\.sh (?!test)", typed(f"{name} forge --help; {name} run --help"))
+@pytest.mark.parametrize("make", [wheel, git_url])
+def test_the_scripts_are_installed_inside_the_package(make, tmp_path):
+    programs = install(make(tmp_path / "source"), tmp_path / "env")
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    assert {path.name.split("-")[0] for path in packages.iterdir()} == {"skillforge", "borrowed.pth"}
+    scripts = {path.name for path in packages.glob("skillforge/scripts/*.py")}
+    assert scripts == {path.name for path in ROOT.glob("*.py")}
+    line = [programs / "skillforge", "train_sft", "--out", "out", "--expert-episodes", "0"]
+    assert "--expert-episodes is 0" in run(line, tmp_path, check=False)
+    assert "Recipes:" in run([programs / "skillforge", "run", "--help"], tmp_path)
 
 
-def test_in_a_checkout_a_hint_works_from_any_folder_without_activating(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", os.defpath)
-    hint = hints.as_typed("`forge.py show --help`").strip("`")
-    assert "Print a library" in run(["sh", "-c", hint], tmp_path)
-    assert hints.as_typed("./run.sh --help") == f"{shlex.quote(str(ROOT / 'run.sh'))} --help"
-    assert hints.as_typed("cannot read my/forge.py or `mine.py x`") == "cannot read my/forge.py or `mine.py x`"
+def test_an_installed_recipe_survives_sigterm_and_its_echoed_commands_can_be_pasted(warm, tmp_path):
+    programs = install(wheel(tmp_path / "source"), tmp_path / "env")
+    out = tmp_path / "my run"
+    sizes = {"expert_episodes": 40, "episodes": 96, "steps": 10, "tasks_per_step": 2, "limit": 9}
+    args = as_args(model=warm, out=out.name, seed=3, lora_rank=4, resume=True, top_k=0, teacher="policy", **sizes)
+    line = [programs / "skillforge", "run", *args]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, cwd=tmp_path) as process:
+        while process.poll() is None and not (out / "grpo" / "metrics.jsonl").exists():
+            time.sleep(0.02)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 143
+    (checkpoint,) = (out / "grpo" / "checkpoints").iterdir()
+    assert int(checkpoint.name[-6:]) == len(rows_of(out / "grpo" / "metrics.jsonl")) < 10
 
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
-    message = "run `python envs.py download alfworld` or ./run.sh setup; see docs/gpus.md"
-    assert hints.as_typed(message) == message
+    printed = run(line, tmp_path)
+    assert printed.count("is already finished") == 3
+    assert [row["step"] for row in rows_of(out / "grpo" / "metrics.jsonl")] == list(range(1, 11))
+    table = files.read_json(out / "summary.json")
+    assert {name: row["n"] for name, row in table.items()} == {"warm-up": 9, "sft": 9, "grpo": 9}
+    assert {files.read_json(path)["flags"]["seed"] for path in out.glob("*/config.json")} == {3}
+    assert (out / "grpo" / "final" / "adapter_config.json").exists()
+    assert len(Library.load(out / "grpo" / "final" / "skills.json").skills) == 18  # the seeds in the wheel
+    assert (out / "report.html").exists() and not list(tmp_path.rglob(".venv"))
+
+    echoed = re.findall(r"^\$ (.*)", printed, re.M)
+    assert len(echoed) == 7 and str(ROOT) not in printed
+    assert "is already finished" in run(["sh", "-c", echoed[-1]], tmp_path)
+    assert "Quench" in run(["sh", "-c", re.search("The skills: (.*)", printed)[1]], tmp_path)

@@ -1,7 +1,7 @@
 """The manual's command in which a stable skill goes stale, played by a script that obeys the skills shown."""
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, credit, form_of
 from test_docs import documented
 from test_recipe_commands import commands_of, stages_in  # noqa: F401
 
@@ -24,14 +24,17 @@ def test_only_the_skill_whose_rule_changed_is_retired_and_it_was_stable(commands
     library = Library.load(ROOT / stages["warm-up"].skills)
     train = smithy.tasks("train")
     player = Obedient(smithy)
+    form = form_of(flags)
 
-    first = play_each_once(smithy, draw_tasks(train, 0, stages["pre-retire"].episodes, seed), library, player, flags)
+    first = play_each_once(
+        smithy, draw_tasks(train, 0, stages["pre-retire"].episodes, seed), library, player, form, seed
+    )
     library.credit(first)
     forge.pre_retire(library, first, stages["pre-retire"])
     for step in range(1, flags.steps + 1):
         smithy.begin_step(step)
-        jobs = train_grpo.draw_jobs(train, library, step, flags)
-        train_grpo.credit(library, play_on_all_ranks(smithy, jobs, player, flags), flags)
+        jobs = train_grpo.draw_jobs(train, library, step, flags, form.top_k)
+        credit(library, play_on_all_ranks(smithy, jobs, player, form), flags)
         if step % flags.forge_every == 0:
             forge.cycle(library, flags, step)
 
