@@ -9,7 +9,8 @@ The learner packs training rows. The sampler keeps the tree and its keys and val
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
         self.unused: Iterator[int] = itertools.count()
+        self.highest = 0  # of the numbers that have been in a pass
         self.cache: dict[int, Tensor] | None = None  # the sampler's: layer -> [nodes, 2, kv heads, head size]
 
     def keep_only(self, sequences: Sequence[Sequence[int]]) -> None:
@@ -56,7 +58,7 @@ class Span(NamedTuple):
     """The run of new tokens that one sequence added to a pack."""
 
     length: int
-    path: list[int]  # the nodes from the root to its last token
+    path: np.ndarray  # the nodes from the root to its last token
 
 
 class Pack:
@@ -69,7 +71,7 @@ class Pack:
         self.places: dict[int, int] = {}  # node -> index in `ids`
         self.spans: list[Span] = []
 
-    def add(self, path: list[int], tokens: Sequence[int]) -> int:
+    def add(self, path: MutableSequence[int], tokens: Sequence[int]) -> int:
         """Extend `path`, in place, by `tokens`. Returns the last token's index in this pack."""
         start = len(self.ids)
         final_length = len(path) + len(tokens)
@@ -86,22 +88,22 @@ class Pack:
                 self.ids.append(token)
                 self.positions.append(len(path) - 1)
             if len(self.ids) - start == PIECE and len(path) < 6 * PIECE:  # further on, the masks would grow too large
-                self.spans.append(Span(PIECE, path.copy()))
+                self.spans.append(Span(PIECE, np.array(path)))
                 start = len(self.ids)
         if len(self.ids) > start:
-            self.spans.append(Span(len(self.ids) - start, path.copy()))
+            self.spans.append(Span(len(self.ids) - start, np.array(path)))
         return self.places[path[-1]]
 
     def run(self, model: Any) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
         device = model.device
-        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]))
+        self.tree.highest = max(self.tree.highest, *self.places)
+        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]), self.tree.highest)
         keys, self.masks = zip(*(visible(block, device) for block in blocks), strict=True)
         self.key_nodes = torch.cat(keys)  # [the keys of all blocks]
         self.key_counts = [len(nodes) for nodes in keys]
         self.query_counts = [sum(span.length for span in block) for block in blocks]
         self.nodes = torch.tensor(list(self.places), device=device)  # [tokens]
-        self.highest = max(self.places)
         ids = torch.tensor([self.ids], device=device)  # [1, tokens]
         positions = torch.tensor([self.positions], device=device)  # [1, tokens]
         return model.model(input_ids=ids, position_ids=positions, use_cache=False, pack=self).last_hidden_state[0]
@@ -112,8 +114,8 @@ class Pack:
         if cache is None:  # a fresh tree numbers its nodes as the pack does its tokens
             return new.index_select(0, self.key_nodes).split(self.key_counts)
         stored = cache.get(layer, new[:0])
-        if len(stored) <= self.highest:
-            room = new.new_empty(self.highest * 3 // 2 + 1024 - len(stored), *new.shape[1:])
+        if len(stored) <= self.tree.highest:
+            room = new.new_empty(self.tree.highest * 3 // 2 + 1024 - len(stored), *new.shape[1:])
             stored = torch.cat([stored, room])
             cache[layer] = stored
         stored[self.nodes] = new
@@ -146,45 +148,56 @@ def is_packed(model: Any) -> bool:
 # --- Attention over the tree, in blocks: each token sees the tokens on its own path, and no others ---
 
 
-def into_blocks(spans: list[Span], call_cost: int) -> list[list[Span]]:
+def into_blocks(spans: list[Span], call_cost: int, highest_node: int) -> list[list[Span]]:
     """Neighbouring spans share a call of attention, while that lowers both the whole cost and the cost of a query."""
     blocks: list[list[Span]] = []
     queries = 0  # of the last block
-    keys: set[int] = set()
+    keys = 0
+    block_of = np.zeros(highest_node + 1, np.int32)  # for each node, the last block that attends to it, from 1
 
     def cost(query_count: int, key_count: int) -> int:
         return (query_count + KEY_COST) * key_count + call_cost
 
     for span in spans:
-        before = cost(queries, len(keys))
+        before = cost(queries, keys)
         apart = before + cost(span.length, len(span.path))
         at_same_rate = before * (queries + span.length) / max(queries, 1)
-        keys.update(span.path)
+        keys += int(np.count_nonzero(block_of[span.path] != len(blocks)))
         queries += span.length
-        if blocks and cost(queries, len(keys)) < min(apart, at_same_rate) and queries * len(keys) <= MAX_MASK:
+        if blocks and cost(queries, keys) < min(apart, at_same_rate) and queries * keys <= MAX_MASK:
             blocks[-1].append(span)
         else:
             blocks.append([span])
             queries = span.length
-            keys = set(span.path)
+            keys = len(span.path)
+        block_of[span.path] = len(blocks)
     return blocks
 
 
 def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The nodes that a block attends to, [keys], and the mask [queries, keys] that keeps each token to its own past."""
-    nodes = torch.from_numpy(np.concatenate([span.path for span in block]))
+    on_device = partial(torch.as_tensor, device=device)
+    nodes = np.concatenate([span.path for span in block])
     if len(block) == 1 and (device.type == "cuda" or block[0].length * len(nodes) > MAX_MASK):
-        return nodes.to(device), None  # a single path is plain causal attention, which fused kernels do without one
-    nodes, columns = nodes.unique(return_inverse=True)
-    key_positions = torch.full((len(block), len(nodes)), len(nodes))  # a node off a span's path lies in its future
+        return on_device(nodes), None  # a single path is plain causal attention, which fused kernels do without one
+
+    # Each distinct node gets a column. The sampler does this for every token, and np.unique would take far longer.
+    is_key = np.zeros(nodes.max() + 1, bool)
+    is_key[nodes] = True
+    keys = np.flatnonzero(is_key)
+    column_of = np.empty(len(is_key), np.int64)
+    column_of[keys] = np.arange(len(keys))
+
+    key_positions = np.full((len(block), len(keys)), len(keys), np.int32)  # a node off a span's path lies in its future
+    in_order = np.arange(len(keys), dtype=np.int32)
     queries = []  # for each, its span and its position
-    for number, own_columns in enumerate(columns.split([len(span.path) for span in block])):
-        end = len(own_columns)
-        key_positions[number, own_columns] = torch.arange(end)
-        queries += [(number, position) for position in range(end - block[number].length, end)]
-    spans, positions = torch.from_numpy(np.array(queries)).to(device).unbind(1)
-    hidden = key_positions.to(device)[spans] > positions[:, None]  # the large part, so it is made on the device
-    return nodes.to(device), torch.where(hidden, -torch.inf, 0.0).bfloat16()
+    for number, (length, path) in enumerate(block):
+        key_positions[number][column_of[path]] = in_order[: len(path)]
+        queries += [(number, position) for position in range(len(path) - length, len(path))]
+    spans, positions = on_device(np.array(queries, np.int32)).unbind(1)
+    # The mask is the large part, so it is made on the device.
+    hidden = on_device(key_positions).index_select(0, spans) > positions[:, None]
+    return on_device(keys), torch.where(hidden, -torch.inf, 0.0).bfloat16()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

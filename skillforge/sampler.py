@@ -11,6 +11,7 @@ import logging
 import os
 import random
 import tempfile
+from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -92,11 +93,13 @@ class TransformersSampler:
             half = len(prompts) // 2
             first = self.sample(prompts[:half], seeds[:half], max_tokens, temperature, stop)
             return first + self.sample(prompts[half:], seeds[half:], max_tokens, temperature, stop)
-        advance = self.advance_packed if is_packed(self.model) else self.advance_plain
+        packed = is_packed(self.model)
+        advance = self.advance_packed if packed else self.advance_plain
         self.tree.keep_only(prompts)
         samples = [Sample() for _ in prompts]
         generators = [random.Random(seed) for seed in seeds]
-        pasts: list[list[Any]] = [[] for _ in prompts]  # for each row, what the model has read of it
+        # For each row, what the model has read of it. A path is an array, which numpy copies far faster than a list.
+        pasts: list[Any] = [array("q") if packed else [] for _ in prompts]
         pending = dict(enumerate(prompts))  # for each unfinished row, the tokens that the model has yet to read
         while pending:
             try:
@@ -113,7 +116,7 @@ class TransformersSampler:
                     del pending[row]
         return samples
 
-    def advance_packed(self, paths: list[list[int]], tokens: list[list[int]]) -> Tensor:
+    def advance_packed(self, paths: list[array[int]], tokens: list[list[int]]) -> Tensor:
         """Extend each path through the tree. Returns the next token's logits, [rows, vocabulary]."""
         logits = []
         pack = Pack(self.tree)

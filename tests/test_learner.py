@@ -1,5 +1,6 @@
 """These run on a GPU where there is one."""
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -68,9 +69,9 @@ def test_packing_walks_a_shared_prefix_once(tiny, monkeypatch):
 
 def test_replies_share_a_call_of_attention_but_not_with_the_next_prompt():
     prompt = list(range(400))
-    replies = [Span(15, prompt + list(range(start, start + 15))) for start in (400, 415)]
-    other_prompt = Span(160, list(range(1000, 1160)))
-    assert into_blocks([*replies, other_prompt], 4000) == [replies, [other_prompt]]
+    replies = [Span(15, np.array([*prompt, *range(start, start + 15)])) for start in (400, 415)]
+    other_prompt = Span(160, np.arange(1000, 1160))
+    assert [len(block) for block in into_blocks([*replies, other_prompt], 4000, 1159)] == [2, 1]
 
 
 def test_gradients_do_not_depend_on_the_micro_batch(tiny):
