@@ -17,6 +17,7 @@ from tabulate import tabulate
 
 import envs
 from skillforge import files, ranks, saved, stats
+from skillforge.api import Role
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import agent_precision, connect, frozen_agent
 from skillforge.config import (
@@ -65,6 +66,8 @@ class Evaluate(RunFlags, ModelFlags, PromptFlags, JudgeFlags):
     """Who writes the memory: a local model, a run folder or an OpenAI-compatible URL. Default: --model."""
     curator_model: str | None = None
     """When --curator is a URL, the model's name there. Default: the only one that it serves."""
+    curator_key_variable: str | None = None
+    """When --curator is a URL, the environment variable that holds its key. Default: the agent's, on its server."""
     curator_tokens: AtLeastOne = 4096
     """The curator's reply after each task is cut off after this many tokens."""
     curator_prompt_tokens: AtLeastOne = 16384
@@ -222,12 +225,13 @@ def main(flags: Evaluate) -> None:
     journal = Journal(run.folder, about=[*about, precision] if precision else about)  # one result, one precision
     curator = None
     if flags.curator:
-        curator = connect("curator", flags.curator, flags.curator_model, flags, form.think, journal)
+        settings = (flags.curator_tokens, form.temperature, flags.curator_key_variable)
+        curator = connect(Role("curator", flags.curator, flags.curator_model, *settings), flags, form.think, journal)
     judge = connect_judge(flags, model_flags=flags)
     if flags.dry_run:
         return
 
-    player, own_chat = frozen_agent(flags, form, keeper=journal)
+    player, own_chat = frozen_agent(flags, form, benchmark, keeper=journal)
     run.start()
     more: dict[str, Any] = {}
     if streaming:

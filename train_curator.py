@@ -21,7 +21,7 @@ import envs
 import train_grpo
 from skillforge import files, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import agent_precision, connect, frozen_agent, sampler_chat
+from skillforge.chat import agent_precision, agent_role, connect, frozen_agent, sampler_chat
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
@@ -245,12 +245,12 @@ def main(flags: TrainCurator) -> None:
 
     check_setup(flags, training=flags, out=flags.out, steps=flags.steps)
     if flags.dry_run:
-        connect("executor", executor_name, flags.api_model, flags)
+        connect(agent_role(replace(flags, model=executor_name), form, benchmark, "executor"), flags)
         return
 
     # A process has one vLLM engine, and that is the curator's.
     frozen = replace(flags, model=executor_name, sampler="transformers", load_in_4bit=False)
-    executor, executor_chat = frozen_agent(frozen, form, "executor")
+    executor, executor_chat = frozen_agent(frozen, form, benchmark, "executor")
     self_judge = Judge(executor_chat, flags.judge_tokens, flags.seed)
     judge = judge or self_judge
     run.start(agent_precision=agent_precision(frozen))

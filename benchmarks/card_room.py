@@ -71,7 +71,7 @@ def main(flags: CardRoom) -> None:
     files.write_jsonl(flags.out / "practice_test.jsonl", rows)
     benchmark = envs.load("search", flags.out / "practice_test.jsonl", corpus=flags.data, passages=2)
     tasks = benchmark.tasks("test")
-    player, _ = frozen_agent(flags, form)
+    player, _ = frozen_agent(flags, form, benchmark)
     without = play_each_once(benchmark, tasks, Library(), player, form, flags.seed)
     results: dict[str, Any] = {}
 

@@ -12,15 +12,17 @@ from statistics import fmean
 from typing import Any
 
 import envs
+from forge import run_evolve, run_seed
 from skillforge import Episode, Library, Skill, Task, as_prompt, files, saved, stats
 from skillforge.benchmark import choose_tasks
 from skillforge.chat import ask_all, connect_teacher, frozen_agent
-from skillforge.config import launch
-from skillforge.frozen.evolve import Evolve, held_out, run_evolve
-from skillforge.frozen.seed import Seed, run_seed
-from skillforge.rollout import play_each_once
+from skillforge.config import launch, prompt_form
+from skillforge.frozen.evolve import Evolve
+from skillforge.frozen.seed import Seed
+from skillforge.rollout import play_each_once, require_complete
 from skillforge.stages import read_episodes
 from skillforge.stats import derive_seed
+from skillforge.teacher import TEMPERATURE
 
 
 @dataclass(kw_only=True)
@@ -50,8 +52,9 @@ def as_flags(kind: Any, flags: Intents, **changes: Any) -> Any:
 class Arms:
     def __init__(self, flags: Intents) -> None:
         self.flags = flags
+        self.form = prompt_form(flags, flags.model, flags.env)
         self.benchmark = envs.from_flags(flags)
-        self.player, _ = frozen_agent(flags)
+        self.player, _ = frozen_agent(flags, self.form, self.benchmark)
         self.rows: dict[str, Any] = {}
         self.tests: dict[str, list[Episode]] = {}
         self.validation: dict[str, float] = {}
@@ -59,7 +62,12 @@ class Arms:
     def play(self, name: str, split: str, library: Library, **changes: Any) -> list[Episode]:
         tasks = choose_tasks(self.benchmark, split, self.flags.limit)
         path = self.flags.out / "arms" / f"{split}-{name}.jsonl"
-        return held_out(path, self.benchmark, tasks, library, self.player, replace(self.flags, **changes))
+        if not path.exists():
+            form = replace(self.form, **changes)
+            episodes = play_each_once(self.benchmark, tasks, library, self.player, form, self.flags.seed)
+            require_complete(episodes, self.flags.max_error_share)
+            files.write_jsonl(path, map(Episode.readable, episodes))
+        return read_episodes(path)
 
     def validate(self, name: str, library: Library, top_k: int) -> float:
         key = f"{name}-{top_k}"
@@ -141,8 +149,10 @@ def optimised_prompt(arms: Arms, calls: int) -> str:
     import gepa
     from gepa.adapters.default_adapter.default_adapter import EvaluationResult
 
-    flags = replace(arms.flags, system_prompt=arms.flags.out / "gepa-candidate.txt")
-    teacher = connect_teacher(flags)
+    flags = arms.flags
+    candidate = flags.out / "gepa-candidate.txt"
+    form = replace(arms.form, system_prompt=candidate)
+    teacher = connect_teacher(flags, model_flags=flags)
     train = arms.benchmark.tasks("train")
     valid = choose_tasks(arms.benchmark, "valid", flags.limit)[::2]
     by_goal = {task.goal: task for task in train + valid}
@@ -151,8 +161,9 @@ def optimised_prompt(arms: Arms, calls: int) -> str:
         return [{"input": task.goal, "answer": "", "additional_context": {}} for task in tasks]
 
     def agent(messages: Any) -> str:
-        files.write_text(arms.flags.out / "gepa-candidate.txt", messages[0]["content"])
-        (episode,) = play_each_once(arms.benchmark, [by_goal[messages[1]["content"]]], Library(), arms.player, flags)
+        files.write_text(candidate, messages[0]["content"])
+        task = by_goal[messages[1]["content"]]
+        (episode,) = play_each_once(arms.benchmark, [task], Library(), arms.player, form, flags.seed)
         return episode.turns[0].action or episode.turns[0].reply
 
     def judge(data: Any, reply: str) -> Any:
@@ -161,7 +172,7 @@ def optimised_prompt(arms: Arms, calls: int) -> str:
 
     def reflect(request: Any) -> str:
         seeds = [derive_seed(flags.seed, "gepa", request)]
-        return ask_all(teacher, "teacher", [request], seeds, GEPA_REPLY_TOKENS, flags.teacher_temperature)[0].text
+        return ask_all(teacher.chat, "teacher", [request], seeds, GEPA_REPLY_TOKENS, TEMPERATURE)[0].text
 
     result = gepa.optimize(
         {"system_prompt": arms.benchmark.instructions},

@@ -13,14 +13,24 @@ from statistics import fmean
 from typing import Literal
 
 import envs
-import train_grpo
-from skillforge import stats
+import forge
+from skillforge import stats, trials
 from skillforge.benchmark import Benchmark
 from skillforge.chat import connect_teacher
-from skillforge.config import launch
+from skillforge.config import (
+    ModelFlags,
+    PromptFlags,
+    PromptForm,
+    Rules,
+    RunFlags,
+    TeacherFlags,
+    launch,
+    prompt_form,
+    settle,
+)
 from skillforge.episodes import Reply
 from skillforge.rollout import RunningEpisode, play_each_once, play_on_all_ranks
-from skillforge.runs import Run, load_library
+from skillforge.runs import Run
 from skillforge.skills import Library, describe_winners
 from skillforge.teacher import Evidence
 
@@ -28,7 +38,7 @@ TURN_LIMITS = (6, 9, 12, 20, 30, 50)
 
 
 @dataclass(kw_only=True)
-class ScriptedForging(train_grpo.Forging):
+class ScriptedForging(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags):
     env: str = "alfworld"
     env_options: tuple[str, ...] = ("warm_up=advice",)
     max_turns: int | None = 12
@@ -61,11 +71,11 @@ class Obedient:
         return replies
 
 
-def success_by_limit(benchmark: Benchmark, library: Library, flags: ScriptedForging) -> str:
+def success_by_limit(benchmark: Benchmark, library: Library, form: PromptForm, seed: int) -> str:
     """The agent is never told its limit, so one play under the longest shows them all."""
     valid = benchmark.tasks(benchmark.valid_split)
-    longest = replace(flags, max_turns=max(TURN_LIMITS))
-    episodes = play_each_once(benchmark, valid, library, Obedient(benchmark), longest, repeats=3)
+    longest = replace(form, max_turns=max(TURN_LIMITS))
+    episodes = play_each_once(benchmark, valid, library, Obedient(benchmark), longest, seed, repeats=3)
     rates = []
     for limit in TURN_LIMITS:
         rate = fmean(episode.success and len(episode.turns) <= limit for episode in episodes)
@@ -74,27 +84,31 @@ def success_by_limit(benchmark: Benchmark, library: Library, flags: ScriptedForg
 
 
 def main(flags: ScriptedForging) -> None:
-    run = Run(flags)
+    settle(flags)
+    form = prompt_form(flags, flags.model, flags.env)
+    run = Run(flags, form)
     benchmark = envs.from_flags(flags)
-    library = load_library(flags, benchmark)
+    library = run.load_library(benchmark)
     train = benchmark.tasks(benchmark.train_split)
     valid = benchmark.tasks(benchmark.valid_split)
     player = Obedient(benchmark)
-    chat = connect_teacher(flags)
+    teacher = connect_teacher(flags, model_flags=flags)
     evidence = Evidence()
     run.start()
-    before = play_each_once(benchmark, valid, library, player, flags, repeats=3)
-    print(f"before: {success_by_limit(benchmark, library, flags)}")
+    before = play_each_once(benchmark, valid, library, player, form, flags.seed, repeats=3)
+    print(f"before: {success_by_limit(benchmark, library, form, flags.seed)}")
     for step in range(1, flags.steps + 1):
-        episodes = play_on_all_ranks(benchmark, train_grpo.draw_jobs(train, library, step, flags), player, flags)
-        train_grpo.credit(library, episodes, flags)
+        start = (step - 1) * flags.tasks_per_step
+        tasks = stats.draw_tasks(train, start, flags.tasks_per_step, stats.derive_seed(flags.seed, "grpo"))
+        jobs = trials.plan_jobs(library, tasks, flags, form.top_k, flags.group_size, True, flags.seed, step)
+        episodes = play_on_all_ranks(benchmark, jobs, player, form)
+        trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         evidence.add(episodes, flags.max_failures)
         run.log("metrics.jsonl", step, stats.figures(episodes))
         if step % flags.forge_every == 0:
-            teacher = chat if step < flags.steps else None
-            train_grpo.forge_library(run, flags, step, library, teacher, benchmark, evidence)
-    after = play_each_once(benchmark, valid, library, player, flags, repeats=3)
-    print(f"after: {success_by_limit(benchmark, library, flags)}")
+            forge.forge_library(run, library, flags, step, teacher if step < flags.steps else None, benchmark, evidence)
+    after = play_each_once(benchmark, valid, library, player, form, flags.seed, repeats=3)
+    print(f"after: {success_by_limit(benchmark, library, form, flags.seed)}")
     print(*describe_winners(library), sep="\n")
     print(f"{benchmark.valid_split}: before {stats.success_rate(before):.1%}, after {stats.success_rate(after):.1%}")
     print(f"in points: {stats.paired([before], [after])}")

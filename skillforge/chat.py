@@ -9,61 +9,64 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from skillforge import saved
-from skillforge.api import Access, Keeper, api_chat
+from skillforge.api import Api, Keeper, Meter, Role
+from skillforge.benchmark import Benchmark
 from skillforge.config import ModelFlags, PromptForm, TeacherFlags
 from skillforge.episodes import Chat, Messages, Reply, UserError
 from skillforge.prompts import Tokens
 from skillforge.rollout import ModelPlayer, Player, RunningEpisode, as_reply
-from skillforge.teacher import Teacher
+from skillforge.teacher import TEMPERATURE, Teacher
+from skillforge.tools import declarations
 
 if TYPE_CHECKING:
     from skillforge.sampler import Sampler
 
 
-def local_chat(model: str, flags: ModelFlags, think: bool = False, scored: bool = False) -> Chat:
-    """Checks the name now, and loads the weights when they are first needed."""
-    from skillforge.sampler import check_frozen, load_frozen_sampler
-
-    tokens = Tokens(model, think)
-    check_frozen(model, flags)
-    return sampler_chat(functools.cache(partial(load_frozen_sampler, model, flags, scored=scored)), tokens)
+def connect(role: Role, flags: ModelFlags, think: bool = False, keeper: Keeper | None = None) -> Chat:
+    if saved.is_url(role.source):
+        return Api(role, flags, keeper)
+    return local_chat(role.source, flags, think, scored=role.name in ("curator", "executor"))
 
 
-def connect(
-    role: str, source: str, api_model: str | None, flags: ModelFlags, think: bool = False, keeper: Keeper | None = None
-) -> Chat:
-    """For the flags --ROLE and --ROLE-model."""
-    if not saved.is_url(source):
-        return local_chat(source, flags, think, scored=role in ("curator", "executor"))
-    access = Access(flags.api_options, flags.api_key_variable)
-    name_flag = "--api-model" if role in ("model", "executor") else f"--{role}-model"
-    return api_chat(source, api_model, role, name_flag, flags.concurrency, access, keeper)
-
-
-def connect_teacher(flags: TeacherFlags, model_flags: ModelFlags) -> Teacher:
+def connect_teacher(
+    flags: TeacherFlags, model_flags: ModelFlags, keeper: Keeper | None = None, meter: Meter | None = None
+) -> Teacher:
     """A teacher that is not the agent of this process. Behind a URL it may have options and a key of its own."""
-    if flags.teacher == "policy" and model_flags.model == ModelFlags.model:
-        raise UserError("say who is to write the skills: give --teacher, a URL or a model")
-    if flags.teacher == "policy":
-        chat = connect("model", model_flags.model, model_flags.api_model, model_flags)
-    elif saved.is_url(flags.teacher):
-        options = flags.teacher_options or model_flags.api_options
-        access = Access(options, flags.teacher_key_variable or model_flags.api_key_variable, "--teacher-options")
-        chat = api_chat(
-            flags.teacher, flags.teacher_model, "teacher", "--teacher-model", model_flags.concurrency, access
-        )
-    else:
-        chat = local_chat(flags.teacher, model_flags)
+    source, api_model = flags.teacher, flags.teacher_model
+    if source == "policy":
+        if model_flags.model == ModelFlags.model:
+            raise UserError("say who is to write the skills: give --teacher, a URL or a model")
+        source, api_model = model_flags.model, model_flags.api_model
+    role = Role(
+        "teacher",
+        source,
+        api_model,
+        flags.teacher_tokens,
+        TEMPERATURE,
+        flags.teacher_key_variable,
+        flags.teacher_options,
+    )
+    chat = Api(role, model_flags, keeper, meter) if saved.is_url(source) else local_chat(source, model_flags)
     return Teacher(chat, flags.teacher_tokens, model_flags.seed)
 
 
+def agent_role(flags: ModelFlags, form: PromptForm, benchmark: Benchmark, name: str = "model") -> Role:
+    tools = declarations(benchmark)
+    return Role(name, flags.model, flags.api_model, form.max_reply_tokens, form.temperature, tools=tools)
+
+
 def frozen_agent(
-    flags: ModelFlags, form: PromptForm, role: str = "model", keeper: Keeper | None = None
+    flags: ModelFlags,
+    form: PromptForm,
+    benchmark: Benchmark,
+    name: str = "model",
+    keeper: Keeper | None = None,
+    meter: Meter | None = None,
 ) -> tuple[Player, Chat]:
     """--model, local or behind a URL: as a player, and to be asked other things."""
     if saved.is_url(flags.model):
-        chat = connect(role, flags.model, flags.api_model, flags, keeper=keeper)
-        return ChatPlayer(chat, form.temperature), chat
+        api = Api(agent_role(flags, form, benchmark, name), flags, keeper, meter)
+        return ApiPlayer(api), api
     tokens = Tokens(flags.model, form.think)
     from skillforge.sampler import load_sampler
 
@@ -102,6 +105,18 @@ def ask_all(
     return replies
 
 
+# --- A local model as a chat ---
+
+
+def local_chat(model: str, flags: ModelFlags, think: bool = False, scored: bool = False) -> Chat:
+    """Checks the name now, and loads the weights when they are first needed."""
+    from skillforge.sampler import check_frozen, load_frozen_sampler
+
+    tokens = Tokens(model, think)
+    check_frozen(model, flags)
+    return sampler_chat(functools.cache(partial(load_frozen_sampler, model, flags, scored=scored)), tokens)
+
+
 def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
     def as_ids(messages: Messages) -> list[int]:
         ids = tokens.opening(messages[0]["content"])
@@ -128,26 +143,28 @@ def sampler_chat(get_sampler: Callable[[], Sampler], tokens: Tokens) -> Chat:
     return chat
 
 
+# --- A server as a player ---
+
+
+@dataclass
+class ApiPlayer:
+    api: Api
+    tokens: None = None
+
+    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
+        """A failed call costs its own episode. But if the server is down, only the short episodes would be scored."""
+        conversations = [live.dialogue.messages for live in batch]
+        seeds = [live.seed() for live in batch]
+        replies = self.api(conversations, seeds, max_tokens, self.api.role.temperature, self.api.role.tools)
+        if any(isinstance(reply, Exception) for reply in replies):
+            greeting = self.api.probe()
+            if isinstance(greeting, Exception):
+                raise UserError(f"the model's server stopped answering ({greeting}): check it, and use --resume")
+        return [_with_think_tag(reply) for reply in replies]
+
+
 def _with_think_tag(reply: Reply | Exception) -> Reply | Exception:
     """A server's chat template may open <think> itself. So prose that was cut off before any </think> is reasoning."""
     if isinstance(reply, Exception) or reply.finished or "</think>" in reply.text:
         return reply
     return reply if reply.text.lstrip().startswith("<") else replace(reply, text=f"<think>{reply.text}")
-
-
-@dataclass
-class ChatPlayer:
-    chat: Chat
-    temperature: float
-    tokens: None = None
-
-    def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
-        conversations = [live.dialogue.messages for live in batch]
-        seeds = [live.seed() for live in batch]
-        tools = batch[0].dialogue.briefing.tools if batch else None
-        chat = partial(self.chat, tools=tools) if tools else self.chat  # type: ignore[call-arg]
-        replies = chat(conversations, seeds, max_tokens, self.temperature)
-        for reply in replies:
-            if isinstance(reply, ConnectionError):  # going on would score only the episodes that ended early
-                raise UserError(f"the model's server stopped answering ({reply}): check it, and use --resume")
-        return [_with_think_tag(reply) for reply in replies]

@@ -85,8 +85,8 @@ class ModelFlags:
     """When the agent is a URL, the model's name there. Default: the only one that it serves."""
     api_options: str | None = None
     """Fields to add to each request to an API, as a JSON object. A null drops one, as in '{"seed": null}'."""
-    api_key_variable: str = "OPENAI_API_KEY"
-    """The name of the environment variable that holds an API's key."""
+    api_key_variable: str | None = None
+    """The environment variable with the key of the agent's server. Default: OPENAI_API_KEY, for OpenAI alone."""
     concurrency: AtLeastOne = 8
     """Calls to an API that are under way at once. Above 8, as many episodes of your own environment step at once."""
 
@@ -240,7 +240,7 @@ class TeacherFlags:
     teacher_options: str | None = None
     """When --teacher is a URL, the fields to add to its requests, as a JSON object. Default: --api-options."""
     teacher_key_variable: str | None = None
-    """When --teacher is a URL, the environment variable that holds its key. Default: --api-key-variable."""
+    """When --teacher is a URL, the environment variable that holds its key. Default: the agent's, on its server."""
     teacher_tokens: AtLeastOne = 1024
     """The teacher's reply is cut off after this many tokens."""
 

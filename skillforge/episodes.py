@@ -100,8 +100,7 @@ class Reply:
     usage: tuple[int, int] = (0, 0)  # tokens of the prompt and of the reply; an API may not say
     prompt: list[int] = field(default_factory=list)  # from a local chat, for training on the reply
     learnt: bool = True  # False for an expert's slip
-    tool_calls: list[Any] = field(default_factory=list)  # as an API gave them. `text` has them too
-    kept: bool = False  # read from the journal of an interrupted run, so no call was made
+    message: dict[str, Any] = field(default_factory=dict)  # as an API gave it, with its reasoning and tool calls
 
 
 Messages = list[dict[str, Any]]

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from skillforge import saved
+from skillforge import api, saved
 from skillforge.benchmark import Benchmark
 from skillforge.config import hide_secrets
 from skillforge.episodes import UserError
@@ -137,14 +137,11 @@ def _of_model(model: str) -> Parts | None:
     return parts
 
 
-def _of_server(url: str, key_variable: str) -> Parts | None:
+def _of_server(role: str, values: dict[str, Any]) -> Parts | None:
     """The name of the one model that it serves. None if it does not answer: a finished run needs no server."""
-    import openai
-
-    key = os.environ.get(key_variable, "").strip()
-    base = url.rstrip("/").removesuffix("/chat/completions")
-    with suppress(Exception), openai.OpenAI(base_url=base, api_key=key or "none", timeout=5, max_retries=0) as client:
-        (served,) = client.models.list()
+    with suppress(Exception):
+        key = api.key_for(values[role], values.get(f"{role}_key_variable"), values)
+        (served,) = api.open_client(values[role], key, timeout=5, max_retries=0).models.list()
         return {served.id: "served"}
     return None
 
@@ -172,7 +169,7 @@ def of_flags(values: dict[str, Any]) -> Inputs:
         elif name in _MODELS and value and not saved.is_url(value):
             found[name] = _of_model(value)
         elif name in _MODELS and value and not values.get(_MODELS[name]):
-            found[name] = _of_server(value, values["api_key_variable"])
+            found[name] = _of_server(name, values)
     for option in values["env_options"]:
         if option.startswith("corpus="):
             found["corpus"] = _of_path(Path(option.removeprefix("corpus=")))

@@ -9,7 +9,6 @@ import shutil
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +51,16 @@ class Journal:
 
     def reply_to(self, request: dict[str, Any]) -> Reply | None:
         record = self.kept.get(self._key(request))
-        return Reply(**record | {"kept": True}) if record else None
+        if not record:
+            return None
+        message = record.get("message", {})
+        if record.get("tool_calls"):  # an earlier release kept the calls apart, and again at the end of the text
+            spoken = record["text"].partition("<tool_call>")[0].strip()
+            message = {"role": "assistant", "content": spoken or None, "tool_calls": record["tool_calls"]}
+        return Reply(record["text"], finished=record["finished"], message=message)
 
     def keep_reply(self, request: dict[str, Any], reply: Reply) -> None:
-        self._write(self._key(request), asdict(reply))
+        self._write(self._key(request), {"text": reply.text, "finished": reply.finished, "message": reply.message})
 
     def keep_episode(self, job: Job, episode: Episode) -> None:
         """One that ended in an error is played again."""
@@ -83,6 +88,12 @@ class Journal:
         episodes = ranks.spread(lambda share: self.play_here(benchmark, share, player, form, shown), jobs)
         report_troubles(episodes, self.folder.parent)
         return episodes
+
+    def restore(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
+        """Take a stored result back in, so that `play` repeats only its errors."""
+        for job, episode in zip(jobs, episodes, strict=False):
+            if episode.task == job.task and episode.error is None:
+                self.kept[self._key_of(job)] = episode.readable()
 
     def clear(self) -> None:
         self.kept = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skillforge import ranks
+from skillforge.api import Role
 from skillforge.chat import ask_all, connect
 from skillforge.config import AtLeastOne, ModelFlags
 from skillforge.episodes import Chat, after_thinking, final_answer
@@ -22,6 +23,8 @@ class JudgeFlags:
     """Who judges: a local model, or an OpenAI-compatible URL."""
     judge_model: str | None = None
     """When --judge is a URL, the model's name there. Default: the only one that it serves."""
+    judge_key_variable: str | None = None
+    """When --judge is a URL, the environment variable that holds its key. Default: the agent's, on its server."""
     judge_tokens: AtLeastOne = 1024
     """The judge's reply is cut off after this many tokens."""
 
@@ -53,7 +56,8 @@ class Judge:
 def connect_judge(flags: JudgeFlags, model_flags: ModelFlags) -> Judge | None:
     if not flags.judge:
         return None
-    return Judge(connect("judge", flags.judge, flags.judge_model, model_flags), flags.judge_tokens, model_flags.seed)
+    role = Role("judge", flags.judge, flags.judge_model, flags.judge_tokens, 0.0, flags.judge_key_variable)
+    return Judge(connect(role, model_flags), flags.judge_tokens, model_flags.seed)
 
 
 def verdict(reply: str) -> bool | None:

@@ -1,4 +1,8 @@
-"""The agent's prompt, as messages for an API and as token ids for a local model."""
+"""The agent's prompt, turn by turn, and the rows of token ids that an episode leaves for training.
+
+With --history N each turn has a fresh prompt, and so a row of its own. With --history all each turn's ids extend the
+last turn's, and an episode is one row. A model behind a URL gets the same prompt as messages.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,12 @@ from collections.abc import Sequence
 from string import Template
 from typing import Any
 
-from skillforge import saved
+from skillforge import saved, tools
 from skillforge.benchmark import Benchmark
 from skillforge.config import PromptForm
 from skillforge.episodes import Episode, Messages, Reply, Row, Step, Turn, UserError
 from skillforge.skills import Skill, as_prompt, describe
 from skillforge.text import shorten
-from skillforge.tools import Calls, Results, adapt_template, declarations
 
 
 class Briefing:
@@ -25,16 +28,16 @@ class Briefing:
         self.form = form
         self.wording = form.wording()
         self.system = form.system()
-        self.tools = declarations(benchmark)
+        self.tools = tools.declarations(benchmark)
         self.fields = {"instructions": benchmark.instructions, "format": benchmark.reply_format(form.think)}
         self.tokens = tokens  # None for an API
         self.result_tokens = tokens  # those that go on after a tool call
         if tokens and (self.system or self.tools):
-            self.tokens, self.result_tokens = adapt_template(tokens, self.system, self.tools, form.think)
+            self.tokens, self.result_tokens = tools.adapt_template(tokens, self.system, self.tools, form.think)
 
 
 class Dialogue:
-    """One episode as the agent sees it: `messages` for an API, `ids` for a sampler. It fills the episode's rows."""
+    """One episode as the agent sees it: `ids` for a sampler, `messages` for an API. A turn is `observe`, `record`."""
 
     def __init__(self, episode: Episode, skills: Sequence[Skill], briefing: Briefing) -> None:
         self.episode = episode
@@ -45,14 +48,6 @@ class Dialogue:
         self.skills = as_prompt(skills, episode.task.goal)
         self.messages: Messages = []
         self.ids: list[int] = []
-
-    def size(self) -> int:
-        """In tokens. An API's tokenizer is unknown, so there it is an estimate."""
-        if self.tokens:
-            return len(self.ids)
-        if self.briefing.tools:
-            return len(json.dumps([self.messages, self.briefing.tools], ensure_ascii=False)) // 4
-        return sum(len(message["content"]) for message in self.messages) // 4
 
     def observe(self, step: Step) -> None:
         """Build the prompt for the next turn."""
@@ -71,22 +66,29 @@ class Dialogue:
                 self.begin_row(turns, actions, budget * 2 // 3)  # leave the new transcript room to grow
                 self.episode.cuts += 1
 
+    def record(self, reply: Reply) -> None:
+        """Add a reply exactly as it was sampled: tokenising its text again could give other ids."""
+        self.messages = [*self.messages, reply.message or {"role": "assistant", "content": reply.text}]
+        start = len(self.ids)
+        self.ids = self.ids + reply.ids
+        if reply.learnt and reply.ids:
+            if not self.row.sampled:
+                self.episode.rows.append(self.row)
+            self.row.ids = self.ids
+            self.row.sampled += range(start, len(self.ids))
+            self.row.logprobs += reply.logprobs
+            self.row.turns += [len(self.episode.turns)] * len(reply.ids)
+
     def extend(self, text: str) -> None:
         """Add the next observation to the transcript."""
-        api_calls = self.messages[-1].get("tool_calls", [])
-        if api_calls:  # an API wants an answer to each call, by its id
-            each = self.step.each if isinstance(self.step, Results) else []
-            results = each if len(each) == len(api_calls) else [text] * len(api_calls)
-            pairs = zip(api_calls, results, strict=True)
-            answers = [{"role": "tool", "tool_call_id": call["id"], "content": result} for call, result in pairs]
-            self.messages = [*self.messages, *answers]
-        elif self.briefing.result_tokens and isinstance(self.episode.turns[-1].action, Calls):
-            self.messages = [*self.messages, {"role": "tool", "content": text}]
-            self.ids = self.briefing.result_tokens.continued(self.ids, text)
-        else:
-            self.messages = [*self.messages, {"role": "user", "content": text}]
-            if self.tokens:
-                self.ids = self.tokens.continued(self.ids, text)
+        tokens = self.tokens
+        news = [{"role": "user", "content": text}]
+        if isinstance(self.episode.turns[-1].action, tools.Calls):
+            tokens = self.briefing.result_tokens
+            news = tools.as_messages(self.messages[-1], self.step, text, is_local=tokens is not None)
+        self.messages = [*self.messages, *news]
+        if tokens:
+            self.ids = tokens.continued(self.ids, text)
 
     def begin_row(self, turns: Sequence[Turn], actions: str, history_budget: int) -> bool:
         """A fresh prompt that fits. Old turns go first; goal and reply format always stay. True if anything was cut."""
@@ -116,22 +118,13 @@ class Dialogue:
         if self.tokens:
             self.ids = self.tokens.opening(text)
 
-    def record(self, reply: Reply) -> None:
-        """Add a reply exactly as it was sampled: tokenising its text again could give other ids."""
-        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-        if reply.tool_calls and self.briefing.tools:
-            spoken = reply.text.partition("<tool_call>")[0].strip()
-            message |= {"content": spoken or None, "tool_calls": reply.tool_calls}
-        self.messages = [*self.messages, message]
-        start = len(self.ids)
-        self.ids = self.ids + reply.ids
-        if reply.learnt and reply.ids:
-            if not self.row.sampled:
-                self.episode.rows.append(self.row)
-            self.row.ids = self.ids
-            self.row.sampled += range(start, len(self.ids))
-            self.row.logprobs += reply.logprobs
-            self.row.turns += [len(self.episode.turns)] * len(reply.ids)
+    def size(self) -> int:
+        """In tokens. An API's tokenizer is unknown, so there it is an estimate."""
+        if self.tokens:
+            return len(self.ids)
+        if self.briefing.tools:
+            return len(json.dumps([self.messages, self.briefing.tools], ensure_ascii=False)) // 4
+        return sum(len(str(message.get("content"))) for message in self.messages) // 4
 
     def shrink(self, parts: dict[str, str]) -> None:
         """Take from the longest part until the prompt fits. Skills go whole: half a rule can mislead."""

@@ -1,4 +1,8 @@
-"""Playing episodes: all advance together, a turn at a time. Nothing here changes a library."""
+"""Playing episodes: all advance together, a turn at a time. Nothing here changes a library.
+
+Start at `play`. In each turn a player replies to all prompts, `act` carries out the actions, and `take` builds each
+next prompt from the environment's answer.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,8 @@ import random
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -32,10 +35,15 @@ NO_ACTION = "That reply held no action."
 
 @dataclass
 class Job:
+    """One episode to play."""
+
     task: Task
     skills: Sequence[Skill]
     seed: int
-    withheld_ids: list[str] = field(default_factory=list)
+    withheld_ids: list[str] = field(default_factory=list)  # skills that a trial keeps out of this prompt
+
+    def new_episode(self, graded: bool) -> Episode:
+        return Episode(self.task, [skill.id for skill in self.skills], withheld_ids=self.withheld_ids, graded=graded)
 
 
 @dataclass
@@ -50,14 +58,18 @@ class RunningEpisode:
     def seed(self) -> int:
         return derive_seed(self.job.seed, len(self.episode.turns))
 
-    def finish(self, error: Exception | None = None) -> None:
-        if isinstance(error, UserError):  # not this episode's accident: a dead retriever, say
-            raise error
-        if error is not None:
+    @contextmanager
+    def catching_errors(self) -> Iterator[None]:
+        """An exception ends this episode as an error, which is neither a win nor a loss."""
+        try:
+            yield
+        except UserError:  # not this episode's accident: a dead retriever, say
+            raise
+        except Exception as error:
             self.episode.error = hide_secrets(f"{type(error).__name__}: {error}")
             self.episode.traceback = hide_secrets("".join(traceback.format_exception(error)))
             self.episode.success = False
-        self.close()
+            self.close()
 
     def close(self) -> None:
         with suppress(Exception):  # it may have no `close`, and the outcome is already known
@@ -67,6 +79,8 @@ class RunningEpisode:
 
 
 class Player(Protocol):
+    """Who replies: a local model, an expert, or a server (in chat.py), which has no `tokens`."""
+
     @property
     def tokens(self) -> Tokens | None: ...
 
@@ -84,7 +98,7 @@ def play(
     """One episode a job, in order. Up to --batch-size advance together. `keep` is given each as soon as it ends."""
     briefing = Briefing(benchmark, form, player.tokens)
     max_turns = form.max_turns or benchmark.max_turns
-    episodes = [Episode(job.task, [skill.id for skill in job.skills], withheld_ids=job.withheld_ids) for job in jobs]
+    episodes = [job.new_episode(graded=form.reward == "score") for job in jobs]
     waiting = deque(zip(jobs, episodes, strict=True))
     batch: list[RunningEpisode] = []
     progress = tqdm(desc=label, total=len(jobs), unit="episode", leave=False, disable=None if label else True)
@@ -92,26 +106,13 @@ def play(
         while waiting or batch:
             while waiting and len(batch) < form.batch_size:
                 job, episode = waiting.popleft()
-                episode.graded = form.reward == "score"
-                live = RunningEpisode(job, episode, Dialogue(episode, job.skills, briefing))
-                batch.append(live)
-                try:
-                    live.env = benchmark.start(job.task)
-                except Exception as error:
-                    live.finish(error)
-            for live in batch:  # only now, so that environments which start in threads do so side by side
-                if not live.over and not live.episode.turns:
-                    try:
-                        take(live, live.env.reset(), max_turns)
-                    except Exception as error:
-                        live.finish(error)
+                batch.append(RunningEpisode(job, episode, Dialogue(episode, job.skills, briefing)))
+            begin(benchmark, [live for live in batch if not live.episode.turns], max_turns)
             playing = [live for live in batch if not live.over]
             replies = player.reply(playing, form.max_reply_tokens) if playing else []
             for live, step in act(benchmark, playing, replies):
-                try:
+                with live.catching_errors():
                     take(live, step, max_turns)
-                except Exception as error:
-                    live.finish(error)
             for live in batch:
                 if live.over and keep:
                     keep(live.job, live.episode)
@@ -124,6 +125,17 @@ def play(
     return episodes
 
 
+def begin(benchmark: Benchmark, newcomers: list[RunningEpisode], max_turns: int) -> None:
+    """All are started before any is reset, so that environments which start in threads do so side by side."""
+    for live in newcomers:
+        with live.catching_errors():
+            live.env = benchmark.start(live.job.task)
+    for live in newcomers:
+        if not live.over:
+            with live.catching_errors():
+                take(live, live.env.reset(), max_turns)
+
+
 def act(
     benchmark: Benchmark, batch: list[RunningEpisode], replies: Sequence[Reply | Exception]
 ) -> Iterator[tuple[RunningEpisode, Step | Exception]]:
@@ -134,7 +146,7 @@ def act(
         if isinstance(reply, Exception):
             yield live, reply
             continue
-        action = benchmark.read_action(reply.text, reply.finished)
+        action = tools.calls_of(reply.message) or benchmark.read_action(reply.text, reply.finished)
         seen = live.dialogue.step
         live.dialogue.record(reply)
         live.episode.turns.append(Turn(seen.observation, reply.text, action, finished=reply.finished))
@@ -144,23 +156,9 @@ def act(
             acting.append(live)
             actions.append(action)
     if acting:
-        step_all = partial(tools.step_all, benchmark) if benchmark.calls_tools else benchmark.step_all
-        steps = step_all([live.env for live in acting], actions)
+        envs = [live.env for live in acting]
+        steps = tools.step_all(benchmark, envs, actions) if benchmark.calls_tools else benchmark.step_all(envs, actions)
         yield from zip(acting, steps, strict=True)
-
-
-def checked(step: Step) -> Step:
-    """With plain values. What has none costs its episode here, and not the run somewhere later."""
-    if not isinstance(step, Step):
-        raise TypeError(f"the environment answered with a {type(step).__name__}: return a skillforge.Step")
-    score = float(step.score or bool(step.success))
-    if not math.isfinite(score) or str(step.success).lower() == "nan" or step.success in ("False", "false"):
-        raise ValueError(f"a Step has success={step.success!r} and score={step.score!r}: give a bool and a number")
-    observation = "" if step.observation is None else str(step.observation)
-    actions = [] if step.actions is None else [str(action) for action in step.actions]
-    feedback = str(step.feedback or "")
-    plain = Step(observation, actions, bool(step.done), bool(step.success), score, feedback)
-    return replace(step, **vars(plain))
 
 
 def take(live: RunningEpisode, step: Step | Exception, max_turns: int) -> None:
@@ -180,18 +178,24 @@ def take(live: RunningEpisode, step: Step | Exception, max_turns: int) -> None:
     elif not 0 <= episode.outcome <= 1:
         raise UserError(f"--reward score needs scores from 0 to 1, and an episode ended with {step.score}: scale them")
     else:
-        live.finish()
+        live.close()
+
+
+def checked(step: Step) -> Step:
+    """With plain values. What has none costs its episode here, and not the run somewhere later."""
+    if not isinstance(step, Step):
+        raise TypeError(f"the environment answered with a {type(step).__name__}: return a skillforge.Step")
+    score = float(step.score or bool(step.success))
+    if not math.isfinite(score) or str(step.success).lower() == "nan" or step.success in ("False", "false"):
+        raise ValueError(f"a Step has success={step.success!r} and score={step.score!r}: give a bool and a number")
+    observation = "" if step.observation is None else str(step.observation)
+    actions = [] if step.actions is None else [str(action) for action in step.actions]
+    feedback = str(step.feedback or "")
+    plain = Step(observation, actions, bool(step.done), bool(step.success), score, feedback)
+    return replace(step, **vars(plain))
 
 
 # --- Players ---
-
-
-def as_reply(prompt: list[int], sample: Sample, tokens: Tokens, first_words: str = "") -> Reply:
-    finished = sample.ids[-1] in tokens.stop
-    text = first_words + tokens.decode(sample.ids)
-    if not finished and "think>" not in text and still_thinking(tokens.decode(tokens.after)):
-        text = f"<think>{text}"  # the chat template opened it, and the reply was cut off inside
-    return Reply(text, sample.ids, sample.logprobs, finished, (len(prompt), len(sample.ids)))
 
 
 @dataclass
@@ -209,8 +213,18 @@ class ModelPlayer:
         return [as_reply(prompt, sample, self.tokens) for prompt, sample in zip(prompts, samples, strict=True)]
 
 
+def as_reply(prompt: list[int], sample: Sample, tokens: Tokens, first_words: str = "") -> Reply:
+    finished = sample.ids[-1] in tokens.stop
+    text = first_words + tokens.decode(sample.ids)
+    if not finished and "think>" not in text and still_thinking(tokens.decode(tokens.after)):
+        text = f"<think>{text}"  # the chat template opened it, and the reply was cut off inside
+    return Reply(text, sample.ids, sample.logprobs, finished, (len(prompt), len(sample.ids)))
+
+
 @dataclass
 class ExpertPlayer:
+    """The benchmark's scripted player, which the warm-up imitates."""
+
     benchmark: Benchmark
     tokens: Tokens
 
@@ -254,19 +268,37 @@ def play_each_once(
     repeats: int = 1,
     play_jobs: Callable[..., list[Episode]] = play_on_all_ranks,
 ) -> list[Episode]:
-    """All tasks under `seed`, then under each next seed. A task's repeats play side by side, to share their tokens."""
-    jobs = []
-    for task in tasks:
-        skills = library.retrieve(task, form.top_k)
-        jobs += [Job(task, skills, derive_seed(seed + repeat, "evaluate", task.id)) for repeat in range(repeats)]
+    """All tasks under `seed`, then under each next seed."""
+    jobs = evaluation_jobs(tasks, library, form.top_k, seed, repeats)
     episodes = play_jobs(benchmark, jobs, player, form, "evaluating")
     return [episode for repeat in range(repeats) for episode in episodes[repeat::repeats]]
+
+
+def evaluation_jobs(tasks: list[Task], library: Library, top_k: int, seed: int, repeats: int = 1) -> list[Job]:
+    """A task's repeats stand side by side, to share their tokens."""
+    jobs = []
+    for task in tasks:
+        skills = library.retrieve(task, top_k)
+        jobs += [Job(task, skills, derive_seed(seed + repeat, "evaluate", task.id)) for repeat in range(repeats)]
+    return jobs
 
 
 # --- Telling the user of errors, of skills that did not fit, and of replies that were cut off ---
 
 
 TRACEBACK = "traceback.txt"
+
+
+def report_troubles(episodes: Sequence[Episode], run: Path | None) -> None:
+    dropped = sorted({skill_id for episode in episodes for skill_id in episode.dropped_ids})
+    if dropped:
+        count = sum(bool(episode.dropped_ids) for episode in episodes)
+        ranks.say(
+            f"warning: in {count} of {len(episodes)} episodes some skills did not fit the prompt, and were neither"
+            f" shown nor credited ({', '.join(dropped[:10])}): raise --max-prompt-tokens, or lower --top-k"
+        )
+    check_errors(episodes, run)
+    warn_of_cut_replies(stats.cut_replies(episodes))
 
 
 def check_errors(episodes: Sequence[Episode], run: Path | None = None) -> None:
@@ -284,29 +316,17 @@ def check_errors(episodes: Sequence[Episode], run: Path | None = None) -> None:
     ranks.say(f"warning: {len(failed)} of {len(episodes)} episodes ended in an error, not counted: {first}")
 
 
-def report_troubles(episodes: Sequence[Episode], run: Path | None) -> None:
-    dropped = sorted({skill_id for episode in episodes for skill_id in episode.dropped_ids})
-    if dropped:
-        count = sum(bool(episode.dropped_ids) for episode in episodes)
-        ranks.say(
-            f"warning: in {count} of {len(episodes)} episodes some skills did not fit the prompt, and were neither"
-            f" shown nor credited ({', '.join(dropped[:10])}): raise --max-prompt-tokens, or lower --top-k"
-        )
-    check_errors(episodes, run)
-    warn_of_cut_replies(stats.cut_replies(episodes))
-
-
 def warn_of_cut_replies(share: float, flag: str = "--max-reply-tokens") -> None:
     if share > 0.2:
         ranks.say(f"warning: {share:.0%} of replies were cut off: raise {flag}, or use --no-think if the model thinks")
 
 
-def require_complete(episodes: Sequence[Episode], max_error_share: float, kind: str = "") -> None:
-    """The episodes that get through are seldom a fair sample. Only errors that start with `kind` count.
+def require_complete(episodes: Sequence[Episode], max_error_share: float) -> None:
+    """The episodes that get through are seldom a fair sample.
 
     One accident is borne however few the episodes are, unless the share is 0.
     """
-    errors = [episode.error for episode in episodes if episode.error and episode.error.startswith(kind)]
+    errors = [episode.error for episode in episodes if episode.error]
     borne = max(max_error_share * len(episodes), 1) if max_error_share else 0
     if len(errors) > borne:
         raise UserError(

@@ -48,6 +48,7 @@ MAY_CHANGE = {  # on --resume: how long a run goes on and what it runs on, but n
     *("concurrency", "max_calls", "max_total_tokens", "variants", "seeds", "jobs", "gpus", "judge", "judge_model"),
     *("accept_changes", "wandb", "sweep", "gap_warning", "tags"),
     *("env_timeout", "env_workers", "api_key_variable", "teacher_key_variable", "teacher_options", "max_error_share"),
+    *("judge_key_variable", "curator_key_variable"),
 }
 _NO_WORK = {"config.json", fingerprints.FILE, "libraries", "tensorboard", "wandb"}
 _NO_WORK |= {saved.WORDING, saved.SYSTEM_PROMPT}

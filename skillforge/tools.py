@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from skillforge.episodes import Step, UserError
+from skillforge.episodes import Messages, Step, UserError
 
 if TYPE_CHECKING:
     from skillforge.prompts import Tokens
 
 
-_OPENING = re.compile(r'\{\s*"(?:name|arguments|parameters)"')
+class Calls(str):
+    """An action that holds calls, one a line."""
 
 
 @dataclass
@@ -43,40 +44,58 @@ def declarations(benchmark: Any) -> list[dict[str, Any]]:
     return declared
 
 
-def as_text(name: str, arguments: Any) -> str:
-    """An API gives the arguments as JSON text. If it is broken, the environment gets it as it is, to answer."""
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments or "{}")
-        except (ValueError, RecursionError):
-            arguments = arguments.strip()
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+# --- Reading calls: from an API's message, or from a model's text ---
+
+_OBJECT = re.compile(r'\{\s*"')
+_TAGS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>")
+
+
+def read_arguments(arguments: Any) -> Any:
+    """They often come as JSON text. If that is broken, the environment gets it as it is, to answer."""
+    if not isinstance(arguments, str):
+        return {} if arguments is None else arguments
+    try:
+        return json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return arguments.strip()
+
+
+def _as_line(call: dict[str, Any]) -> str:
+    arguments = read_arguments(call.get("arguments", call.get("parameters")))
+    return json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False)
+
+
+def calls_of(message: dict[str, Any]) -> Calls:
+    """Those that a server has taken apart already. If there are any, what its text repeats of them does not count."""
+    return Calls("\n".join(_as_line(call["function"]) for call in message.get("tool_calls") or []))
 
 
 def _calls_in(text: str) -> Iterator[str]:
     """Templates wrap a call in different tags, or in none, but the JSON inside is much the same."""
     end = 0
-    for opening in _OPENING.finditer(text):
+    for opening in _OBJECT.finditer(text):
         if opening.start() < end:
             continue
         try:
-            call, end = json.JSONDecoder().raw_decode(text, opening.start())
+            found, its_end = json.JSONDecoder().raw_decode(text, opening.start())
         except (ValueError, RecursionError):
             continue
-        if "name" in call and ("arguments" in call or "parameters" in call):
-            arguments = call.get("arguments", call.get("parameters"))
-            yield json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False)
-
-
-class Calls(str):
-    """An action that holds calls, one a line."""
+        if "name" in found and ("arguments" in found or "parameters" in found or found.get("type") == "function"):
+            end = its_end
+            yield _as_line(found)
 
 
 def read_action(answer: str, finished: bool) -> str | None:
+    """The calls in a text, else the text itself. None if it was cut off, or tries a call that we cannot read."""
     calls = list(_calls_in(answer))
     if calls:
         return Calls("\n".join(calls))
-    return answer if answer and finished and "<tool_call>" not in answer else None
+    has_keys = re.search(r'"name"\s*:', answer) and re.search(r'"(arguments|parameters)"\s*:', answer)
+    tries_a_call = has_keys or any(tag in answer for tag in _TAGS)
+    return answer if answer and finished and not tries_a_call else None
+
+
+# --- Carrying calls out, and telling the model what came of them ---
 
 
 def step_all(benchmark: Any, envs: Sequence[Any], actions: Sequence[str]) -> list[Step | Exception]:
@@ -99,6 +118,16 @@ def _as_one(steps: list[Any]) -> Step | Exception:
     feedback = " ".join(str(step.feedback) for step in steps if step.feedback)
     last = steps[-1]
     return Results("\n".join(each), last.actions, last.done, last.success, last.score, feedback, each)
+
+
+def as_messages(reply: dict[str, Any], step: Step, text: str, is_local: bool) -> Messages:
+    """An API wants an answer to each call of its `reply`, by the call's id, and takes no answer without one."""
+    calls = reply.get("tool_calls")
+    if not calls:
+        return [{"role": "tool" if is_local else "user", "content": text}]
+    results = step.each if isinstance(step, Results) and len(step.each) == len(calls) else [text] * len(calls)
+    pairs = zip(calls, results, strict=True)
+    return [{"role": "tool", "tool_call_id": call["id"], "content": result} for call, result in pairs]
 
 
 # --- Tools and a system prompt in a local model's chat template ---

@@ -68,13 +68,15 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def do_GET(self):
+        self.server.headers.append(self.headers.items())
         self.send(200, {"object": "list", "data": [{"id": name} for name in self.server.models]})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.keys.append(self.headers["Authorization"])
-        answer = self.server.answer(request["messages"])
+        self.server.headers.append(self.headers.items())
+        answer = self.server.objection(request) or self.server.answer(request["messages"])
         if isinstance(answer, tuple):
             self.send(*answer)
         elif isinstance(answer, int):
@@ -92,14 +94,21 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128  # at the default of 5, concurrent calls wait a second to be tried again
 
 
-@pytest.fixture
-def api():
-    """Set `answer` to a function from messages to a text, a message, an HTTP status, or (status, body, headers)."""
+def serve():
+    """Set `answer` to a function from messages to a text, a message, an HTTP status, or (status, body, headers).
+
+    `objection` comes first: it sees the whole request, and gives such an answer or None.
+    """
     server = Server(("127.0.0.1", 0), Handler)
     server.requests, server.models, server.url = [], ["only"], f"http://127.0.0.1:{server.server_port}/v1"
-    server.keys = []
+    server.keys, server.headers = [], []
+    server.objection = lambda request: None
     server.answer = lambda messages: f"Rule: Try the bath of number {sum(map(ord, messages[0]['content']))}."
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()
+
+
+api = pytest.fixture(serve, name="api")
+other_api = pytest.fixture(serve, name="other_api")

@@ -1,15 +1,16 @@
 """A run that breaks keeps what it has paid for, says that it is incomplete, and ends as an unbroken one would."""
 
-import pytest
-from helpers import SMALL, Scripted, as_args, environment, evaluated, rows_of, run
+import hashlib
+import json
 
-import envs
+import pytest
+from helpers import SMALL, environment, evaluated, rows_of
+
 import forge
-from skillforge import Library, PromptForm, Skill, UserError, files
-from skillforge.frozen import evolve, seed
+from skillforge import Library, Skill, UserError, files
 from skillforge.frozen.evolve import Evolve
 from skillforge.frozen.seed import Seed
-from skillforge.rollout import Job, play, report
+from skillforge.journal import Journal
 
 TWO_TURNS = (
     "self.turns = getattr(self, 'turns', 0) + 1\nreturn Step('On.', done=self.turns == 2, success=self.number % 2)"
@@ -20,19 +21,23 @@ def answer(messages):
     return f"Rule: Think of number {sum(map(ord, str(messages)))}."
 
 
+def real_calls(api):
+    return [request for request in api.requests if request["messages"][0]["content"] != "Say OK."]
+
+
 def run_evaluate(out, **flags):
     return evaluated(out, **flags)
 
 
 def run_seed(out, **flags):
-    seed.run_seed(Seed(out=out, episodes=8, general=2, **flags))
+    forge.run_seed(Seed(out=out, episodes=8, general=2, **flags))
     return Library.load(out), rows_of(out / "episodes.jsonl")
 
 
 def run_evolve(out, **flags):
     Library([Skill("s1", "Calm", "Be calm.")]).save(out.with_name("skills.json"))
     small = {"steps": 2, "tasks_per_step": 2, "group_size": 2, "skills": out.with_name("skills.json")}
-    evolve.run_evolve(Evolve(out=out, **small | flags))
+    forge.run_evolve(Evolve(out=out, **small | flags))
     return Library.load(out), files.read_json(out / "comparison.json")["after"]
 
 
@@ -42,29 +47,30 @@ def test_no_answered_call_is_made_again(api, tmp_path, command, calls, status):
     flags = {"env": environment(tmp_path, TWO_TURNS), "model": api.url, "concurrency": 1, "resume": True}
     api.answer = answer
     whole = command(tmp_path / "whole", **flags)
-    needed = len(api.requests)
+    needed = len(real_calls(api))
 
     api.requests.clear()
-    api.answer = lambda messages: status if len(api.requests) > calls else answer(messages)
+    api.answer = lambda messages: status if len(real_calls(api)) > calls else answer(messages)
     with pytest.raises(UserError, match="--resume"):
         command(tmp_path / "broken", **flags)
     api.requests.clear()
     api.answer = answer
     assert command(tmp_path / "broken", **flags) == whole
-    assert calls + len(api.requests) - 1 == needed  # each start tries the URL with one call
+    assert calls + len(real_calls(api)) == needed
     assert not (tmp_path / "broken/unfinished").exists()
 
 
-def test_errors_mark_the_result_keep_a_traceback_and_are_played_again(api, tmp_path):
+def test_errors_mark_the_result_keep_a_traceback_and_are_played_again(api, tmp_path, capsys):
     step = "assert self.number < 2 or (HERE / '.mended').exists(), 'the till is down'\nreturn Step('', done=True)"
-    args = as_args(env=environment(tmp_path, step), model=api.url, out=tmp_path / "out", think=False, resume=True)
-    broken = run("evaluate.py", *args, check=False)
-    assert broken.returncode and "INCOMPLETE" in broken.stdout and "6 of 8" in broken.stderr
+    env = environment(tmp_path, step)
+    with pytest.raises(UserError, match="6 of 8"):
+        evaluated(tmp_path / "out", env=env, model=api.url)
+    assert "INCOMPLETE" in capsys.readouterr().out
     assert files.read_json(tmp_path / "out/results.json")["incomplete"]
     assert 'own_environment.py", line' in (tmp_path / "out/traceback.txt").read_text()
 
     (tmp_path / ".mended").touch()
-    results, _ = evaluated(tmp_path / "out", env=args[1], model=api.url)
+    results, _ = evaluated(tmp_path / "out", env=env, model=api.url)
     assert (results["n"], results["incomplete"]) == (8, False)
 
 
@@ -110,15 +116,32 @@ def test_pre_retirement_plays_only_what_is_missing(warm, tmp_path):
     assert len((tmp_path / "played.log").read_text().split()) == 16
 
 
-def test_skills_that_do_not_fit_are_dropped_whole_and_get_no_credit(tmp_path, capsys):
-    library = Library([Skill(f"s{n}", f"Title {n}", f"Start {n}. {'word ' * 1320} End {n}.") for n in range(6)])
-    benchmark = envs.load(environment(tmp_path, "return Step('', done=True, success=True)"))
-    player = Scripted(lambda live: "go")
-    jobs = [Job(benchmark.tasks("test")[0], library.skills, 0)]
-    episodes = play(benchmark, jobs, player, PromptForm(max_prompt_tokens=4096))
-    library.credit(episodes)
-    prompt = player.prompts[0][0]["content"]
-    assert [skill.uses for skill in library.skills] == [1, 1, 0, 0, 0, 0]
-    assert [(skill.principle in prompt, skill.title in prompt) for skill in library.skills[1:3]] == [(1, 1), (0, 0)]
-    report(episodes, None)
-    assert "s2, s3, s4, s5" in capsys.readouterr().out
+@pytest.mark.parametrize("lost_call", [3, 17], ids=["in play", "of the teacher"])
+def test_seed_is_incomplete_after_an_outage_and_resume_completes_it(api, tmp_path, capsys, lost_call):
+    flags = {"env": environment(tmp_path, TWO_TURNS), "model": api.url, "concurrency": 1, "resume": True}
+    api.answer = answer
+    whole = run_seed(tmp_path / "whole", **flags)
+    missed = real_calls(api)[lost_call]
+
+    api.objection = lambda request: 503 if request == missed else None
+    if lost_call < 16:
+        run_seed(tmp_path / "broken", **flags)
+        assert "INCOMPLETE" in capsys.readouterr().out
+    else:
+        with pytest.raises(UserError, match="incomplete: the teacher failed 1 of 2"):
+            run_seed(tmp_path / "broken", **flags)
+    api.objection = lambda request: None
+    assert run_seed(tmp_path / "broken", **flags) == whole
+    assert "already finished" not in capsys.readouterr().out
+    run_seed(tmp_path / "broken", **flags)
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_reply_that_an_earlier_release_kept_has_its_calls(tmp_path):
+    calls = [{"id": "a", "type": "function", "function": {"name": "pay", "arguments": "{}"}}]
+    text = 'Now.<tool_call>{"name": "pay", "arguments": {}}</tool_call>'
+    record = {"text": text, "finished": True, "usage": [7, 3], "tool_calls": calls, "kept": False}
+    key = hashlib.sha256(json.dumps([None, {"model": "only"}]).encode()).hexdigest()
+    files.write_jsonl(tmp_path / "unfinished/old.jsonl", [[key, record]])
+    message = Journal(tmp_path).reply_to({"model": "only"}).message
+    assert message == {"role": "assistant", "content": "Now.", "tool_calls": calls}

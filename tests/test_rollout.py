@@ -1,8 +1,10 @@
 import random
+import re
 
+import numpy
 import pytest
 import torch
-from helpers import CPU, SMALL, THINKING, Scripted, grpo_flags, make_learner, make_model
+from helpers import CPU, THINKING, Scripted, grpo_flags, make_learner, make_model
 
 import train_grpo
 from skillforge import stats
@@ -11,9 +13,9 @@ from skillforge.config import PromptForm
 from skillforge.episodes import Reply, Step, Task, UserError
 from skillforge.model import load_model
 from skillforge.prompts import Tokens
-from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, play
+from skillforge.rollout import ExpertPlayer, Job, ModelPlayer, checked, play, report_troubles
 from skillforge.sampler import TransformersSampler
-from skillforge.skills import Skill
+from skillforge.skills import Library, Skill
 from skillforge.stats import draw_tasks
 from skillforge.tasks.smithy import Smithy
 
@@ -119,7 +121,7 @@ def test_unusual_and_unknown_ids_reach_the_loss_unchanged(tiny):
     )
     played[0].success = True
     learner.scorer.register_forward_pre_hook(lambda _, args: seen.append([args[0][0][at] for at in args[1][0]]))
-    metrics = train_grpo.update(learner, train_grpo.training_rows([played], learner.flags), learner.flags)
+    metrics = train_grpo.update(learner, train_grpo.training_rows([played], grpo_flags(tiny)), grpo_flags(tiny))
     assert seen[-1] == odd * 8 and metrics["trained_rows"] == 2
 
 
@@ -161,7 +163,7 @@ def test_a_malformed_reply_costs_a_turn_and_moves_nothing(reply):
 def test_an_error_is_not_a_loss_and_every_environment_is_closed():
     corridor = Corridor()
     played = play(
-        corridor, jobs(5), Scripted(lambda live: "crash" if live.job.seed == 1 else "on"), PromptForm(), batch_size=3
+        corridor, jobs(5), Scripted(lambda live: "crash" if live.job.seed == 1 else "on"), PromptForm(batch_size=3)
     )
     assert [episode.error for episode in played] == [None, "ZeroDivisionError: division by zero", None, None, None]
     assert (stats.figures(played)["n"], stats.figures(played)["errors"]) == (4, 1)
@@ -170,10 +172,12 @@ def test_an_error_is_not_a_loss_and_every_environment_is_closed():
 
 def test_members_turns_and_runs_get_their_own_seeds(tiny):
     player = ModelPlayer(TransformersSampler(load_model(tiny, torch.float32, CPU)), Tokens(tiny), 1.0)
-    form = grpo_flags(tiny, **SMALL | {"history": 0})
-    first, again = (
-        [turn.reply for x in play(Corridor(), jobs(3), player, form, size) for turn in x.turns] for size in (3, 1)
-    )
+
+    def replies(batch_size):
+        form = PromptForm(history=0, think=False, show_actions=False, max_reply_tokens=6, batch_size=batch_size)
+        return [turn.reply for episode in play(Corridor(), jobs(3), player, form) for turn in episode.turns]
+
+    first, again = replies(3), replies(1)
     assert first == again and len(set(first)) == 3 * 8
 
 
@@ -181,3 +185,24 @@ def test_task_order_covers_each_task_and_needs_no_state():
     order = draw_tasks(range(7), 0, 21, seed=1)
     assert all(sorted(order[n : n + 7]) == list(range(7)) for n in (0, 7, 14)) and order[:7] != order[7:14]
     assert draw_tasks(range(7), 5, 12, seed=1) == order[5:17] != draw_tasks(range(7), 5, 12, seed=2)
+
+
+def test_skills_that_do_not_fit_are_dropped_whole_and_get_no_credit(capsys):
+    library = Library([Skill(f"s{n}", f"Title {n}", f"Start {n}. {'word ' * 1320} End {n}.") for n in range(6)])
+    player = Scripted(lambda live: "go")
+    episodes = play(Corridor(), jobs(skills=library.skills), player, PromptForm(max_prompt_tokens=4096, max_turns=1))
+    library.credit(episodes)
+    prompt = player.prompts[0][0]["content"]
+    assert [skill.uses for skill in library.skills] == [1, 1, 0, 0, 0, 0]
+    assert [(skill.principle in prompt, skill.title in prompt) for skill in library.skills[1:3]] == [(1, 1), (0, 0)]
+    report_troubles(episodes, None)
+    assert "s2, s3, s4, s5" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("value", "truth"),
+    [(re.match("a", "a"), True), (None, False), (numpy.bool_(True), True), (numpy.float32(0), False)],
+)
+def test_a_step_may_hold_whatever_is_true_or_false(value, truth):
+    step = checked(Step(None, None, done=value, success=value, score=None))
+    assert step == Step("", [], truth, truth, float(truth)) and step.done is step.success is truth

@@ -4,8 +4,9 @@ import pytest
 from helpers import environment, evaluated, grpo_flags, rows_of
 
 import train_grpo
+from forge import run_evolve
 from skillforge import Library, Skill, UserError, files
-from skillforge.frozen.evolve import Evolve, run_evolve
+from skillforge.frozen.evolve import Evolve
 
 GRADED = "return Step('Marked.', done=True, score=0.8 if action == 'long' else 0.2, feedback='Too CURT.')"
 

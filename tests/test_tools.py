@@ -1,5 +1,6 @@
 """A system prompt and native tool calls: behind an API, and through a local model's chat template."""
 
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,7 @@ import envs
 from skillforge import PromptForm, UserError
 from skillforge.prompts import Tokens
 from skillforge.rollout import Job, play
-from skillforge.tools import as_text, declarations, read_action
+from skillforge.tools import declarations, read_action
 
 STEP = """
 call = json.loads(action)
@@ -53,6 +54,7 @@ def test_an_api_gets_the_tools_and_an_answer_to_each_call(api, tmp_path, system)
     results, _ = evaluated(tmp_path / "out", env=env, model=api.url, history="all", system_prompt=system)
     assert (results["success"], results["turns"], results["malformed"]) == (1, 2, 0)
     request = api.requests[-1]
+    assert api.requests[0]["tools"] == request["tools"]  # the probe's
     assert [tool["function"]["name"] for tool in request["tools"]] == ["price", "pay"]
     assert request["messages"][0] == {"role": "system", "content": "You are the {cashier}."}
     assert [made["id"] for made in request["messages"][2]["tool_calls"]] == ["a", "b"]
@@ -63,7 +65,8 @@ def test_an_api_gets_the_tools_and_an_answer_to_each_call(api, tmp_path, system)
 def prompts_of_a_local_agent(tmp_path, template, system):
     tokens = Tokens(make_model(tmp_path / "model", template=template), False)
     benchmark = envs.load(environment(tmp_path, STEP, TOOLS))
-    replies = [as_text("price", {"item": "tea"}), as_text("pay", {"total": 6})]
+    calls = [{"name": "price", "arguments": {"item": "tea"}}, {"name": "pay", "arguments": {"total": 6}}]
+    replies = [f"<tool_call>{json.dumps(one)}</tool_call>" for one in calls]
     player = Scripted(lambda live: replies[len(live.episode.turns)], tokens)
     form = PromptForm(history="all", think=False, system_prompt=system)
     (played,) = play(benchmark, [Job(benchmark.tasks("test")[0], [], 0)], player, form)
@@ -101,3 +104,67 @@ def test_a_tool_without_a_name_or_a_missing_system_prompt_is_refused_before_any_
     with pytest.raises(UserError, match=r"absent\.txt"):
         evaluated(tmp_path / "out", model=api.url, system_prompt=tmp_path / "absent.txt")
     assert not api.requests
+
+
+def test_a_call_in_text_is_read_in_any_order_of_keys():
+    one = '{"name": "pay", "arguments": {"total": 6}}'
+    for name, arguments in itertools.product(("arguments", "parameters"), ({"total": 6}, '{"total": 6}')):
+        for pairs in itertools.permutations({"type": "function", "id": "1", "name": "pay", name: arguments}.items()):
+            assert read_action(json.dumps(dict(pairs), indent=1), finished=True) == one
+    assert read_action(f'{{"type": "function", "function": {one}}}', finished=True) == one
+    assert read_action('{"name": "Ada"}', finished=True) == '{"name": "Ada"}'
+    for unreadable in (one[:-3], '<function=pay>{"total": 6}</function>'):
+        assert read_action(unreadable, finished=True) is None
+
+
+def shop(api, tmp_path, first_reply):
+    """An agent that begins with this reply, and then pays. Returns the episode."""
+    api.answer = lambda messages: {"tool_calls": [call("z", "pay", total=6)]} if messages[1:] else first_reply
+    step = 'return Step("Noted.", done="total" in action, success=True)'
+    env = environment(tmp_path, step, TOOLS, tasks=1)
+    _, (episode,) = evaluated(tmp_path / "out", env=env, model=api.url, history="all")
+    assert episode["success"] and len(episode["turns"]) == 2
+    return episode
+
+
+def test_a_message_goes_back_as_it_came(api, tmp_path):
+    signed = call("a", "price", item="tea") | {"extra_content": {"google": {"thought_signature": "abc"}}}
+    reply = {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hm.", "tool_calls": [signed]}
+    shop(api, tmp_path, reply)
+    assert api.requests[-1]["messages"][1] == reply
+
+
+def test_a_server_that_refuses_its_own_reasoning_goes_without(api, tmp_path):
+    complaint = (400, {"error": {"message": "property 'reasoning' is unsupported"}})
+    api.objection = lambda request: complaint if any("reasoning" in one for one in request["messages"]) else None
+    shop(api, tmp_path, {"content": None, "reasoning": "Hm.", "tool_calls": [call("a", "price", item="tea")]})
+
+
+def test_a_call_that_the_text_repeats_is_carried_out_once(api, tmp_path):
+    one = '{"name": "price", "arguments": {"item": "tea"}}'
+    reply = {"content": f"<tool_call>{one}</tool_call>", "tool_calls": [call("a", "price", item="tea")]}
+    assert shop(api, tmp_path, reply)["turns"][0]["action"] == one
+
+
+def is_valid(message):
+    try:
+        arguments = [json.loads(one["function"]["arguments"]) for one in message.get("tool_calls", [])]
+    except (ValueError, TypeError):
+        return False
+    return all(isinstance(one, dict) for one in arguments) and bool(arguments or (message["content"] or "").strip())
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *(
+            {"content": "", "tool_calls": [{"function": {"name": "price", "arguments": x}}]}
+            for x in ('{"it', "", "[1]")
+        ),
+        *({"content": content, "tool_calls": None} for content in ("", None, "\n")),
+        {"content": None, "function_call": {"name": "price", "arguments": "{}"}},
+    ],
+)
+def test_the_agent_recovers_from_a_reply_that_the_server_would_not_take_back(api, tmp_path, reply):
+    api.objection = lambda request: None if all(map(is_valid, request["messages"])) else 400
+    shop(api, tmp_path, reply)

@@ -5,20 +5,19 @@
 It is the loop of train_grpo.py without the update. seed.py writes a library to start from.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from skillforge import files, saved, stats, trials
-from skillforge.api import Refused
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import agent_precision
 from skillforge.config import (
     AtLeastOne,
+    AtLeastZero,
     ModelFlags,
     PromptFlags,
-    PromptForm,
     Rules,
     RunFlags,
     TeacherFlags,
@@ -26,15 +25,13 @@ from skillforge.config import (
     settle,
 )
 from skillforge.episodes import Episode, Task, UserError
-from skillforge.frozen.budget import Budget, Limits
-from skillforge.frozen.seed import connect
-from skillforge.journal import Journal
-from skillforge.rollout import Player, play_each_once, require_complete
+from skillforge.frozen.models import Limits, Models
+from skillforge.rollout import evaluation_jobs
 from skillforge.runs import Run
 from skillforge.skills import Library, describe_library, describe_winners, warn_of_stray_types
-from skillforge.stages import read_episodes
-from skillforge.teacher import Evidence, Teacher
+from skillforge.teacher import Evidence
 
+GIVEN = "libraries/step-000000.json"
 RESERVE = 1.5  # of what the first evaluations cost, kept back for the last, whose prompts and episodes can be longer
 
 
@@ -63,34 +60,12 @@ class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, Limits):
     """While forging, one of the --top-k places goes to the least-used skill. --no-explore fills them all by rank."""
     forge_every: AtLeastOne = 5
     """Steps between forging cycles."""
+    cap: AtLeastZero = 100
+    """The teacher is not asked while the library has grown by this many live skills. No skill leaves to make room."""
     split: str | None = None
     """The split to compare the libraries on. Default: the benchmark's test split."""
     limit: AtLeastOne | None = None
     """Validate and compare on only this many tasks, spread evenly over the split."""
-
-
-def held_out(
-    path: Path,
-    benchmark: Benchmark,
-    tasks: list[Task],
-    library: Library,
-    player: Player,
-    flags: Evolve,
-    form: PromptForm,
-    journal: Journal,
-) -> list[Episode]:
-    """Played once and kept, but for those that ended in an error. They reach neither fitness nor the teacher."""
-    done = {episode.task: episode for episode in stats.scored(read_episodes(path))} if path.exists() else {}
-    missing = [task for task in tasks if task not in done]
-    if not missing:
-        return [done[task] for task in tasks]
-    played = play_each_once(benchmark, missing, library, player, form, flags.seed, play_jobs=journal.play)
-    done.update(zip(missing, played, strict=True))
-    episodes = [done[task] for task in tasks]
-    require_complete(episodes, flags.max_error_share)
-    files.write_jsonl(path, map(Episode.readable, episodes))
-    journal.clear()
-    return episodes
 
 
 def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]) -> None:
@@ -101,22 +76,24 @@ def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]
     library.save(run.folder / saved.FORGED)
 
 
+def _require_teacher(run: Run) -> None:
+    """A teacher that fails now and then costs a cycle's children. One that has never answered costs the whole run."""
+    exchanges = list(files.read_jsonl(run.folder / "teacher.jsonl"))
+    if all(exchange["outcome"] == "failed" for exchange in exchanges):
+        raise UserError(f"the teacher has answered no call ({exchanges[-1]['cause']}): check it, and use --resume")
+
+
 def _forge_within_budget(
-    run: Run,
-    flags: Evolve,
-    benchmark: Benchmark,
-    train: list[Task],
-    library: Library,
-    connection: tuple[Player, Teacher, Budget],
-    journal: Journal,
-    forge_library: ForgeLibrary,
+    flags: Evolve, benchmark: Benchmark, train: list[Task], library: Library, models: Models, forge: ForgeLibrary
 ) -> int:
     """From the last checkpoint on. Returns the step that it reached."""
-    player, teacher, budget = connection
+    run, budget, journal = models.run, models.budget, models.journal
+    rules = replace(flags, cap=sys.maxsize)  # the paper's cap would retire a user's skills without any evidence
     _, step = run.last_checkpoint()
     state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
     costs = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
     evidence = Evidence(**state["evidence"])
+    given = len(Library.load(run.folder / GIVEN).live())
     while step < flags.steps:
         needed = [RESERVE * sum(parts) for parts in zip(costs["evaluation"], costs["step"], strict=True)]
         if not budget.allows(*needed):
@@ -130,14 +107,17 @@ def _forge_within_budget(
         jobs = trials.plan_jobs(
             library, tasks, flags, run.form.top_k, flags.group_size, flags.explore, flags.seed, step
         )
-        episodes = journal.play(benchmark, jobs, player, run.form)
-        require_complete(episodes, flags.max_error_share, kind=Refused.__name__)
+        episodes = journal.play(benchmark, jobs, models.player, run.form)
         trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         evidence.add(episodes, flags.max_failures)
         metrics = stats.figures(episodes)
         if flags.library != "fixed" and step % flags.forge_every == 0:
-            asked = teacher if step < flags.steps else None  # a child of the last step would be compared untried
-            _, counts = forge_library(run, library, flags, step, asked, benchmark, evidence, flags.library == "append")
+            # A child of the last step would be compared untried.
+            asks = flags.asks_teacher and step < flags.steps and len(library.live()) < given + flags.cap
+            teacher = models.teacher if asks else None
+            _, counts = forge(run, library, rules, step, teacher, benchmark, evidence, flags.library == "append")
+            if counts["teacher_failed"]:
+                _require_teacher(run)
             metrics |= counts
             evidence.outcomes.clear()
         costs["step"] = [now - before for now, before in zip(budget.spent(), spent_before, strict=True)]
@@ -154,13 +134,19 @@ def _forge_within_budget(
 def _train_and_valid(benchmark: Benchmark, limit: int | None) -> tuple[list[Task], list[Task]]:
     """A benchmark without validation tasks of its own gives every fifth training task."""
     train = choose_tasks(benchmark, benchmark.train_split, None)
+    split = benchmark.valid_split
     try:
-        return train, choose_tasks(benchmark, benchmark.valid_split, limit)
-    except Exception:  # each benchmark has its own way to say so
-        valid = train[::5][:limit]
-        print(f"There is no split {benchmark.valid_split!r}, so {len(valid)} training tasks are set aside to validate.")
-        set_aside = set(valid)
-        return [task for task in train if task not in set_aside] or train, valid
+        lack = None if benchmark.tasks(split) else "it is empty"
+    except (UserError, KeyError) as error:  # how a benchmark, or its dict of splits, says that it has no such split
+        if isinstance(error, KeyError) and error.args != (split,):
+            raise
+        lack = f"{type(error).__name__}: {error}"
+    if not lack:
+        return train, choose_tasks(benchmark, split, limit)
+    valid = train[::5][:limit]
+    print(f"There is no split {split!r} ({lack}), so {len(valid)} training tasks are set aside to validate.")
+    set_aside = set(valid)
+    return [task for task in train if task not in set_aside] or train, valid
 
 
 def _report(run: Run, flags: Evolve, played: dict[str, list[Episode]], facts: dict[str, Any]) -> None:
@@ -202,21 +188,23 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     if flags.dry_run or run.finished("comparison.json"):
         return
 
-    journal = Journal(run.folder)
-    budget = Budget(flags, run.folder / "usage.json")
-    teaching = flags.library != "fixed" and flags.asks_teacher
-    player, teacher = connect(run, flags, teacher_flags=flags, budget=budget, journal=journal, teaching=teaching)
+    models = Models(run, limits=flags)
+    models.connect(flags, benchmark, teacher_flags=flags if flags.library != "fixed" and flags.asks_teacher else None)
+    budget = models.budget
     run.start(agent_precision=agent_precision(flags))
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
 
     def evaluate(name: str, tasks: list[Task], shown: Library) -> list[Episode]:
+        """These episodes reach neither fitness nor the teacher."""
         benchmark.begin_step(0)  # all evaluations play the same world
         name = name.removeprefix("valid-") if valid == test else name
-        return held_out(run.folder / f"{name}.jsonl", benchmark, tasks, shown, player, flags, form, journal)
+        return models.play_and_store(
+            name, benchmark, evaluation_jobs(tasks, shown, form.top_k, flags.seed), "evaluating"
+        )
 
     if not checkpoint:
         run.save_snapshot(0, library)
-    given = Library.load(run.folder / "libraries" / "step-000000.json")
+    given = Library.load(run.folder / GIVEN)
     given.embedder = form.embedder
     before = evaluate("before", test, given)
     valid_before = evaluate("valid-before", valid, given)
@@ -227,9 +215,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
         step_cost = [spent * flags.tasks_per_step * flags.group_size / played for spent in evaluation_cost]
         given.save(run.folder / saved.LIBRARY)
         save_checkpoint(run, 0, library, {"costs": {"evaluation": evaluation_cost, "step": step_cost}, "evidence": {}})
-    step = _forge_within_budget(
-        run, flags, benchmark, train, library, (player, teacher, budget), journal, forge_library
-    )
+    step = _forge_within_budget(flags, benchmark, train, library, models, forge_library)
 
     # The forged library is handed back only if it does no worse on the validation tasks.
     valid_after = evaluate(f"valid-after-{step:06d}", valid, library) if step else valid_before
@@ -244,3 +230,4 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
         print(f"So {saved.LIBRARY} is the library that was given. The forged one is {run.folder / saved.FORGED}")
     facts = {"validation": validation, "accepted": accepted, "split": split, "steps": step, "usage": budget.used}
     _report(run, flags, {"no_skills": no_skills, "before": before, "after": after}, facts)
+    models.journal.clear()

@@ -14,9 +14,9 @@ from typing import Annotated, Any
 
 import tyro
 
-from skillforge import files, ranks, saved, stats
+from skillforge import saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
-from skillforge.chat import agent_precision, connect_teacher, frozen_agent
+from skillforge.chat import agent_precision
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
@@ -28,15 +28,13 @@ from skillforge.config import (
     settle,
 )
 from skillforge.episodes import Episode, Task, UserError
-from skillforge.frozen.budget import Budget, Limits
 from skillforge.frozen.logs import read_logs
-from skillforge.journal import Journal
-from skillforge.rollout import Job, Player, require_complete
+from skillforge.frozen.models import Limits, Models
+from skillforge.rollout import Job
 from skillforge.runs import Run
 from skillforge.skills import Library, describe_library
-from skillforge.stages import read_episodes
 from skillforge.stats import derive_seed, draw_tasks
-from skillforge.teacher import ASK, FORM, Teacher, describe_episode, describe_replies
+from skillforge.teacher import ASK, FORM, describe_episode, describe_replies
 from skillforge.text import shorten
 
 
@@ -58,25 +56,15 @@ class Seed(RunFlags, ModelFlags, PromptFlags, TeacherFlags, Limits):
     """Where the right answers are a few labels, each label gets a skill. It carries up to this many training tasks."""
 
 
-def connect(
-    run: Run, flags: ModelFlags, teacher_flags: TeacherFlags, budget: Budget, journal: Journal, teaching: bool = True
-) -> tuple[Player, Teacher]:
-    """The agent and its teacher, on one budget. --teacher policy means that the agent teaches itself."""
-    if ranks.count() > 1:
-        raise UserError("this command runs in one process: start it with python, not torchrun")
-    other = connect_teacher(teacher_flags, flags) if teaching and teacher_flags.teacher != "policy" else None
-    player, own_chat = frozen_agent(flags, run.form, keeper=journal)
-    teacher = Teacher(budget.chat(other.chat if other else own_chat), teacher_flags.teacher_tokens, flags.seed)
-    return budget.player(player), teacher
+# --- Lessons from episodes ---
 
 
 def seed_request(environment: str, task_type: str | None, episodes: Sequence[Episode]) -> str:
     of_type = f" of the type {task_type}" if task_type else ""
     opening = f"An agent plays {environment}. Some of its tasks{of_type}:"
     lesson = "Find what decided these tasks, and would decide others like them."
-    return "\n\n".join(
-        [opening, *(describe_episode(episode, room=4000) for episode in episodes), f"{lesson} {ASK} {FORM}"]
-    )
+    shown = [describe_episode(episode, room=4000) for episode in episodes]
+    return "\n\n".join([opening, *shown, f"{lesson} {ASK} {FORM}"])
 
 
 def seed_requests(
@@ -99,47 +87,6 @@ def seed_requests(
         request = seed_request(environment, task_type, wins[:2] + failures[:3])
         requests.append((f"{instructions}\n\n{request}".lstrip(), {"title": "Lesson", "task_type": task_type}))
     return requests
-
-
-def _played_without_skills(
-    run: Run, flags: Seed, benchmark: Benchmark, train: list[Task], player: Player, journal: Journal
-) -> list[Episode]:
-    """They are kept, so that --resume after a teacher's failure does not play them again."""
-    kept = run.folder / "episodes.jsonl"
-    if not kept.exists():
-        tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "seed"))
-        jobs = [Job(task, [], derive_seed(flags.seed, "seed", number)) for number, task in enumerate(tasks)]
-        played = journal.play(benchmark, jobs, player, run.form, "playing")
-        require_complete(played, flags.max_error_share)
-        files.write_jsonl(kept, map(Episode.readable, played))
-        journal.clear()
-    return read_episodes(kept)
-
-
-def _write_library(run: Run, teacher: Teacher, requests: list[Any], one_per_answer: bool = False) -> None:
-    library = Library(extra={"note": "Model-written, from training episodes."})
-    exchanges = teacher.write_skills(library, 0, requests, "seeded")
-    run.log("teacher.jsonl", 0, *exchanges)
-    print(describe_replies(exchanges))
-    if not library.skills:
-        raise UserError(f"the teacher wrote no usable skill (see {run.folder}/teacher.jsonl): --resume with another")
-    if one_per_answer:
-        complete(library, requests, exchanges)
-    library.save(run.folder / saved.LIBRARY)
-    print(*describe_library(library), f"The library is {run.folder / saved.LIBRARY}", sep="\n")
-
-
-def _seed_from_logs(run: Run, flags: Seed, path: Path) -> None:
-    episodes = read_logs(path)
-    if flags.dry_run or run.finished(saved.LIBRARY):
-        return
-    teacher = connect_teacher(flags, model_flags=flags)
-    budget = Budget(flags, run.folder / "usage.json")
-    run.start()
-    print(f"{stats.success_rate(episodes):.1%} of the {len(episodes)} episodes in {path} were won")
-    teacher.chat = budget.chat(teacher.chat)
-    _write_library(run, teacher, seed_requests("some tasks", episodes, flags))
-    print(budget)
 
 
 # --- Where the right answers are a few labels: one skill a label, which carries examples of it ---
@@ -195,23 +142,57 @@ def complete(library: Library, requests: list[tuple[str, dict[str, Any]]], excha
     library.extra["top_k"] = 1  # each further skill would show the agent another label
 
 
-def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> None:
-    settle(flags)
-    if flags.skills:
-        raise UserError("seed writes a library from nothing: drop --skills, or improve them with `forge.py evolve`")
-    run = Run(flags, prompt_form(flags, flags.model, flags.env))
-    if flags.source:
-        _seed_from_logs(run, flags, flags.source)
+# --- The command ---
+
+
+def _write_library(models: Models, requests: list[Any], one_per_answer: bool = False, errors: int = 0) -> None:
+    """While a call or an episode is missing, the journal stays: --resume then pays only for those."""
+    folder = models.run.folder
+    library = Library(extra={"note": "Model-written, from training episodes."})
+    exchanges = models.teacher.write_skills(library, 0, requests, "seeded")
+    models.run.log("teacher.jsonl", 0, *exchanges)
+    print(describe_replies(exchanges))
+    if not library.skills:
+        models.journal.clear()  # another teacher must not be given this one's replies
+        raise UserError(f"the teacher wrote no usable skill (see {folder}/teacher.jsonl): --resume with another")
+    if one_per_answer:
+        complete(library, requests, exchanges)
+    models.journal.folder.mkdir(exist_ok=True)
+    library.save(folder / saved.LIBRARY)
+    print(*describe_library(library), f"The library is {folder / saved.LIBRARY}", models.budget, sep="\n")
+
+    failed = sum(exchange["outcome"] == "failed" for exchange in exchanges)
+    if failed:
+        raise UserError(f"incomplete: the teacher failed {failed} of {len(exchanges)} calls. --resume makes them again")
+    if errors:
+        print(f"INCOMPLETE: {errors} of the episodes ended in an error, and taught nothing. --resume plays those again")
+    else:
+        models.journal.clear()
+
+
+def _is_finished(models: Models) -> bool:
+    return not models.journal.folder.exists() and models.run.finished(saved.LIBRARY)
+
+
+def _seed_from_logs(models: Models, flags: Seed, path: Path) -> None:
+    episodes = read_logs(path)
+    if flags.dry_run or _is_finished(models):
         return
-    benchmark = run.watch(load_benchmark(flags, flags.concurrency))
+    models.connect_teacher(flags, model_flags=flags)
+    models.run.start()
+    print(f"{stats.success_rate(episodes):.1%} of the {len(episodes)} episodes in {path} were won")
+    _write_library(models, seed_requests("some tasks", episodes, flags))
+
+
+def _seed_from_play(models: Models, flags: Seed, benchmark: Benchmark) -> None:
     train = choose_tasks(benchmark, benchmark.train_split, None)
-    if flags.dry_run or run.finished(saved.LIBRARY):
+    if flags.dry_run or _is_finished(models):
         return
-    journal = Journal(run.folder)
-    budget = Budget(flags, run.folder / "usage.json")
-    player, teacher = connect(run, flags, teacher_flags=flags, budget=budget, journal=journal)
-    run.start(agent_precision=agent_precision(flags))
-    episodes = _played_without_skills(run, flags, benchmark, train, player, journal)
+    models.connect(flags, benchmark, teacher_flags=flags)
+    models.run.start(agent_precision=agent_precision(flags))
+    tasks = draw_tasks(train, 0, flags.episodes, derive_seed(flags.seed, "seed"))
+    jobs = [Job(task, [], derive_seed(flags.seed, "seed", number)) for number, task in enumerate(tasks)]
+    episodes = stats.scored(models.play_and_store("episodes", benchmark, jobs, "playing"))
     print(f"won {stats.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
 
     by_answer = tasks_by_answer({task: benchmark.right_answer(task) for task in train})
@@ -221,6 +202,16 @@ def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> N
         requests = [answer_request(opening, *group, episodes, flags.examples, rng) for group in by_answer.items()]
     else:
         requests = seed_requests(benchmark.name, episodes, flags, benchmark.instructions)
-    _write_library(run, teacher, requests, one_per_answer=bool(by_answer))
-    journal.clear()
-    print(budget)
+    _write_library(models, requests, one_per_answer=bool(by_answer), errors=len(jobs) - len(episodes))
+
+
+def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> None:
+    settle(flags)
+    if flags.skills:
+        raise UserError("seed writes a library from nothing: drop --skills, or improve them with `forge.py evolve`")
+    run = Run(flags, prompt_form(flags, flags.model, flags.env))
+    models = Models(run, limits=flags)
+    if flags.source:
+        _seed_from_logs(models, flags, flags.source)
+    else:
+        _seed_from_play(models, flags, run.watch(load_benchmark(flags, flags.concurrency)))
