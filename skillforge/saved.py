@@ -75,9 +75,9 @@ def runs_in(recipe: Path) -> list[Path]:
 
 
 def library_in(path: Path) -> Path:
-    """A run's folder stands for the last library that it saved, and a recipe's for that of its last such stage."""
+    """A run's folder stands for the library that it hands over, and a recipe's for that of its last such stage."""
     for run in (path, *reversed(runs_in(path))):
-        for place in (run / "final", run, *checkpoints(run)[-1:], run / "best"):
+        for place in (run / "best", run / "final", run, *checkpoints(run)[-1:]):
             if (place / LIBRARY).is_file():
                 return place / LIBRARY
     return path

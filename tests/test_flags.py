@@ -86,7 +86,7 @@ def test_a_range_holds_from_python_as_on_the_command_line(tmp_path, changes, wor
     with pytest.raises(UserError, match=words):
         train_grpo.main(train_grpo.TrainGrpo(out=tmp_path, **changes))
     with pytest.raises(SystemExit, match=words):
-        parsed(train_grpo.TrainGrpo, *as_args(out=tmp_path, **changes))
+        launch({train_grpo.TrainGrpo: train_grpo.main}, "", as_args(out=tmp_path, **changes))
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,7 @@ class WithYourFlags(Seed):
         (train_curator.TrainCurator, "executor"),
         (train_selfplay.TrainSelfplay, "targets"),
         (evaluate.Evaluate, "curator"),
-        (ablate.Ablate, "skills"),
+        (ablate.Ablate, "data"),
         (WithYourFlags, "notes"),
     ],
 )

@@ -237,7 +237,8 @@ def test_a_recipes_library_is_its_last_stages_whatever_the_dates(tmp_path, stage
     files.write_json(tmp_path / "test" / "config.json", {"command": "Evaluate", "flags": {}})
     files.write_text(tmp_path / "mine" / "config.json", "// not JSON")
     assert Library.load(tmp_path).skills[0].title == list(stages)[-1]
-    assert Library.load(tmp_path) == latest_library(tmp_path)
+    assert Library.load(tmp_path).skills[0].principle == "Of step 1."  # the best model's, as under --model
+    assert latest_library(tmp_path).skills[0].title == list(stages)[-1]
 
 
 def test_a_skillrl_bank(tmp_path):
