@@ -30,6 +30,7 @@ BUILT_IN = {  # each is imported only when it is asked for
     "search": "skillforge.tasks.search.benchmark:Search",
     "reasoning": "skillforge.tasks.reasoning:Reasoning",
     "answers": "skillforge.tasks.answers:Answers",
+    "sql": "skillforge.tasks.sql:Sql",
 }
 
 
@@ -132,18 +133,27 @@ def play(flags: Play) -> None:
 class Download:
     """Fetch a benchmark's official data, unless it is already there."""
 
-    env: tyro.conf.Positional[Literal["alfworld"]]
-    """The benchmark whose data to fetch."""
+    name: tyro.conf.Positional[Literal["alfworld", "sql"] | None] = None
+    """The benchmark whose data to fetch. For sql, that is GeoQuery."""
+    env: Literal["alfworld", "sql"] | None = None
+    """The same, as the other commands name it."""
     data: Path | None = None
     """Where to put the data. Default: where the other scripts look without --data."""
     url: str | None = None
-    """A mirror of the official archive."""
+    """A mirror of ALFWorld's archive, or of GeoQuery's folder."""
 
 
 def download(flags: Download) -> None:
+    from skillforge.tasks import sql
     from skillforge.tasks.alfworld import benchmark as alfworld
 
-    print(f"The games are in {alfworld.download(flags.data, flags.url or alfworld.GAMES_URL)}")
+    match flags.name or flags.env:
+        case "alfworld":
+            print(f"The games are in {alfworld.download(flags.data, flags.url or alfworld.GAMES_URL)}")
+        case "sql":
+            print(f"The database and its questions are in {sql.download(flags.data, flags.url)}")
+        case None:
+            raise UserError("say whose data to fetch: --env alfworld or --env sql")
 
 
 @dataclass

@@ -47,7 +47,7 @@ class RunFlags:
     dry_run: bool = False
     """Check the flags, data, skills and teacher, then stop."""
     env: str = "auto"
-    """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, or the path of your own .py file.
+    """The benchmark: smithy, alfworld, webshop, search, reasoning, answers, sql, or the path of your own .py file.
     auto: smithy, unless the model was trained on another benchmark. Then you must say which to play."""
     data: Path | None = None
     """The file or folder that holds the benchmark's data."""

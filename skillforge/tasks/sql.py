@@ -1,0 +1,233 @@
+"""Text-to-SQL: answer a question about a SQLite database with one query. See docs/sql.md.
+
+A reply wins if it returns the rows of the gold query, in any order and with any repeats. The gold query is run once,
+as the data loads, and only its rows are kept. So it cannot reach the agent, the teacher or a skill.
+"""
+
+import re
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skillforge import files, ranks
+from skillforge.benchmark import Benchmark
+from skillforge.episodes import Step, Task, UserError, after_thinking
+from skillforge.tasks.tables import SUFFIXES, as_text, read_records
+from skillforge.text import shorten
+
+DEFAULT_DATA = Path("~/.cache/skillforge/geoquery")
+SPLITS = ("train", "valid", "test")
+
+# The bounds on one query
+SECONDS = 5.0
+MAX_CELL = 100_000  # bytes. It also keeps any one step of SQLite short, and only between steps can a query be stopped
+MAX_RESULT = 10_000_000  # characters of all rows
+MAX_HEAP = 512 * 2**20  # bytes, for sorting. SQLite has one such limit for the whole process
+READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+
+Rows = set[tuple[Any, ...]]
+
+
+def connect(database: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(f"{database.resolve().as_uri()}?mode=ro", uri=True)
+    connection.text_factory = lambda content: content.decode(errors="replace")
+    return connection
+
+
+def run_query(database: Path, query: str) -> Rows:
+    """It can only read this database. Raises sqlite3.Error with what went wrong."""
+    deadline = time.monotonic() + SECONDS
+    with closing(connect(database)) as connection:
+        connection.executescript(f"PRAGMA temp_store = MEMORY; PRAGMA hard_heap_limit = {MAX_HEAP}")
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CELL)
+        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
+        connection.set_progress_handler(lambda: time.monotonic() > deadline, 20)
+        rows = set()
+        size = 0
+        try:
+            for row in connection.execute(query):
+                size += len(repr(row))
+                if size > MAX_RESULT:
+                    raise sqlite3.DataError(f"the result is over {MAX_RESULT:,} characters")
+                rows.add(tuple(map(_rounded, row)))
+        except (MemoryError, UnicodeError) as error:
+            raise sqlite3.DataError(str(error) or "the query takes too much memory") from None
+    return rows
+
+
+def _rounded(value: Any) -> Any:
+    """Sums in another order differ in their last digits."""
+    return float(f"{value:.12g}") if isinstance(value, float) and not value.is_integer() else value
+
+
+def describe_rows(rows: Rows) -> str:
+    shown = sorted(", ".join(map(str, row)) for row in rows)[:10]
+    more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""
+    return shorten("; ".join(shown), 400) + more if rows else "no rows"
+
+
+def describe_tables(database: Path) -> str:
+    """Each table with its columns and its first row, which shows how values are written."""
+    lines = []
+    with closing(connect(database)) as connection:
+        listing = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+        for (name,) in connection.execute(listing).fetchall():
+            cursor = connection.execute('SELECT * FROM "{}" LIMIT 1'.format(name.replace('"', '""')))
+            columns = ", ".join(column[0] for column in cursor.description)
+            values = ", ".join(shorten(repr(value), 60) for value in cursor.fetchone() or ())
+            lines.append(f"{name}({columns})" + (f", such as ({values})" if values else ""))
+    return "\n".join(lines)
+
+
+@dataclass
+class Asking:
+    database: Path
+    question: str
+    expected: Rows
+
+    def reset(self) -> Step:
+        return Step(f"Question: {self.question}")
+
+    def step(self, action: str) -> Step:
+        try:
+            rows = run_query(self.database, action)
+        except sqlite3.Error as error:
+            return Step("The query failed.", done=True, feedback=f"SQLite says: {error}")
+        if rows == self.expected:
+            return Step("The query ran.", done=True, success=True)
+        feedback = f"It returned {describe_rows(rows)}. The expected rows are {describe_rows(self.expected)}."
+        return Step("The query ran.", done=True, feedback=feedback)
+
+
+class Sql(Benchmark):
+    name = "sql"
+    max_turns = 1
+
+    def __init__(self, data: Path | None = None) -> None:
+        super().__init__(data)
+        self.folder = (data or DEFAULT_DATA).expanduser()
+        self.database = self._only_file("*", (".sqlite", ".sqlite3", ".db"), "SQLite file")
+        try:
+            tables = describe_tables(self.database)
+        except sqlite3.Error as error:
+            raise UserError(f"cannot read {self.database} ({error}): give a SQLite database") from None
+        self.instructions = f"Answer the question with one SQLite query on these tables:\n{tables}"
+        self.splits: dict[str, list[Task]] = {}  # each is read when it is first asked for
+        self.expected: dict[str, Rows] = {}  # by the task's id
+
+    def _only_file(self, stem: str, suffixes: tuple[str, ...], what: str) -> Path:
+        found = [path for path in self.folder.glob("[!.]*") if path.suffix.lower() in suffixes]
+        found = [path for path in found if stem in ("*", path.stem.lower())]
+        if len(found) != 1:
+            raise UserError(
+                f"{self.folder} must hold one {what} ({', '.join(suffixes)}), and has {len(found)}: "
+                "give your folder as --data, or run `python envs.py download --env sql`"
+            )
+        return found[0]
+
+    def tasks(self, split: str) -> list[Task]:
+        if split not in SPLITS:
+            raise UserError(f"there is no split {split!r}: choose train, valid or test")
+        if split not in self.splits:
+            self.splits[split] = self._read(split)
+        return self.splits[split]
+
+    def _read(self, split: str) -> list[Task]:
+        """A gold query without rows is skipped too: any query that finds nothing would win."""
+        path = self._only_file(split, SUFFIXES, f"file named {split}")
+        tasks = []
+        skipped = []
+        for number, record in enumerate(read_records(path, lambda name: name in ("question", "sql"))):
+            question = as_text(record.get("question"))
+            try:
+                rows = run_query(self.database, as_text(record.get("sql")))
+            except sqlite3.Error:  # its message may quote the query, so it is not shown
+                rows = set()
+            if question and rows:
+                tasks.append(Task(f"{split}/{number}", question))
+                self.expected[tasks[-1].id] = rows
+            else:
+                skipped.append(record.place)
+        fault = "a `question`, or an `sql` that runs and returns rows"
+        if len(skipped) >= len(tasks):
+            raise UserError(f"{path}: {len(skipped)} of {len(skipped) + len(tasks)} rows lack {fault}: check the file")
+        if skipped:
+            ranks.say(f"warning: {path}: skipped {len(skipped)} rows that lack {fault}, the first at {skipped[0]}")
+        return tasks
+
+    def start(self, task: Task) -> Asking:
+        return Asking(self.database, task.goal, self.expected[task.id])
+
+    def reply_format(self, think: bool) -> str:
+        if think:
+            return "Reason inside <think> </think>, then give the query alone inside <action> </action>."
+        return "Reply with the query alone."
+
+    def read_action(self, reply: str, finished: bool = True) -> str | None:
+        """The query may be tagged, fenced or bare, and span lines. One that was cut off could mean something else."""
+        answer = after_thinking(reply)
+        for pattern in (r"<action>(.*?)</action>", r"```(?:\w*[ \t]*\n|sql )?(.*?)```"):
+            closed = re.findall(pattern, answer, re.DOTALL)
+            if closed:
+                answer = closed[-1]
+                finished = True
+        for end in re.finditer(";", answer):
+            if sqlite3.complete_statement(answer[: end.end()].encode(errors="replace").decode().replace("\0", " ")):
+                return answer[: end.start()].strip() or None
+        return answer.strip() if finished and answer.strip() else None
+
+
+# --- GeoQuery (Zelle and Mooney, 1996), with the SQL of Iyer et al. (2017) as Finegan-Dollak et al. (2018) corrected it
+
+GEOQUERY_URL = "https://raw.githubusercontent.com/jkkummerfeld/text2sql-data/5050bad/data"
+GEOQUERY_FILES = {  # with their SHA-256
+    "geography.json": "b20ad8ed357029c9efa49aa64434729f624591850f66b1137cabcc0e45273c1b",
+    "geography-db.added-in-2020.sqlite": "98955372123cd9a8e761b00c2c67fbf221f1b8699927add538b53154c702dd3c",
+}
+
+
+def convert(entries: list[dict[str, Any]], database: Path) -> dict[str, list[dict[str, str]]]:
+    """The official split by question. An entry is one query with variables, and the sentences that ask it."""
+    splits: dict[str, list[dict[str, str]]] = {split: [] for split in SPLITS}
+    for entry in entries:
+        examples = {variable["name"]: variable["example"] for variable in entry["variables"]}
+        for sentence in entry["sentences"]:
+            question = sentence["text"]
+            query = entry["sql"][0].replace('"', "'")
+            for name, value in (examples | sentence["variables"]).items():
+                question = question.replace(name, value)
+                query = query.replace(name, (value or examples[name]).replace("'", "''"))
+            try:
+                has_rows = bool(run_query(database, query))
+            except sqlite3.Error:  # a few were written for MySQL
+                has_rows = False
+            if has_rows:
+                splits[sentence["question-split"].replace("dev", "valid")].append({"question": question, "sql": query})
+    return splits
+
+
+def download(data: Path | None = None, url: str | None = None) -> Path:
+    """Fetch GeoQuery and convert it, unless the folder has a database already. Returns the folder."""
+    import pooch
+
+    folder = (data or DEFAULT_DATA).expanduser().resolve()
+    if folder.is_dir() and any(folder.iterdir()):
+        Sql(folder).tasks("train")  # a folder that holds something else is refused, and left as it is
+        return folder
+    url = (url or GEOQUERY_URL).rstrip("/")
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            questions, database = (
+                Path(pooch.retrieve(f"{url}/{name}", digest, name, scratch)) for name, digest in GEOQUERY_FILES.items()
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"could not download GeoQuery from {url} ({error}): try again, or give --url") from None
+        with files.whole_folder(folder) as staged:
+            (staged / "database.sqlite").write_bytes(database.read_bytes())
+            for split, rows in convert(files.read_json(questions), database).items():
+                files.write_jsonl(staged / f"{split}.jsonl", rows)
+    return folder
