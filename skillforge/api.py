@@ -299,7 +299,7 @@ class Api:
     def _request(self, messages: Messages, seed: int, max_tokens: int, temperature: float, tools: Any) -> Request:
         if messages[-1]["role"] == "assistant":  # first words, which only a local model can go on from
             messages = messages[:-1]
-        request = {"model": self.model, "messages": [_sendable(message) for message in messages]}
+        request: Request = {"model": self.model, "messages": [_sendable(message) for message in messages]}
         request |= {"max_tokens": max_tokens, "temperature": temperature, "tools": tools or None, "seed": seed % 2**31}
         return {name: value for name, value in (request | self.fields).items() if value is not None}
 

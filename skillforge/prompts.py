@@ -6,12 +6,15 @@ last turn's, and an episode is one row. A model behind a URL gets the same promp
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from string import Template
 from typing import Any
+
+from jinja2 import TemplateError
 
 from skillforge import saved, tools
 from skillforge.benchmark import Benchmark
@@ -33,7 +36,7 @@ class Briefing:
         self.tokens = tokens  # None for an API
         self.result_tokens = tokens  # those that go on after a tool call
         if tokens and (self.system or self.tools):
-            self.tokens, self.result_tokens = tools.adapt_template(tokens, self.system, self.tools, form.think)
+            self.tokens, self.result_tokens = adapt_template(tokens, self.system, self.tools, form.think)
 
 
 class Dialogue:
@@ -233,3 +236,62 @@ def template_pieces(tokenizer: Any, think: bool) -> list[list[int]]:
 @functools.lru_cache(maxsize=128)  # the episodes of a group see the same texts
 def _encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+# --- Second reading: a system prompt and tools in the chat template ---
+
+_TOOLS_IN_WORDS = (
+    'To call a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. These are your tools:\n'
+)
+
+
+def _render(tokens: Tokens, messages: list[dict[str, Any]], declared: list[Any], think: bool) -> str:
+    """Nothing, if the template refuses such messages."""
+    options = {"tools": declared or None, "enable_thinking": think}
+    try:
+        return tokens.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    except (TemplateError, TypeError):
+        return ""
+
+
+def _for_results(tokens: Tokens, declared: list[Any], think: bool) -> Tokens | None:
+    """Tokens that go on with a tool's result. None if the template has no tools, or calls that we cannot read back."""
+    name = declared[0]["function"]["name"]
+    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"key": "@value@"}}}
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": "@first@"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "name": name, "content": "@result@"},
+    ]
+    opening, _, rest = _render(tokens, messages, declared, think).partition("@first@")
+    reply, found, after = rest.partition("@result@")
+    ids = tokens.tokenizer.encode(reply, add_special_tokens=False)
+    is_readable = "@value@" in (tools.read_action(reply, finished=False) or "")
+    if not (found and name in opening and is_readable and tokens.end in ids):
+        return None
+    results = copy.copy(tokens)
+    results.between = ids[len(ids) - ids[::-1].index(tokens.end) :]
+    results.after = tokens.tokenizer.encode(after, add_special_tokens=False)
+    return results
+
+
+def adapt_template(tokens: Tokens, system: str, declared: list[Any], think: bool) -> tuple[Tokens, Tokens]:
+    """The tokens that open a conversation, and those that go on after a call.
+
+    What the template has no place for is said in words: tools in the system prompt, and that in the first message.
+    """
+    results = _for_results(tokens, declared, think) if declared else None
+    if declared and not results:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in declared)
+        system = f"{system}\n\n{_TOOLS_IN_WORDS}{listed}".strip()
+    messages = [{"role": "system", "content": "@system@"}] if system else []
+    messages.append({"role": "user", "content": "@first@"})
+    before = _render(tokens, messages, declared if results else [], think).partition("@first@")[0]
+    head, has_system, tail = before.partition("@system@")
+    opening = copy.copy(tokens)
+    as_ids = functools.partial(tokens.tokenizer.encode, add_special_tokens=False)
+    if has_system or not system:
+        opening.before = as_ids(head) + tokens.encode(system) + as_ids(tail)
+    else:
+        opening.before = tokens.before + tokens.encode(f"{system}\n\n")
+    return opening, results or opening

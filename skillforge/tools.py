@@ -4,22 +4,13 @@ The environment gets each call as one line of JSON, {"name": ..., "arguments": {
 its text. The calls of one reply are one turn, and are carried out in order.
 """
 
-from __future__ import annotations
-
-import copy
-import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-from jinja2 import TemplateError
+from typing import Any
 
 from skillforge.episodes import Messages, Step, UserError
-
-if TYPE_CHECKING:
-    from skillforge.prompts import Tokens
 
 
 class Calls(str):
@@ -128,63 +119,3 @@ def as_messages(reply: dict[str, Any], step: Step, text: str, is_local: bool) ->
     results = step.each if isinstance(step, Results) and len(step.each) == len(calls) else [text] * len(calls)
     pairs = zip(calls, results, strict=True)
     return [{"role": "tool", "tool_call_id": call["id"], "content": result} for call, result in pairs]
-
-
-# --- Tools and a system prompt in a local model's chat template ---
-
-
-_TOOLS_IN_WORDS = (
-    'To call a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. These are your tools:\n'
-)
-
-
-def _render(tokens: Tokens, messages: list[dict[str, Any]], tools: list[Any], think: bool) -> str:
-    """Nothing, if the template refuses such messages."""
-    options = {"tools": tools or None, "enable_thinking": think}
-    try:
-        return tokens.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
-    except (TemplateError, TypeError):
-        return ""
-
-
-def _for_results(tokens: Tokens, tools: list[Any], think: bool) -> Tokens | None:
-    """Tokens that go on with a tool's result. None if the template has no tools, or calls that we cannot read back."""
-    name = tools[0]["function"]["name"]
-    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"key": "@value@"}}}
-    messages: list[dict[str, Any]] = [
-        {"role": "user", "content": "@first@"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "call00001", "name": name, "content": "@result@"},
-    ]
-    opening, _, rest = _render(tokens, messages, tools, think).partition("@first@")
-    reply, found, after = rest.partition("@result@")
-    ids = tokens.tokenizer.encode(reply, add_special_tokens=False)
-    is_readable = "@value@" in (read_action(reply, finished=False) or "")
-    if not (found and name in opening and is_readable and tokens.end in ids):
-        return None
-    results = copy.copy(tokens)
-    results.between = ids[len(ids) - ids[::-1].index(tokens.end) :]
-    results.after = tokens.tokenizer.encode(after, add_special_tokens=False)
-    return results
-
-
-def adapt_template(tokens: Tokens, system: str, tools: list[Any], think: bool) -> tuple[Tokens, Tokens]:
-    """The tokens that open a conversation, and those that go on after a call.
-
-    What the template has no place for is said in words: tools in the system prompt, and that in the first message.
-    """
-    results = _for_results(tokens, tools, think) if tools else None
-    if tools and not results:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = f"{system}\n\n{_TOOLS_IN_WORDS}{listed}".strip()
-    messages = [{"role": "system", "content": "@system@"}] if system else []
-    messages.append({"role": "user", "content": "@first@"})
-    before = _render(tokens, messages, tools if results else [], think).partition("@first@")[0]
-    head, has_system, tail = before.partition("@system@")
-    opening = copy.copy(tokens)
-    as_ids = functools.partial(tokens.tokenizer.encode, add_special_tokens=False)
-    if has_system or not system:
-        opening.before = as_ids(head) + tokens.encode(system) + as_ids(tail)
-    else:
-        opening.before = tokens.before + tokens.encode(f"{system}\n\n")
-    return opening, results or opening

@@ -6,6 +6,7 @@ from helpers import make_model, random_rows
 from test_sampler import frozen, gap
 
 from skillforge import int8
+from skillforge.api import Role
 from skillforge.chat import connect, local_chat
 from skillforge.config import ModelFlags
 from skillforge.episodes import UserError
@@ -60,7 +61,7 @@ def test_auto_takes_it_only_for_a_large_teacher_or_judge_without_bf16(
 ):
     monkeypatch.setattr(int8, "LARGE", large)
     monkeypatch.setattr(int8, "cpu_gains_from_bf16", lambda: has_bf16)
-    chat = connect(role, tiny, None, ModelFlags(device="cpu", precision=precision))
+    chat = connect(Role(role, tiny, None, 1, 0.0), ModelFlags(device="cpu", precision=precision))
     chat([[{"role": "user", "content": "Is it iron?"}]], [0], 1, 0.0)
     assert (said_precision(capsys) == "int8") == rounded
     assert not int8.pays_off(tiny, torch.device("cuda"))

@@ -15,13 +15,13 @@ from typing import Any
 
 from skillforge import files
 from skillforge.episodes import Episode, Reply, Row, Task, Turn, UserError, after_thinking
-from skillforge.prompts import Tokens
+from skillforge.prompts import Tokens, adapt_template
 from skillforge.saved import SYSTEM_PROMPT, TRAJECTORIES
 from skillforge.skills import Library, Skill, describe
 from skillforge.stats import derive_seed, scored
 from skillforge.teacher import MAX_CHARACTERS, MIN_WORDS, Request, Teacher, answer_in, describe_episode
 from skillforge.text import COLONS, STOPS, words
-from skillforge.tools import Calls, adapt_template, read_action
+from skillforge.tools import Calls, read_action
 
 Record = dict[str, Any]
 
