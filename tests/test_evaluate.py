@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from helpers import SMALL, as_args, environment, evaluated
+from helpers import SMALL, as_args, environment, evaluated, rows_of
 
 import evaluate
 import forge
@@ -109,12 +109,31 @@ def failing_on(words):
     return lambda messages: 500 if words in str(messages) else "<action>go</action>"
 
 
+def test_a_stream_neither_scores_nor_curates_a_task_whose_call_failed(tmp_path, api):
+    api.answer = lambda messages: "Yes." if "yes or no" in str(messages) else failing_on("job 1")(messages)
+    flags = {"model": api.url, "env": environment(tmp_path, WIN, tasks=3), "memory": "curator", "orders": 1}
+    results, _ = evaluated(tmp_path / "out", **flags)
+    assert (results["n"], results["errors"], results["success"], results["incomplete"]) == (2, 1, 1, True)
+    assert (results["stream"]["per_order"], results["stream"]["outcome_accuracy"]) == ([1], 1)
+    told = [row["request"].rpartition("Result: ")[2] for row in rows_of(tmp_path / "out/curator.jsonl")]
+    assert told == ["success", "success"]
+
+
 @pytest.mark.parametrize(("role", "words"), [("judge", "yes or no"), ("curator", "tool_call")])
 def test_a_failed_call_of_a_streams_judge_or_curator_gives_no_result(tmp_path, api, role, words):
     api.answer = failing_on(words)
     with pytest.raises(UserError, match=f"the {role} failed"):
         evaluated(tmp_path / "out", model=api.url, env=environment(tmp_path, WIN, tasks=1), memory="curator", orders=1)
     assert not (tmp_path / "out/results.json").exists()
+
+
+def test_the_curators_reward_leaves_out_a_task_whose_call_failed(shallow, tmp_path, api):
+    api.answer = failing_on("job 1")
+    sizes = {"steps": 1, "tasks_per_step": 3, "group_size": 2, "stream_length": 3, "curator_tokens": 2}
+    flags = {"model": shallow, "executor": api.url, "env": environment(tmp_path, WIN, tasks=3), "content_weight": 0}
+    train_curator.main(train_curator.TrainCurator(out=tmp_path / "out", **sizes | flags))
+    (metrics,) = rows_of(tmp_path / "out/metrics.jsonl")
+    assert (metrics["r_task"], metrics["success"], metrics["errors"]) == (1, 1, 6)
 
 
 def test_a_seed_whose_episodes_all_ended_in_errors_has_no_rate(tmp_path, api):

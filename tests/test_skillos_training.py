@@ -140,7 +140,7 @@ def test_the_use_of_skills_against_a_case_worked_out_on_paper():
 def test_the_report_draws_the_shares_of_calls_and_of_uses(tmp_path, monkeypatch):
     drawn = {}
     for name in "curves", "estimates":
-        monkeypatch.setattr(figures, name, lambda title, rows, **_: drawn.setdefault(title, rows))
+        monkeypatch.setattr(figures, name, lambda title, rows, *_, **__: drawn.setdefault(title, rows))
     counts = {"skills_written": 8, "skills_used": 2, "uses": 10, "uses_won": 7}
     calls = {"calls_inserts": 1.5, "calls_updates": 0.5, "calls_deletes": 0, "calls_invalid": 2}
     files.write_jsonl(
