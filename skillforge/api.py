@@ -77,6 +77,10 @@ class ServerError(ConnectionError):
         self.pause = pause  # the seconds that the server asks us to wait
 
 
+class Refused(ServerError, ValueError):
+    """Perhaps the fault of this one request, such as its length."""
+
+
 # --- Which server gets which key ---
 
 
@@ -175,11 +179,15 @@ def read_answer(answer: Any, has_tools: bool) -> Reply:
     if older_form and not message.get("tool_calls"):
         message["tool_calls"] = [{"function": older_form}]
     for number, call in enumerate(message.get("tool_calls") or []):
-        if not has_tools or "function" not in call:
-            raise ServerError(f"its reply has a call of a tool that it was not offered: {call}", 415)
+        if "function" not in call:
+            raise ServerError(f"its reply has a tool call of the type {call.get('type')!r}, which we cannot read", 415)
         call |= {"id": call.get("id") or f"call{number:05}", "type": "function"}
-    spoken = _text_of(message.get("content") or message.get("refusal"))
-    text = "\n".join(filter(None, [spoken, calls_of(message)]))  # for readers: the action is taken from the message
+    text = _text_of(message.get("content") or message.get("refusal"))
+    calls = calls_of(message)
+    if calls and "<tool_call>" not in text:  # for the log and for a curator. An agent's action comes from the message
+        text += "".join(f"<tool_call>{call}</tool_call>" for call in calls.split("\n"))
+    if calls and not has_tools:  # then nobody will answer them, so they cannot go back
+        message = {"role": "assistant", "content": text}
     if reason == "tool_calls" and not text:
         raise ServerError("its reply announces a call of a tool, and holds none")
 
@@ -367,10 +375,10 @@ class Api:
         messages = [{name: old[name] for name in old if name not in left_out} for old in request["messages"]]
         try:
             reply = self._post(request | {"messages": messages}, stop)
-        except ServerError as error:
+        except Refused as error:
             extras = {name for message in messages for name in message} - _STANDARD_FIELDS
             named = [name for name in extras if name in str(error)]
-            if error.status not in (400, 422) or not named:
+            if not named:
                 raise
             return self._post_history(request, stop, [*unwanted, *named])
         self.unwanted.update(unwanted)
@@ -408,7 +416,7 @@ class Api:
                 answer = self.client.post("/chat/completions", body=request, cast_to=object)
                 reply = read_answer(answer, "tools" in request)
                 break
-            except UserError:
+            except UserError:  # the meter's
                 raise
             except (openai.APIError, ServerError, LookupError, TypeError, AttributeError, ValueError) as cause:
                 error = self._as_server_error(cause, request)
@@ -416,7 +424,8 @@ class Api:
                     again = error.pause < PATIENCE_SECONDS and "insufficient_quota" not in str(error)
                 else:
                     broken_answers += 1
-                    again = error.status >= 500 and broken_answers <= RETRIES and not isinstance(cause, openai.APIError)
+                    was_retried = isinstance(cause, openai.APIError)
+                    again = not was_retried and error.status >= 500 and broken_answers <= RETRIES
             self.last_trouble = f", after: {error}"
             if not again or stop.wait(max(error.pause, 0.1, broken_answers / 2)):
                 raise error
@@ -453,4 +462,5 @@ class Api:
             beside = ", beside the options that it has" if self.fields else ""
             remedy = f"; if it rejects that field, try {self.role.flag('options')} '{json.dumps(changes)}'{beside}"
         cause = cause.replace(self.key, "[key]") if self.key else cause
-        return ServerError(hide_secrets(cause, is_code=True)[:400] + remedy, status, pause)
+        kind = Refused if status in (400, 413, 415, 422) else ServerError
+        return kind(hide_secrets(cause, is_code=True)[:400] + remedy, status, pause)

@@ -127,7 +127,7 @@ def test_a_reply_that_the_server_broke_off_is_asked_for_again_and_then_an_error(
 
 @pytest.mark.parametrize(
     ("message", "name"),
-    [({"content": [{"type": "image_url"}]}, "image_url"), ({"tool_calls": [{"function": {"name": "pay"}}]}, "pay")],
+    [({"content": [{"type": "image_url"}]}, "image_url"), ({"tool_calls": [{"type": "custom"}]}, "custom")],
 )
 def test_what_we_cannot_read_is_refused_by_name(api, message, name):
     chat = connect(api)
@@ -140,6 +140,20 @@ def test_what_we_cannot_read_is_refused_by_name(api, message, name):
 def test_reasoning_that_only_the_total_shows_is_counted(api, total, reply_tokens):
     api.answer = lambda messages: body(usage={"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": total})
     assert connect(api)(HELLO, [1], 5, 1.0)[0].usage == (7, reply_tokens)
+
+
+def test_only_a_refusal_is_the_fault_of_its_request(api):
+    chat = connect(api)
+    api.answer = lambda messages: int(messages[0]["content"])
+    errors = chat([[{"role": "user", "content": status}] for status in ("400", "503")], [1, 1], 5, 1.0)
+    assert [isinstance(error, ValueError) for error in errors] == [True, False]
+
+
+def test_calls_that_nobody_offered_tools_for_stay_text(api):
+    api.answer = lambda messages: body(content=None, tool_calls=[{"function": {"name": "insert", "arguments": "{}"}}])
+    (reply,) = connect(api)(HELLO, [1], 5, 1.0)
+    assert reply.text == '<tool_call>{"name": "insert", "arguments": {}}</tool_call>'
+    assert reply.message == {"role": "assistant", "content": reply.text}
 
 
 def words(messages):
