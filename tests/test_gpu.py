@@ -38,7 +38,8 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model"), "qwen2", dtype=torch.bfloat16, **WIDE if CUDA else {})
+    shape = WIDE if CUDA else {"hidden_size": 128}  # heads times their size, as vLLM takes it to be
+    return make_model(tmp_path_factory.mktemp("model"), "qwen2", dtype=torch.bfloat16, **shape)
 
 
 def sampled_rows(sampler, seed=0):
