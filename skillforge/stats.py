@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from statistics import fmean, variance
 from typing import Any, TypeVar
@@ -102,7 +103,9 @@ def shared_reward(results: Sequence[dict[str, Any]]) -> str:
     return "score" if all(result.get("reward") == "score" for result in results) else "success"
 
 
-def _gains(before: Sequence[Episode], after: Sequence[Episode], reward: str) -> dict[str, float]:
+def _gains(
+    before: Sequence[Episode], after: Sequence[Episode], reward: str, families: dict[str, str]
+) -> dict[str, float]:
     """For each task, or family of tasks, that both scored: how much better `after` did on it."""
     outcomes_before = defaultdict(list)  # a task may have been played under several sampling seeds
     for episode in scored(before):
@@ -111,7 +114,7 @@ def _gains(before: Sequence[Episode], after: Sequence[Episode], reward: str) -> 
     for episode in scored(after):
         task = episode.task
         if task.id in outcomes_before:
-            gains[task.family or task.id].append(getattr(episode, reward) - fmean(outcomes_before[task.id]))
+            gains[families.get(task.id, task.id)].append(getattr(episode, reward) - fmean(outcomes_before[task.id]))
     return {name: fmean(values) for name, values in gains.items()}
 
 
@@ -130,10 +133,13 @@ def paired(
 
     all_before = list(chain(*before))
     all_after = list(chain(*after))
+    # From all seeds, since a stored episode may name none.
+    families = {episode.task.id: episode.task.family for episode in all_after if episode.task.family}
+    gains_of = partial(_gains, reward=reward, families=families)
     if same_seeds:
-        sides = [[_gains(old, new, reward) for old, new in zip(before, after, strict=True)]]
+        sides = [[gains_of(old, new) for old, new in zip(before, after, strict=True)]]
     else:
-        sides = [[_gains(all_before, new, reward) for new in after], [_gains(old, all_after, reward) for old in before]]
+        sides = [[gains_of(all_before, new) for new in after], [gains_of(old, all_after) for old in before]]
     tasks = [task for task in sides[0][0] if all(task in gains for gains in chain(*sides))]
     if not tasks:
         raise UserError("the two evaluations scored no task in common: compare them on the same benchmark and split")

@@ -32,6 +32,14 @@ def test_a_difference_is_paired_by_task_and_leaves_out_errors():
     assert str(stats.paired([played([0, 0])], [played([1, 1])])).endswith("within noise")
 
 
+def test_a_seed_that_was_stored_without_its_tasks_families_is_paired_with_the_others():
+    def seeds(outcomes):
+        plain = played(outcomes)
+        return [plain, [replace(each, task=replace(each.task, family=f"of {each.task.id}")) for each in plain]]
+
+    assert stats.paired(seeds([0, 0, 1, 1]), seeds([0, 1, 1, 1])).mean == 0.25
+
+
 def test_luck_with_the_seeds_is_called_noise():
     rng = random.Random(0)
 
