@@ -230,31 +230,23 @@ class Router:
 
     def _recipes_flags(self, stage: Stage, first: Stage) -> list[Flag]:
         """A recipe may have been edited since a run began. A stage that has begun goes on with the values it had."""
+        users = {flag.field for flag in self.users_flags(stage)}
         accepted = self._accepted_by(stage.script)
         shared = [flag for flag in read_flags(self.request.recipe.shared) if flag.name in accepted]
-        own = read_flags(stage.settings)
+        shared = [flag for flag in shared if flag.field not in users]
+        own = [flag for flag in read_flags(stage.settings) if flag.field not in users]
         if stored := self.stored(stage):
-            return [self._as_stored(flag, stored) for flag in shared + own if flag.field in stored]
+            return [_as_stored(flag, stored) for flag in shared + own if flag.field in stored]
 
-        # The others must share the benchmark and the prompts of the first stage.
+        # One that has not begun must still play the benchmark and the prompts of the first stage.
         not_shared = {flag.field for flag in read_flags(first.settings)}
         stored = {name: value for name, value in self.stored(first).items() if name not in not_shared}
-        return [self._as_stored(flag, stored) if flag.field in stored else flag for flag in shared] + own
+        return [_as_stored(flag, stored) if flag.field in stored else flag for flag in shared] + own
 
     def stored(self, stage: Stage) -> dict[str, Any]:
         """The flags that it began with, if it is being resumed."""
         config = Path(self.request.out, stage.folder, "config.json")
         return files.read_json(config).get("flags", {}) if self.request.resume and config.exists() else {}
-
-    def _as_stored(self, flag: Flag, stored: dict[str, Any]) -> Flag:
-        earlier = flag_for(flag.field, stored[flag.field])
-        if "[hidden-" not in " ".join(earlier.words):
-            return earlier
-        if not has_flag(self.request.flags, flag.name):
-            raise UserError(
-                f"the --{flag.name} that this run began with held a secret, which is not stored: give it again"
-            )
-        return flag  # and the user's wins
 
     def check_flags(self, stages: list[Stage]) -> None:
         """Refuse a mistyped flag, and say which other flags will have no effect."""
@@ -299,6 +291,13 @@ class Router:
         similar = difflib.get_close_matches(flag.name, accepted - {flag.name}, n=1, cutoff=0.75)
         remedy = f"did you mean --{similar[0]}?" if similar else "each script's --help lists its flags"
         return UserError(f"no stage of {self.request.name} takes --{flag.name}: {remedy}")
+
+
+def _as_stored(flag: Flag, stored: dict[str, Any]) -> Flag:
+    value = stored[flag.field]
+    if "[hidden-" in str(value):
+        raise UserError(f"this run began with a secret in --{flag.name}, which is never stored: give it again")
+    return flag_for(flag.field, value)
 
 
 # --- Each method's stages in order, with the model that each one starts from ---
