@@ -29,7 +29,7 @@ from skillforge import machine, ranks, saved
 from skillforge.config import AtLeastOne, RunFlags, check_values, hide_secrets, launch, prompt_form, settle
 from skillforge.episodes import UserError
 from skillforge.recipes.plans import flag_for, flag_names, split_flags, words_of
-from skillforge.reporting.comparisons import Evaluation, Pool, Table, print_table, summarise, table_of
+from skillforge.reporting.comparisons import Evaluation, print_table, summarise
 from skillforge.runs import Run
 from skillforge.stages import Stage
 from train_grpo import TrainGrpo
@@ -297,12 +297,6 @@ def carry_out(waiting: list[TrainGrpo] | list[_ColdStart], folder: Run, flags: A
     if folder.signals:
         print("stopped: run the same command with --resume to go on")
         sys.exit(128 + max(folder.signals))
-
-
-def compare(runs: dict[str, list[TrainGrpo]]) -> Table:
-    """The table of just these runs."""
-    tests = {name: {run.seed: Evaluation(run.out.with_name("test")) for run in runs[name]} for name in runs}
-    return table_of({name: Pool(by_seed) for name, by_seed in tests.items()})
 
 
 def _is_finished(run: TrainGrpo) -> bool:

@@ -229,7 +229,7 @@ def test_a_secret_reaches_the_stages_and_is_not_echoed(commands_of, capsys, line
 def test_a_secret_that_was_not_stored_is_asked_for_again(commands_of):
     url = "http://me:hunter2@127.0.0.1:1/v1"
     files.write_json(Path("out/grpo/config.json"), {"flags": without_secrets({"teacher": url})})
-    with pytest.raises(SystemExit, match=r"--teacher .* give it again"):
+    with pytest.raises(SystemExit, match=r"secret in --teacher.* give it again"):
         commands_of("--out out --resume")
     commands = commands_of(f"--out out --resume --teacher {url}")
     assert stages_in(commands)["grpo"].teacher == url and "hidden" not in str(commands)
