@@ -31,6 +31,7 @@ SUBCOMMANDS = {
 }
 RUNNERS_FLAGS = {"--check", "--ablate", "--help"}  # run.py reads its command line without a parser
 OTHERS_FLAGS = {"--nproc-per-node", "--repo-type", "--local-dir"}  # of torchrun and hf
+OTHERS_FLAGS |= {"--enable-auto-tool-choice", "--tool-call-parser"}  # of vllm serve
 
 
 class Parsed(Exception):
