@@ -127,7 +127,7 @@ def open_client(url: str, key: str, **options: Any) -> Any:
         headers = dict.fromkeys([*custom, "OpenAI-Organization", "OpenAI-Project"], openai.Omit())
         headers["Authorization"] = f"Bearer {key or 'none'}"
     if "@" in urlsplit(url).netloc or urlsplit(url).query:
-        raise UserError("a server's URL may hold no password or query: name its key's variable with --api-key-variable")
+        raise UserError("a server's URL may hold no credentials or query: give its key by --api-key-variable")
     base = url.rstrip("/").removesuffix("/chat/completions")
     return openai.OpenAI(base_url=base, api_key=key or "none", default_headers=headers, **options)
 
