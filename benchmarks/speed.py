@@ -168,7 +168,7 @@ def our_step(speed: Speed, batch: Batch, engine: str) -> tuple[float, float, flo
     positions = list(range(batch.prompt_tokens, batch.prompt_tokens + batch.reply_tokens))
     meter = Meter(learner.device)
     updates = []
-    rows = []
+    rows: list[Row] = []
 
     def step() -> None:
         samples = sampler.sample(prompts, range(len(prompts)), batch.reply_tokens, 1.0, stop=[])

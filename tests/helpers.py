@@ -151,12 +151,14 @@ def as_args(**flags):
 
 
 def command(script, *args, ranks=1, python=sys.executable):
-    launcher = []
+    """Several ranks run on the CPU: a machine with one GPU has none for the second."""
+    launcher = [python]
     if ranks > 1:
         with socket.create_server(("127.0.0.1", 0)) as unused:  # torchrun can find a port too, but takes a second
             port = unused.getsockname()[1]
-        launcher = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={ranks}"]
-    return [python, *launcher, str(ROOT / script), *map(str, args)]
+        launcher = ["env", "CUDA_VISIBLE_DEVICES=", python, "-m", "torch.distributed.run"]
+        launcher += [f"--master-port={port}", f"--nproc-per-node={ranks}"]
+    return [*launcher, str(ROOT / script), *map(str, args)]
 
 
 def run(script, *args, ranks=1, check=True, python=sys.executable, **options):
