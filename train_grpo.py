@@ -13,12 +13,15 @@ The default numbers are the paper's. The method departs from it by default in th
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, Literal
+
+import tyro
 
 import envs
 import forge
@@ -31,20 +34,22 @@ from skillforge.config import (
     ModelFlags,
     NotNegative,
     PromptFlags,
+    PromptForm,
     Rules,
     RunFlags,
     TeacherFlags,
     TrainingFlags,
     ZeroToOne,
+    check_values,
     launch,
     prompt_form,
     settle,
 )
 from skillforge.episodes import Episode, Row, Task, UserError
-from skillforge.prompts import Tokens
+from skillforge.prompts import Briefing, Tokens, rows_under
 from skillforge.rollout import Job, ModelPlayer, play_each_once, play_on_all_ranks
 from skillforge.runs import Meter, Run
-from skillforge.skills import Library, warn_of_stray_types
+from skillforge.skills import Library, Skill, warn_of_stray_types
 from skillforge.teacher import Evidence, Teacher
 
 if TYPE_CHECKING:
@@ -61,7 +66,9 @@ class Grpo:
     """The update, which train_curator.py and train_selfplay.py share."""
 
     clip: NotNegative = 0.2
-    """How far a token's probability ratio may move from 1 within a step."""
+    """How far a token's probability ratio may move from 1. It acts only from a batch's second optimiser step on."""
+    clip_high: NotNegative | None = None
+    """A separate limit on how far the ratio may rise, as in DAPO (arXiv 2503.14476). Default: --clip."""
     kl: NotNegative = 0.001
     """Weight of the KL penalty. The reference is --model."""
     exact_kl: bool = False
@@ -71,7 +78,9 @@ class Grpo:
     loss_mean: Literal["episode", "token"] = "episode"
     """episode: average the loss within each episode, then over episodes. token: over all sampled tokens."""
     updates_per_batch: AtLeastOne = 1
-    """Optimiser steps for each batch, each over the whole of it."""
+    """Passes over each batch."""
+    mini_batches: AtLeastOne = 1
+    """Parts into which a pass divides the batch, as in verl. Each gets an optimiser step of its own."""
     importance_cap: NotNegative = 2.0
     """Largest weight for a token that the learner finds likelier than the sampler did. 0: no correction."""
     gap_warning: NotNegative = 0.1
@@ -100,10 +109,14 @@ class TrainGrpo(RunFlags, ModelFlags, PromptFlags, TrainingFlags, Grpo, Rules, T
     """Add GiGPO's advantage of each turn (arXiv 2505.10978)."""
     gamma: ZeroToOne = 0.95
     """Under --turn-advantage, the discount of the reward for each turn before the last."""
+    dynamic_sampling: AtLeastZero = 0
+    """Drop groups whose rewards are all equal, and play up to this many more batches to replace them, as in DAPO."""
     valid_every: AtLeastZero = 5
     """Steps between validations. The best model is kept, the later one on a tie. 0: never."""
     valid_limit: AtLeastOne | None = None
     """Validate on only this many tasks. Default: on the whole split."""
+    valid_flags: str = ""
+    """Prompt flags for validation alone, as in --valid-flags="--top-k 0". Its temperature is 1 unless given here."""
 
 
 def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo, top_k: int) -> list[Job]:
@@ -113,9 +126,15 @@ def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo, 
     return trials.plan_jobs(library, tasks, flags, top_k, flags.group_size, flags.explore, flags.seed, step)
 
 
+def informative(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[Episode]]:
+    """Dynamic sampling keeps a batch's worth of the groups whose rewards differ."""
+    differing = [group for group in groups if len({reward(episode, flags) for episode in group}) > 1]
+    return differing[: flags.tasks_per_step]
+
+
 def reward(episode: Episode, flags: TrainGrpo) -> float:
     malformed = sum(turn.action is None for turn in episode.turns) / max(len(episode.turns), 1)
-    return episode.outcome - flags.malformed_penalty * malformed
+    return episode.outcome + sum(turn.reward for turn in episode.turns) - flags.malformed_penalty * malformed
 
 
 def centred(values: list[float]) -> list[float]:
@@ -137,9 +156,11 @@ def turn_advantages(
     """GiGPO. For (episode, turn): its discounted return, against those of the group's turns that saw the same."""
     by_observation: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
     for member, episode in enumerate(group):
+        at_the_end = rewards[member] - sum(turn.reward for turn in episode.turns)
         for number, turn in enumerate(episode.turns):
-            turns_left = len(episode.turns) - 1 - number
-            by_observation[turn.observation][member, number] = rewards[member] * gamma**turns_left
+            from_here = episode.turns[number:]
+            on_the_way = sum(later.reward * gamma**delay for delay, later in enumerate(from_here))
+            by_observation[turn.observation][member, number] = on_the_way + at_the_end * gamma ** (len(from_here) - 1)
     advantages: dict[tuple[int, int], float] = {}
     for returns in by_observation.values():
         advantages.update(zip(returns, episode_advantages(list(returns.values()), divide_by_std), strict=True))
@@ -175,63 +196,108 @@ def training_rows(groups: list[list[Episode]], flags: TrainGrpo) -> list[Row]:
 
 def grpo_loss(
     new: Tensor, old: Tensor, sampler: Tensor, reference: Tensor, advantages: Tensor, flags: Grpo
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss and KL, from its log-probability now, before this step, as sampled and in the reference.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's loss, its KL, and whether the clip took its gradient.
 
+    They come from its log-probability now, before this batch, as sampled and in the reference.
     Every tensor here is [sampled tokens]: those of a micro-batch's rows, end to end. Only `new` has a gradient.
     """
     ratio = (new - old).exp()
-    clipped = ratio.clamp(1 - flags.clip, 1 + flags.clip)
+    clipped = ratio.clamp(1 - flags.clip, 1 + (flags.clip if flags.clip_high is None else flags.clip_high))
     surrogate = (ratio * advantages).minimum(clipped * advantages)
     importance = (old - sampler).exp().clamp(max=flags.importance_cap) if flags.importance_cap else 1.0
     log_ratio = (reference - new).clamp(max=20)  # keeps its exponential finite
     kl = log_ratio.exp() - log_ratio - 1
-    return -importance * surrogate + flags.kl * kl, kl
+    return -importance * surrogate + flags.kl * kl, kl, surrogate < ratio * advantages
+
+
+def into_mini_batches(rows: list[Row], count: int) -> list[list[Row]]:
+    """Runs of neighbouring rows, each reweighted so that it weighs as much as the whole batch."""
+    parts = [rows[len(rows) * part // count : len(rows) * (part + 1) // count] for part in range(count)]
+    whole = sum(sum(row.weights) for row in rows)
+    mini_batches = []
+    for part in filter(None, parts):
+        scale = whole / sum(sum(row.weights) for row in part)
+        mini_batches.append([replace(row, weights=[weight * scale for weight in row.weights]) for row in part])
+    return mini_batches
 
 
 def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
-    """Learn from rows. This knows nothing of episodes or skills."""
-    useful = [row for row in rows if flags.exact_kl or any(row.advantages)]
-    learning = len(useful) > 0
-    batches = learner.micro_batches(useful if learning else rows[:1])  # one row still measures the gap
+    """Learn from rows. This knows nothing of episodes or skills.
+
+    A mini-batch gets one optimiser step. Its micro-batches only save memory: their gradients add up.
+    """
+    parts = into_mini_batches(rows, flags.mini_batches)
+    useful = [[row for row in part if flags.exact_kl or any(row.advantages)] for part in parts]
+    learning = any(useful)
+    mini_batches = [learner.micro_batches(part) for part in useful if part]
+    if not learning:
+        mini_batches = [learner.micro_batches(rows[:1])]  # one row still measures the gap
+
+    # For each micro-batch, its log-probabilities in the reference and before any step. [sampled tokens], as are all.
+    batches = list(chain(*mini_batches))
     references = learner.reference_logprobs(batches) if flags.kl else None
-    old: list[Tensor] = []  # for each micro-batch, its log-probabilities before this step
+    first = len(mini_batches[0])
+    old = {number: learner.logprobs(batches[number], grad=False) for number in range(first, len(batches))}
+
     tally = Tally()
+    grad_norms = []
     for repeat in range(flags.updates_per_batch if learning else 1):
-        for number, batch in enumerate(batches):
-            new = learner.logprobs(batch, grad=learning)  # [sampled tokens], as is each column
-            if repeat == 0:  # the weights have not moved yet, so this pass gives the old log-probabilities too
-                old.append(new.detach())
-            as_sampled = learner.column(batch, "logprobs")
-            advantages = learner.column(batch, "advantages")
-            weights = learner.column(batch, "weights")
-            reference = references[number] if references else new
-            losses, kl = grpo_loss(new, old[number], as_sampled, reference, advantages, flags)
-            if repeat == 0:
-                tally.add(weights, losses, kl=kl, gap=(new - as_sampled).abs())
-            if learning:
-                learner.backward((losses * weights).sum())
-        grad_norm = learner.step() if learning else 0.0
-    return tally.figures() | {"grad_norm": grad_norm, "trained_rows": len(useful)}
+        number = 0
+        for mini_batch in mini_batches:
+            for batch in mini_batch:
+                new = learner.logprobs(batch, grad=learning)
+                old.setdefault(number, new.detach())  # the first mini-batch comes before any step
+                as_sampled = learner.column(batch, "logprobs")
+                advantages = learner.column(batch, "advantages")
+                weights = learner.column(batch, "weights")
+                reference = references[number] if references else new
+                losses, kl, clipped = grpo_loss(new, old[number], as_sampled, reference, advantages, flags)
+                tally.add(weights, clipped=clipped)
+                if repeat == 0:
+                    tally.add(weights, kl=kl, gap=(old[number] - as_sampled).abs())
+                    tally.loss += (losses * weights).sum().item() / len(parts)
+                if learning:
+                    learner.backward((losses * weights).sum())
+                number += 1
+            grad_norms.append(learner.step() if learning else 0.0)
+    return tally.figures() | {"grad_norm": fmean(grad_norms), "trained_rows": sum(map(len, useful))}
+
+
+def learn(learner: Learner, groups: list[list[Episode]], flags: TrainGrpo) -> dict[str, float]:
+    """From episodes to new weights. Replace this to change what is learnt: examples/skill_sd.py does."""
+    return update(learner, training_rows(groups, flags), flags)
+
+
+def logprobs_under(
+    learner: Learner, briefing: Briefing, episodes: list[Episode], skills: list[list[Skill]]
+) -> list[list[float]]:
+    """For each episode, how likely its sampled tokens would be if it had been shown these skills, or none."""
+    rows = [rows_under(episode, shown, briefing) for episode, shown in zip(episodes, skills, strict=True)]
+    scores = iter(learner.score(list(chain(*rows))))
+    return [[logprob for _ in own_rows for logprob in next(scores)] for own_rows in rows]
 
 
 class Tally:
     """The loss, and means over tokens, across all micro-batches and ranks."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, float] = defaultdict(float)
+        self.loss = 0.0
+        self.sums = dict.fromkeys(("kl", "gap", "clipped"), 0.0)
+        self.tokens = dict.fromkeys(self.sums, 0)
 
-    def add(self, weights: Any, losses: Any, **per_token: Any) -> None:
+    def add(self, weights: Tensor, **per_token: Tensor) -> None:
         real = weights > 0  # not a filler row
-        self.sums["loss"] += (losses * weights).sum().item()
-        for name, values in (per_token | {"tokens": real}).items():
-            self.sums[name] += values[real].sum().item()
+        for name, values in per_token.items():
+            self.sums[name] = self.sums.get(name, 0.0) + values[real].sum().item()
+            self.tokens[name] = self.tokens.get(name, 0) + int(real.sum())
 
     def figures(self) -> dict[str, float]:
-        parts = ranks.gather(dict(self.sums))
-        total = {name: sum(part[name] for part in parts) for name in self.sums}
-        tokens = total.pop("tokens")
-        return {name: value if name == "loss" else value / tokens for name, value in total.items()}
+        losses, sums, tokens = zip(*ranks.gather((self.loss, self.sums, self.tokens)), strict=True)
+        figures = {"loss": sum(losses)}
+        for name in self.sums:
+            figures[name] = sum(own[name] for own in sums) / max(sum(own[name] for own in tokens), 1)
+        return figures
 
 
 def check_groups(temperature: float, *sizes: int) -> None:
@@ -243,6 +309,27 @@ def check_groups(temperature: float, *sizes: int) -> None:
 
 def reward_figures(rewards: list[list[float]]) -> dict[str, float]:
     return {"reward": fmean(chain(*rewards)), "flat_groups": fmean(len(set(group)) == 1 for group in rewards)}
+
+
+def reply_figures(episodes: list[Episode]) -> dict[str, float]:
+    """Entropy is estimated from the samples: it is the mean of their negative log-probabilities."""
+    logprobs = [logprob for episode in episodes for row in episode.rows for logprob in row.logprobs]
+    replies = sum(len(episode.turns) for episode in episodes)
+    return {"entropy": -fmean(logprobs or [0.0]), "reply_tokens": len(logprobs) / max(replies, 1)}
+
+
+def validation_form(flags: TrainGrpo, form: PromptForm) -> PromptForm:
+    """That of training, at the paper's temperature, and then --valid-flags."""
+    try:
+        words = shlex.split(flags.valid_flags)
+    except ValueError as error:
+        raise UserError(f"cannot read --valid-flags ({error}): check its quotes") from None
+    default = PromptFlags(**vars(replace(form, temperature=1.0)))
+    asked = tyro.cli(PromptFlags, args=words, default=default, prog="--valid-flags") if words else default
+    check_values(asked)
+    if asked.embedder != form.embedder:
+        raise UserError("validation retrieves as training does: drop --embedder from --valid-flags")
+    return prompt_form(asked, flags.model, flags.env)
 
 
 def report(step: int, metrics: dict[str, Any], flags: TrainGrpo) -> None:
@@ -263,6 +350,7 @@ def main(flags: TrainGrpo) -> None:
     settle(flags)
     form = prompt_form(flags, flags.model, flags.env, flags.skills)
     check_groups(flags.temperature, flags.group_size)
+    valid_form = validation_form(flags, form)
     run = Run(flags, form)
     benchmark = run.watch(envs.from_flags(flags, flags.concurrency))
     train = choose_tasks(benchmark, benchmark.train_split, None)
@@ -287,6 +375,7 @@ def main(flags: TrainGrpo) -> None:
     run.start()
     learner, sampler = load_policy(flags, training=flags, form=form, checkpoint=checkpoint, reference=flags.kl > 0)
     player = ModelPlayer(sampler, learner.tokens, form.temperature)
+    valid_player = ModelPlayer(sampler, Tokens(flags.model, valid_form.think), valid_form.temperature)
     play = partial(play_on_all_ranks, out=flags.out)
     if flags.teacher == "policy":
         teacher = Teacher(sampler_chat(lambda: sampler, Tokens(flags.model)), flags.teacher_tokens, flags.seed)
@@ -299,18 +388,23 @@ def main(flags: TrainGrpo) -> None:
             benchmark.begin_step(step)
 
             # Draw tasks, retrieve, play, and credit the skills.
-            jobs = draw_jobs(train, library, step, flags, form.top_k)
-            with meter.phase("play"):
-                episodes = play(benchmark, jobs, player, form)
-            groups = stats.into_groups(episodes, flags.group_size)
+            episodes: list[Episode] = []
+            for again in range(1 + flags.dynamic_sampling):  # once, but for dynamic sampling
+                draw = replace(flags, seed=stats.derive_seed(flags.seed, again)) if again else flags
+                jobs = draw_jobs(train, library, step, draw, form.top_k)
+                with meter.phase("play"):
+                    episodes += play(benchmark, jobs, player, form)
+                groups = stats.into_groups(episodes, flags.group_size)
+                if len(informative(groups, flags)) == flags.tasks_per_step:
+                    break
             trials.credit(library, groups, flags)
             evidence.add(episodes, flags.max_failures)
 
             # Compute advantages, update, and send the new weights to the sampler.
-            metrics = stats.figures(episodes) | reward_figures(rewards_of(groups, flags))
+            metrics = stats.figures(episodes) | reward_figures(rewards_of(groups, flags)) | reply_figures(episodes)
             with meter.phase("update"):
                 sampler.sleep()
-                metrics |= update(learner, training_rows(groups, flags), flags)
+                metrics |= learn(learner, informative(groups, flags) if flags.dynamic_sampling else groups, flags)
             with meter.phase("sync"):
                 sampler.sync(learner.weights())
 
@@ -328,7 +422,7 @@ def main(flags: TrainGrpo) -> None:
             # Validate. Only the number is kept: held-out episodes never reach fitness or the teacher.
             if valid and (step % flags.valid_every == 0 or step == flags.steps):
                 with meter.phase("validate"):
-                    held_out = play_each_once(benchmark, valid, library, player, form, flags.seed, play_jobs=play)
+                    held_out = play_each_once(benchmark, valid, library, valid_player, valid_form, flags.seed, 1, play)
                     success = stats.mean_outcome(held_out)
                     metrics["valid_success"] = success
                     record = ranks.on_first(lambda: saved.note_in(run.folder / "best").get("valid_success", 0))

@@ -29,6 +29,8 @@ class Step:
     success: bool = False
     score: float = 0.0  # of the episode so far, and not of this step alone
     feedback: str = ""  # why it went as it did. The teacher is told, and the agent never
+    reward: float = 0.0  # for this turn alone. It is added to the episode's reward in training, and to no score
+    metrics: dict[str, float] = field(default_factory=dict)  # your own. The last value of each is averaged and logged
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Turn:
     action: str | None  # None when the reply was malformed
     result: str = ""  # what it saw next
     finished: bool = True  # False when the token limit cut the reply off
+    reward: float = 0.0  # what the environment gave for it
 
 
 @dataclass
@@ -67,6 +70,8 @@ class Episode:
     feedback: str = ""
     traceback: str = ""  # of the error
     graded: bool = False  # played under --reward score
+    metrics: dict[str, float] = field(default_factory=dict)  # the environment's own
+    seen: list[Step] = field(default_factory=list, compare=False)  # before each turn, to build other prompts from
 
     @property
     def outcome(self) -> float:
@@ -74,9 +79,9 @@ class Episode:
         return self.score if self.graded else self.success
 
     def readable(self) -> dict[str, Any]:
-        """Everything but the tokens, ready for JSON."""
+        """Everything but the tokens and the steps that were seen, ready for JSON."""
         record = vars(self) | {"task": vars(self.task), "turns": [vars(turn) for turn in self.turns]}
-        del record["rows"]
+        del record["rows"], record["seen"]
         return record
 
     @classmethod

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -170,8 +171,10 @@ class Learner:
         """Sharded passes are collectives, so a rank with fewer of them adds some that weigh nothing."""
         batches = split_rows(rows, self.training.micro_batch_tokens, is_packed(self.model))
         missing = max(ranks.gather(len(batches))) - len(batches)
-        filler = [Row([0, 0], sampled=[1], logprobs=[0.0], advantages=[0.0], weights=[0.0])]
-        return batches + [filler] * missing
+        if missing:
+            zeros = {name: [0.0] for name, value in vars(rows[0]).items() if isinstance(value, list)}
+            batches += [[replace(rows[0], **zeros | {"ids": [0, 0], "sampled": [1]})]] * missing  # type: ignore[arg-type]
+        return batches
 
     def reference_logprobs(self, batches: Sequence[Sequence[Row]]) -> list[Tensor]:
         """Policy and reference trade places for these passes, so the card never holds both."""
@@ -208,6 +211,17 @@ class Learner:
     def column(self, batch: Sequence[Row], name: str) -> Tensor:
         """One of the rows' per-token lists, in the order of `logprobs`: [sampled tokens]."""
         return torch.tensor([value for row in batch for value in getattr(row, name)], device=self.device)
+
+    def score(self, rows: Sequence[Row]) -> list[list[float]]:
+        """The log-probabilities of each row's sampled tokens, in the rows' order, without gradients, on every rank."""
+        places = {id(row): place for place, row in enumerate(rows)}
+        scores: dict[int | None, list[float]] = {}  # a filler row has no place
+        for batch in self.micro_batches(rows):
+            parts = self.logprobs(batch, grad=False).split([len(row.sampled) for row in batch])
+            scores |= {places.get(id(row)): part.tolist() for row, part in zip(batch, parts, strict=True)}
+        for others in ranks.gather(scores):
+            scores |= others
+        return [scores[place] for place in range(len(rows))]
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is this micro-batch's share of the whole batch's. FSDP2 averages over ranks, and we want the sum."""

@@ -151,6 +151,22 @@ class Dialogue:
             episode.skill_ids = shown_ids
 
 
+def rows_under(episode: Episode, skills: Sequence[Skill], briefing: Briefing) -> list[Row]:
+    """The rows that the episode would have left, had the agent seen these skills and replied with the same tokens."""
+    replies = [Reply(turn.reply) for turn in episode.turns]
+    for row in episode.rows:
+        for position, number, logprob in zip(row.sampled, row.turns, row.logprobs, strict=True):
+            replies[number].ids.append(row.ids[position])
+            replies[number].logprobs.append(logprob)
+    other = Episode(episode.task, [skill.id for skill in skills])
+    dialogue = Dialogue(other, skills, briefing)
+    for step, reply, turn in zip(episode.seen, replies, episode.turns, strict=True):
+        dialogue.observe(step)
+        dialogue.record(reply)
+        other.turns.append(turn)
+    return other.rows
+
+
 def _without_one(skills: list[Skill], goal: str) -> list[Skill]:
     """The last in rank goes, unless one is over twice as long as all the others together."""
     lengths = [len(describe(skill, goal)) for skill in skills]

@@ -149,9 +149,11 @@ def act(
         action = tools.calls_of(reply.message) or benchmark.read_action(reply.text, reply.finished)
         seen = live.dialogue.step
         live.dialogue.record(reply)
+        live.episode.seen.append(seen)
         live.episode.turns.append(Turn(seen.observation, reply.text, action, finished=reply.finished))
         if action is None:
-            yield live, replace(seen, observation=f"{NO_ACTION} {seen.observation.removeprefix(NO_ACTION).lstrip()}")
+            observation = f"{NO_ACTION} {seen.observation.removeprefix(NO_ACTION).lstrip()}"
+            yield live, replace(seen, observation=observation, reward=0.0)
         else:
             acting.append(live)
             actions.append(action)
@@ -169,10 +171,12 @@ def take(live: RunningEpisode, step: Step | Exception, max_turns: int) -> None:
     step = checked(step)
     episode.success = step.success
     episode.score = step.score
+    episode.metrics |= step.metrics
     if step.feedback not in episode.feedback:
         episode.feedback = f"{episode.feedback} {step.feedback}".strip()
     if episode.turns:
         episode.turns[-1].result = step.observation
+        episode.turns[-1].reward = step.reward
     if not step.done and len(episode.turns) < max_turns:
         live.dialogue.observe(step)
     elif not 0 <= episode.outcome <= 1:
@@ -191,7 +195,12 @@ def checked(step: Step) -> Step:
     observation = "" if step.observation is None else str(step.observation)
     actions = [] if step.actions is None else [str(action) for action in step.actions]
     feedback = str(step.feedback or "")
-    plain = Step(observation, actions, bool(step.done), bool(step.success), score, feedback)
+    metrics = {str(name): float(value) for name, value in step.metrics.items()}
+    if not all(map(math.isfinite, [step.reward, *metrics.values()])):
+        raise ValueError(f"a Step has reward={step.reward!r} and metrics={step.metrics!r}: give finite numbers")
+    plain = Step(
+        observation, actions, bool(step.done), bool(step.success), score, feedback, float(step.reward), metrics
+    )
     return replace(step, **vars(plain))
 
 

@@ -211,6 +211,7 @@ class Run:
         path = checkpoint / saved.LIBRARY if checkpoint else self.library_path(benchmark)
         library = Library.load(path) if path else Library()
         library.embedder = self.form.embedder
+        library.flags = self.values
         if library.top_k and self.form.top_k:  # what this run saves was made with its own k
             library.extra["top_k"] = self.form.top_k
         library.relevance("")  # so that a wrong --embedder shows now
@@ -463,7 +464,7 @@ class Meter:
         yield
         if self.cuda:
             self.cuda.synchronize()
-        self.seconds[name] = time.perf_counter() - began
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - began
 
     def peak_gb(self) -> float:
         """This rank's peak so far: on the card if there is one, else the process's."""

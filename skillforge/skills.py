@@ -128,6 +128,7 @@ class Library:
     events: list[dict[str, Any]] = field(default_factory=list)  # every birth and change of state, oldest first
     extra: dict[str, Any] = field(default_factory=dict)  # the file's other keys: skill_files.Retrieval, or yours
     embedder: str | None = field(default=None, compare=False)  # a model to retrieve by, in place of BM25
+    flags: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the run's, for your own retrieval
 
     def __post_init__(self) -> None:
         self._indexed: list[str] = []  # the texts that `_bm25` was built from
@@ -194,6 +195,15 @@ class Library:
         self.move(skill, "retired", step, "rewritten")
         kept = {key: getattr(skill, key) for key in ("title", "principle", "when_to_apply", "uses", "successes")}
         return self.add(step, "rewritten", "active", parent=skill.id, generation=skill.generation + 1, **kept | changes)
+
+    def merge(self, first: Skill, second: Skill, step: int, **texts: Any) -> Skill:
+        """One skill with this title and principle takes the place of two. It starts on trial, with no counts."""
+        for skill in (first, second):
+            self.move(skill, "retired", step, "merged")
+        merged = self.add(step, "merged", parent=first.id, extra={"merged_from": [first.id, second.id]}, **texts)
+        merged.generation = max(first.generation, second.generation) + 1
+        merged.task_type = first.task_type if first.task_type == second.task_type else None
+        return merged
 
     def _log(self, skill: Skill, before: str | None, step: int, reason: str) -> None:
         change = {"step": step, "skill": skill.id, "from": before, "to": skill.state, "reason": reason}
@@ -271,6 +281,13 @@ class Library:
             return self.live()
         return [skill for skill in self.live() if skill.task_type in (None, task.type)]
 
+    def merits(self, task: Task) -> dict[str, float]:
+        """Of each candidate, by id: its relevance, scaled to 0..1, plus its fitness."""
+        candidates = self.candidates(task)
+        relevance = self.relevance(task.goal)
+        top = max((relevance[skill.id] for skill in candidates), default=0) or 1
+        return {skill.id: relevance[skill.id] / top + self._fitness(skill) for skill in candidates}
+
     def retrieve(
         self,
         task: Task | str,
@@ -278,7 +295,7 @@ class Library:
         planned: Counter[str] | None = None,
         suspects: Collection[str] = (),
     ) -> list[Skill]:
-        """The k best by relevance (scaled to 0..1) plus fitness. Deterministic, and changes nothing.
+        """The k best by their merits. Deterministic, and changes nothing. Training and evaluation both come here.
 
         Training passes `planned`, the uses that its batch has already handed out. One place then goes to the
         least-used candidate, trial skills first and then `suspects`: without it some skills would never be judged.
@@ -290,10 +307,8 @@ class Library:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
         if self.extra.get("retrieval") == "relevance":  # a library of SkillOS or SESA says so in its file
             return self.nearest(task.goal, k)
-        candidates = self.candidates(task)
-        relevance = self.relevance(task.goal)
-        top = max((relevance[skill.id] for skill in candidates), default=0) or 1
-        ranked = sorted(candidates, key=lambda skill: -(relevance[skill.id] / top + self._fitness(skill)))
+        merits = self.merits(task)
+        ranked = sorted(self.candidates(task), key=lambda skill: -merits[skill.id])
         chosen: dict[str, Skill] = {}
 
         def fill(skills: Iterable[Skill], places: int) -> None:

@@ -46,7 +46,11 @@ def cut_replies(episodes: Sequence[Episode]) -> float:
 def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     counted = scored(episodes)
     turns = [turn for episode in counted for turn in episode.turns]
-    return {
+    own = defaultdict(list)  # the environment's metrics, each over the episodes that have it
+    for episode in counted:
+        for name, value in episode.metrics.items():
+            own[f"env_{name}"].append(value)
+    return {name: fmean(values) for name, values in own.items()} | {
         "n": len(counted),
         "success": success_rate(counted),
         "score": fmean(episode.score for episode in counted),

@@ -108,7 +108,9 @@ def _as_one(steps: list[Any]) -> Step | Exception:
     each = [str(step.observation) for step in steps]
     feedback = " ".join(str(step.feedback) for step in steps if step.feedback)
     last = steps[-1]
-    return Results("\n".join(each), last.actions, last.done, last.success, last.score, feedback, each)
+    reward = sum(step.reward for step in steps)
+    metrics = {name: value for step in steps for name, value in step.metrics.items()}
+    return Results("\n".join(each), last.actions, last.done, last.success, last.score, feedback, reward, metrics, each)
 
 
 def as_messages(reply: dict[str, Any], step: Step, text: str, is_local: bool) -> Messages:

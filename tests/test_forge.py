@@ -121,6 +121,16 @@ def test_a_child_is_born_on_trial_is_retrieved_and_leaves_trial():
     assert child.state == "active"
 
 
+def test_a_skill_merged_from_two_takes_their_place_and_names_both(tmp_path):
+    library = library_of(("active", 5, 10), ("stable", 9, 10, 2), ("active", 5, 10))
+    library.skills[0].task_type = "iron"
+    library.merge(*library.skills[:2], step=10, title="Both", principle="Do both.")
+    library.save(tmp_path / "skills.json")
+    _, merged = Library.load(tmp_path / "skills.json").live()
+    assert (merged.state, merged.generation, merged.task_type, merged.uses) == ("trial", 3, None, 0)
+    assert merged.extra == {"merged_from": ["s0", "s1"]} and states(library)[:2] == ["retired"] * 2
+
+
 def test_the_teacher_sees_goal_actions_and_outcome():
     library, evidence = library_of(("active", 6, 12)), Evidence()
     failures = [episode(False, ["s0"], turns=n) for n in range(1, 11)]

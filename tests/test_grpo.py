@@ -2,19 +2,23 @@ import math
 import signal
 import subprocess
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+import transformers
 from helpers import (
     SMALL,
     as_args,
     command,
+    environment,
     episode,
+    form_of,
     grpo_flags,
     jobs_of,
+    logprobs_of,
     make_learner,
     random_rows,
     rows_of,
@@ -23,9 +27,12 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_grpo
-from skillforge import files, saved, stats
-from skillforge.episodes import UserError
-from skillforge.runs import Run
+from skillforge import files, ranks, saved, stats
+from skillforge.episodes import Row, UserError
+from skillforge.learner import load_policy
+from skillforge.prompts import Briefing, rows_under
+from skillforge.rollout import Job, ModelPlayer, play
+from skillforge.runs import Meter, Run
 from skillforge.skills import Library, Skill
 from skillforge.tasks import smithy
 
@@ -73,9 +80,12 @@ def test_gigpo_compares_turns_that_saw_the_same():
 def test_the_loss_clips_caps_and_penalises():
     new, zero = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0, 1.0]).log(), torch.zeros(6)
     sampled, advantages = -torch.tensor([1, 1, 1, 1, 1.5, 9]).log(), torch.tensor([1.0, -1, 1, -1, 1, 1])
-    loss, kl = train_grpo.grpo_loss(new, zero, sampled, new + 1, advantages, grpo_flags("unused", kl=0.1))
+    loss, kl, clipped = train_grpo.grpo_loss(new, zero, sampled, new + 1, advantages, grpo_flags("unused", kl=0.1))
     assert kl.tolist() == pytest.approx([math.e - 2] * 6)
     assert (loss - 0.1 * kl).tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8, -1.5, -2.0])
+    assert clipped.tolist() == [True, False, False, True, False, False]
+    higher, _, _ = train_grpo.grpo_loss(new, zero, zero, new, advantages, grpo_flags("unused", clip_high=0.4))
+    assert higher[:4].tolist() == pytest.approx([-1.4, 1.5, -0.5, 0.8])
 
 
 @pytest.mark.parametrize("updates", [1, 3])
@@ -84,6 +94,109 @@ def test_no_pass_is_spent_on_old_log_probabilities(tiny, updates):
     learner.scorer.register_forward_hook(lambda *_: passes.append(1))
     train_grpo.update(learner, random_rows(0), learner.flags)
     assert len(passes) == updates == next(iter(learner.optimizer.state.values()))["step"]
+
+
+def test_each_mini_batch_gets_a_step_against_the_probabilities_from_before_the_first(tiny, monkeypatch):
+    rows, olds, loss = random_rows(0), [], train_grpo.grpo_loss
+    learner = make_learner(tiny, kl=0, mini_batches=2, updates_per_batch=2, lr=0.02, micro_batch_tokens=100)
+    before = sorted(value for row in learner.score(rows) for value in row)
+    monkeypatch.setattr(train_grpo, "grpo_loss", lambda *args: olds.extend(args[1].tolist()) or loss(*args))
+    metrics = train_grpo.update(learner, rows, learner.flags)
+    assert next(iter(learner.optimizer.state.values()))["step"] == 4 and 0 < metrics["clipped"] < 1
+    assert sorted(olds)[::2] == pytest.approx(before, abs=1e-4)
+    whole = sum(sum(row.weights) for row in rows)
+    for count in (3, 99):
+        parts = train_grpo.into_mini_batches(rows, count)
+        assert [row.ids for part in parts for row in part] == [row.ids for row in rows]
+        assert [sum(sum(row.weights) for row in part) for part in parts] == pytest.approx([whole] * min(count, 8))
+
+
+def test_a_field_of_your_own_survives_the_filler_row(tiny, monkeypatch):
+    @dataclass
+    class Own(Row):
+        targets: list = field(default_factory=list)
+
+    learner = make_learner(tiny)
+    monkeypatch.setattr(ranks, "gather", lambda count: [count, count + 1])
+    _, filler = learner.micro_batches([Own([5, 6, 7], [1, 2], weights=[0.5, 0.5], targets=[3.0, 4.0])])
+    assert learner.column(filler, "targets").shape == learner.logprobs(filler).shape
+    assert learner.column(filler, "weights").tolist() == [0]
+
+
+@pytest.mark.parametrize("history", ["all", 1])
+def test_an_episode_is_scored_under_other_skills_or_none(warm, history):
+    flags = grpo_flags(warm, history=history, show_actions=True)
+    form, benchmark = form_of(flags), smithy.Smithy()
+    learner, sampler = load_policy(flags, flags, form, None, reference=False)
+    skills, briefing = Library.load(benchmark.seed_skills).skills, Briefing(benchmark, form, learner.tokens)
+    jobs = [Job(task, skills[:2], seed) for seed, task in enumerate(benchmark.tasks("train")[:3])]
+    played = play(benchmark, jobs, ModelPlayer(sampler, learner.tokens, 1.0), form)
+    assert all(rows_under(one, skills[:2], briefing) == one.rows and len(one.turns) > 1 for one in played)
+
+    others, model = [skills[2:5], [], skills[:2]], transformers.AutoModelForCausalLM.from_pretrained(f"{warm}/final")
+    scores = train_grpo.logprobs_under(learner, briefing, played, others)
+    for one, shown, own in zip(played, others, scores, strict=True):
+        rows = rows_under(one, shown, briefing)
+        assert (skills[2].principle in learner.tokens.decode(rows[0].ids)) == (skills[2] in shown)
+        plain = torch.cat([logprobs_of(model, row.ids, row.sampled) for row in rows])
+        assert own == pytest.approx(plain.tolist(), abs=1e-4)
+        as_sampled = [logprob for row in one.rows for logprob in row.logprobs]
+        assert (own == pytest.approx(as_sampled, abs=1e-4)) == (shown == skills[:2])
+
+
+def test_dynamic_sampling_replaces_flat_groups_and_a_batch_with_none_left_is_no_crash(warm, tmp_path):
+    settings = {"tasks_per_step": 2, "group_size": 4, "library": "fixed", "steps": 3}
+    plain = train(warm, tmp_path / "plain", **settings)
+    dynamic = train(warm, tmp_path / "dynamic", dynamic_sampling=30, **settings)
+    assert [row["trained_rows"] for row in dynamic] == [8] * 3 != [row["trained_rows"] for row in plain]
+    assert max(row["n"] for row in dynamic) > 8 == max(row["n"] for row in plain)
+    always_won = environment(tmp_path, 'return Step("Over.", done=True, success=True)')
+    flat = train(warm, tmp_path / "flat", env=always_won, dynamic_sampling=2, max_reply_tokens=30, **settings)
+    assert [(row["n"], row["trained_rows"], row["loss"]) for row in flat] == [(24, 0, 0)] * 3
+
+
+def test_a_phase_that_is_entered_twice_adds_up_its_time(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter([0, 1, 3, 10, 14]).__next__)
+    meter = Meter(torch.device("cpu"))
+    for _ in range(2):
+        with meter.phase("play"):
+            pass
+    monkeypatch.undo()
+    assert meter.seconds == {"play": 6}
+
+
+def test_an_environment_gives_rewards_for_turns_and_metrics_of_its_own(warm, tmp_path):
+    step = """
+    self.turns = getattr(self, "turns", 0) + 1
+    return Step("On.", done=self.turns == 2, reward=0.25, metrics={"depth": self.turns})
+    """
+    read = "def read_action(self, reply, finished=True):\n    return reply"
+    (row,) = train(warm, tmp_path / "out", env=environment(tmp_path, step, read), steps=1)
+    assert (row["reward"], row["success"], row["env_depth"], row["clipped"]) == (0.5, 0, 2, 0)
+
+
+def test_gigpo_gives_a_turns_reward_to_that_turn_and_the_earlier_ones():
+    group = [episode(False, turns=3, tokens_a_turn=1) for _ in range(2)]
+    group[0].turns[1].reward = 2.0
+    advantages = train_grpo.turn_advantages(group, [2.0, 0.0], gamma=0.5)
+    assert [advantages[0, turn] for turn in range(3)] == [0.5, 1.0, 0.0]
+
+
+def test_entropy_and_the_length_of_a_reply():
+    played = [episode(True, turns=1, tokens_a_turn=4), episode(True, turns=2, tokens_a_turn=1)]
+    played[0].rows[0].logprobs = [-3.0] * 4
+    assert train_grpo.reply_figures(played) == {"entropy": 2.0, "reply_tokens": 2.0}
+
+
+def test_validation_has_its_own_settings(warm, tmp_path, monkeypatch):
+    seen, play_each_once = [], train_grpo.play_each_once
+    monkeypatch.setattr(train_grpo, "play_each_once", lambda *args: seen.append(args[3:5]) or play_each_once(*args))
+    settings = {"steps": 1, "tasks_per_step": 1, "valid_every": 1, "valid_limit": 1, "temperature": 1.5}
+    for name, valid_flags in (("plain", ""), ("own", "--temperature 0 --top-k 0")):
+        train(warm, tmp_path / name, valid_flags=valid_flags, **settings)
+    assert [(player.temperature, form.top_k, form.history) for player, form in seen] == [(1, 2, "all"), (0, 0, "all")]
+    with pytest.raises(UserError, match="--top-k is -1"):
+        train(warm, tmp_path / "bad", valid_flags="--top-k -1")
 
 
 def test_skipping_flat_rows_drops_only_their_kl(tiny):
