@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from skillforge import saved
-from skillforge.config import ModelFlags, hide_secrets
+from skillforge.config import ModelFlags, hide_secrets, without_secrets
 from skillforge.episodes import Messages, Reply, UserError
 from skillforge.tools import calls_of, read_arguments
 
@@ -100,16 +100,19 @@ def _is_openai(url: str) -> bool:
     return _origin(url) == _origin(os.environ.get("OPENAI_BASE_URL", "").strip())
 
 
-def key_for(url: str, own_variable: str | None, flags: Mapping[str, Any]) -> str:
-    """`flags` are all of the script's, since the answer depends on which other servers it names.
+def _gets_shared_secrets(url: str, flags: Mapping[str, Any]) -> bool:
+    """Those of --api-key-variable and --api-options are for one server.
 
-    --api-key-variable is for one server: the agent's or, if that is local, the only one without a key of its own.
+    It is the agent's or, if that is local, the only one without a key of its own. `flags` are all of the script's.
     """
     agent = flags.get("executor") or flags["model"]
     others = [flags.get(role) for role in ("teacher", "curator", "judge") if not flags.get(f"{role}_key_variable")]
     claimants = [agent] if saved.is_url(agent) else [url, *others]
-    is_its_server = {_origin(source) for source in claimants if source and saved.is_url(source)} == {_origin(url)}
-    variable = own_variable or (flags["api_key_variable"] if is_its_server else None)
+    return {_origin(source) for source in claimants if source and saved.is_url(source)} == {_origin(url)}
+
+
+def key_for(url: str, own_variable: str | None, flags: Mapping[str, Any]) -> str:
+    variable = own_variable or (flags["api_key_variable"] if _gets_shared_secrets(url, flags) else None)
     if not variable:
         return os.environ.get("OPENAI_API_KEY", "").strip() if _is_openai(url) else ""
     if not os.environ.get(variable, "").strip():  # it is not quoted, since it may be the key itself
@@ -254,6 +257,8 @@ class Api:
         self.meter = meter
         self.key = key_for(role.source, role.key_variable, vars(flags))
         self.fields = _read_options(role.options or flags.api_options, role.flag("options"))
+        if not role.options and not _gets_shared_secrets(role.source, vars(flags)):
+            self.fields = {name: value for name, value in self.fields.items() if without_secrets(value, name) == value}
         http_client = openai.DefaultHttpxClient(event_hooks={"request": [self._count]})
         self.client = open_client(
             role.source, self.key, timeout=PATIENCE_SECONDS, max_retries=RETRIES, http_client=http_client

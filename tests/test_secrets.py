@@ -7,8 +7,10 @@ from helpers import environment
 
 import evaluate
 from skillforge import files
+from skillforge.chat import connect_teacher
 from skillforge.config import hide_secrets, launch, without_secrets
 from skillforge.episodes import UserError
+from skillforge.frozen.seed import Seed
 
 
 @pytest.mark.parametrize(
@@ -92,3 +94,10 @@ def test_an_error_message_holds_none():
 
     with pytest.raises(SystemExit, match=r"cannot reach http://\[hidden-\w+\]@localhost"):
         launch({evaluate.Evaluate: fail}, "", ["--out", "unused"])
+
+
+def test_a_key_in_the_agents_options_does_not_reach_a_teacher_on_another_server(api):
+    for model, sent in ((api.url, True), ("http://127.0.0.1:1/v1", False)):
+        flags = Seed(model=model, teacher=api.url, out="unused", api_options='{"api_key": "hunter2", "top_p": 0.5}')
+        connect_teacher(flags, flags)
+        assert ("api_key" in api.requests[-1], api.requests[-1]["top_p"]) == (sent, 0.5)
