@@ -25,6 +25,7 @@ from skillforge.recipes.plans import flag_names
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CHANGELOG = {ROOT / "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}  # apart, since it names what is gone
 SCRIPTS = [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("tests/*_simulation.py")]
+SCRIPTS += [path for path in ROOT.glob("examples/*.py") if "__main__" in path.read_text()]
 SUBCOMMANDS = {
     "forge.py": ["pre-retire", "cycle", "show", "seed", "evolve", "export"],
     "envs.py": ["play", "download", "almanac"],
@@ -48,6 +49,7 @@ def documented(pattern):
 def start(script, args, monkeypatch):
     """Run a script until its parser stops it, and return what that raised."""
     monkeypatch.setattr(sys, "argv", [str(script), *args])
+    monkeypatch.setattr(sys, "path", [*sys.path])  # the examples add to it
     with pytest.raises(Parsed) as stopped:
         runpy.run_path(str(ROOT / script), run_name="__main__")
     return stopped.value
@@ -73,7 +75,7 @@ def flags_in(text):
     return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
 
 
-@pytest.mark.parametrize("words", documented(r"(python|torchrun .*) \w+\.py"), ids=" ".join)
+@pytest.mark.parametrize("words", documented(r"(python|torchrun .*) [\w/]+\.py"), ids=" ".join)
 def test_each_documented_command_parses(words, monkeypatch):
     parse = tyro.cli
 
