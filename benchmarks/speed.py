@@ -372,7 +372,8 @@ def real_rows(speed: Speed, prompt: dict[str, Any]) -> list[Row]:
     episodes = play(benchmark, jobs, ExpertPlayer(benchmark, Tokens(speed.model)), form)
     for number, episode in enumerate(episodes):
         episode.success = number % 2 == 0
-    return train_grpo.training_rows(into_groups(episodes, GROUP), flags)
+    rows = train_grpo.training_rows(into_groups(episodes, GROUP), flags)
+    return [replace(row, logprobs=[0.0] * len(row.sampled)) for row in rows]  # an expert records none
 
 
 def update_time(speed: Speed, rows: list[Row], pack: bool) -> float:
