@@ -244,7 +244,7 @@ def passes(speed: Speed, rows: list[Row], micro_batch_tokens: int) -> tuple[int,
     bare.to(speed.device)
     distinct = sum(new_tokens(sorted(row.ids for row in rows), pack=True))
     count = max(1, round(distinct * len(rows) / sum(len(row.ids) for row in rows)))
-    ids = torch.randint(100, 3000, (count, distinct // count), device=speed.device)
+    ids = torch.randint(bare.config.vocab_size, (count, distinct // count), device=speed.device)
 
     def ours() -> None:
         for batch in learner.micro_batches(rows):
