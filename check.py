@@ -14,26 +14,28 @@ import math
 import platform
 import shlex
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import tyro
 from tabulate import tabulate
 
 import envs
-import evaluate
-import forge
 import train_grpo
-import train_sft
+from evaluate import Evaluate
+from forge import PreRetire
 from skillforge import machine, ranks, saved, stats
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.config import PromptForm, launch, prompt_form, settle
 from skillforge.episodes import Episode, Row, UserError
 from skillforge.prompts import Tokens
+from skillforge.recipes import costs
 from skillforge.recipes.catalogue import RECIPES, SkillForge
+from skillforge.recipes.plans import Router, make_plan, read_request
 from skillforge.rollout import Job, ModelPlayer, play_on_all_ranks
 from skillforge.runs import Meter, Run, provenance
 from skillforge.skills import Library
 from skillforge.stats import derive_seed
+from train_sft import TrainSft
 
 if TYPE_CHECKING:
     from skillforge.learner import Learner
@@ -85,40 +87,28 @@ def _largest_rows(flags: Check, form: PromptForm) -> list[Row]:
     return [Row([token] * length, list(range(1, length)), [0.0] * (length - 1)) for token in tokens]
 
 
-def _stages(flags: Check, benchmark: Benchmark) -> tuple[int, int, int]:
-    """Beside GRPO's steps: the episodes that are played, the most that SFT learns from, and the models it leaves."""
-    played = 0
-    if flags.valid_every:
-        valid = choose_tasks(benchmark, benchmark.valid_split, flags.valid_limit)
-        played += math.ceil(flags.steps / flags.valid_every) * len(valid)
+def _stages(flags: Check) -> costs.Stages:
+    """The recipe's stages before and after GRPO."""
     if flags.recipe is None:
-        return played, 0, 0
-    recipe = RECIPES.get(flags.recipe)
-    if not isinstance(recipe, SkillForge):
+        return []
+    if not isinstance(RECIPES.get(flags.recipe), SkillForge):
         raise UserError(f"--recipe {flags.recipe} is none of SkillForge's recipes: ./run.sh --help lists them")
+    kinds = {"train_sft.py": TrainSft, "forge.py pre-retire": PreRetire, "evaluate.py": Evaluate}
+    request = read_request([flags.recipe])
+    stages: costs.Stages = []
+    for stage in make_plan(request, Router(request, kinds.__getitem__)).stages:
+        if stage.script in kinds:
+            arguments = [*shlex.split(stage.settings), "--out", "unused"]
+            stages.append((stage.role, tyro.cli(kinds[stage.script], args=arguments)))
+    return stages
 
-    def parse(kind: Any, line: str) -> Any:
-        return tyro.cli(kind, args=[*shlex.split(line), "--out", "unused"])
 
-    trial = parse(forge.PreRetire, recipe.pre_retire)
-    warm_up = parse(train_sft.TrainSft, recipe.warm_up)
-    sft = parse(train_sft.TrainSft, recipe.sft)
-    models = 2 if recipe.warm_up else 1
-    played += trial.episodes
-    for further in [recipe.evaluate_start] * models + [""]:
-        test = parse(evaluate.Evaluate, f"{recipe.evaluate} {further}")
-        played += test.repeats * len(choose_tasks(benchmark, test.split or benchmark.test_split, test.limit))
-    return played, (warm_up.expert_episodes or 0) * warm_up.epochs + trial.episodes * sft.epochs, models
+def _count_episodes(flags: Check, benchmark: Benchmark) -> tuple[int, int]:
+    return costs.count_episodes(flags, _stages(flags), benchmark, lambda split: len(benchmark.tasks(split)))
 
 
 def _rows_of(episodes: list[Episode]) -> list[Row]:
     return [row for episode in episodes for row in episode.rows]
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _projection(
@@ -130,22 +120,23 @@ def _projection(
     seconds: dict[str, float],
 ) -> dict[str, str]:
     """From the first turns of one batch, and an update on some of its groups. `limit` is an episode's turns."""
-    from skillforge.learner import model_bytes, peak_bytes
+    from skillforge.learner import stored_dtype
     from skillforge.model import free_bytes
 
     turns = [len(episode.turns) for episode in batch]
     stretch = sum(limit if count == TIMED_TURNS else count for count in turns) / sum(turns)
-    to_play = stretch * seconds["play"] / len(batch)  # one whole episode
-    to_learn = stretch * seconds["update"] / len(updated)
-    step = len(batch) * (to_play + to_learn) + seconds["sync"] + seconds["save"] / flags.save_every
-    played, imitated, models = _stages(flags, benchmark)
-    total = flags.steps * step + played * to_play + imitated * to_learn
-    room = peak_bytes(flags, training=flags, steps=flags.steps) + models * model_bytes(flags, training=flags)
+    pace = costs.Pace(
+        play=stretch * seconds["play"] / len(batch),
+        learn=stretch * seconds["update"] / len(updated),
+        between_steps=seconds["sync"] + seconds["save"] / flags.save_every,
+    )
+    step, total = map(costs.duration, costs.seconds(flags, *_count_episodes(flags, benchmark), pace))
+    room = costs.disk_bytes(flags, _stages(flags), stored_dtype(flags, training=flags).itemsize)
     sampling = sum(len(row.sampled) for row in _rows_of(batch)) / seconds["play"]
     learning = sum(len(row.ids) for row in _rows_of(updated)) / seconds["update"]
     return {
         "speed": f"{sampling:,.0f} tokens a second sampled, {learning:,.0f} in an update",
-        "time": f"roughly {_duration(step)} a step and {_duration(total)} in all, if episodes run to {limit} turns",
+        "time": f"roughly {step} a step and {total} in all, if episodes run to {limit} turns",
         "disk": f"{room / 1e9:.3g} GB at the peak, of {free_bytes(flags.out) / 1e9:.3g} GB free",
     }
 
@@ -259,7 +250,7 @@ def main(flags: Check) -> None:
     library = run.load_library(benchmark)
     Tokens(flags.model, form.think)  # refuses a model without a chat template
     choose_tasks(benchmark, benchmark.train_split, None)
-    _stages(flags, benchmark)  # so that a split that is missing shows now
+    _count_episodes(flags, benchmark)  # so that a split that is missing shows now
 
     from skillforge.learner import check_setup  # only now, since torch takes seconds to load
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import envs
 from skillforge.config import plain_errors
 from skillforge.recipes import catalogue
 from skillforge.recipes.runner import Runner
@@ -37,7 +38,7 @@ def main(words: list[str]) -> None:
         if "--help" in words or "-h" in words:
             print(catalogue.usage())
         else:
-            Runner(words, Path(__file__).parent, load).carry_out()
+            Runner(words, Path(__file__).parent, load, envs).carry_out()
 
 
 if __name__ == "__main__":

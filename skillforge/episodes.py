@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Something that the user can mend. The message is one line: the cause, then the remedy."""
 
 
+class Unavailable(UserError):
+    """This machine lacks something that another may have. A recipe's plan lists that, and goes on."""
+
+
 @dataclass(frozen=True)
 class Task:
     id: str

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from skillforge import ranks, saved
 from skillforge.config import ModelFlags, PromptForm, TrainingFlags
-from skillforge.episodes import Row, UserError
+from skillforge.episodes import Row, Unavailable, UserError
 from skillforge.model import (
     AdaptedWeights,
     add_adapter,
@@ -400,7 +400,7 @@ def check_room(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int
         needed = learners * peak_bytes(flags, training, steps) - written
         free = free_bytes(out)
         if needed > free:
-            raise UserError(
+            raise Unavailable(
                 f"models and checkpoints will take {needed / 1e9:.3g} GB of disk, and {out} has {free / 1e9:.3g} GB "
                 "free: make room, name an --out on another disk, or train less with --lora-rank"
             )
@@ -408,20 +408,16 @@ def check_room(flags: ModelFlags, training: TrainingFlags, out: Path, steps: int
     ranks.on_first(check)
 
 
-def peak_bytes(flags: ModelFlags, training: TrainingFlags, steps: int) -> int:
-    """The checkpoints, and the best and the final model."""
+def peak_bytes(flags: ModelFlags, training: TrainingFlags, steps: int, itemsize: int = 0) -> int:
+    """The checkpoints, and the best and the final model. `itemsize` stands for another machine's `stored_dtype`."""
     weights = trained_weights(flags.model, training.lora_rank)
-    model = weights * stored_dtype(flags, training).itemsize
+    model = weights * (itemsize or stored_dtype(flags, training).itemsize)
     moments = 2 * weights if training.adam_8bit else 2 * model
     checkpoint = 4 * weights + moments
     saves = math.ceil(steps / training.save_every)
     if saves > training.keep_checkpoints:  # the peak comes as one more is written, before there is a final model
         return (training.keep_checkpoints + 1) * checkpoint + model
     return saves * checkpoint + 2 * model
-
-
-def model_bytes(flags: ModelFlags, training: TrainingFlags) -> int:
-    return trained_weights(flags.model, training.lora_rank) * stored_dtype(flags, training).itemsize
 
 
 def trained_weights(source: str, lora_rank: int) -> int:

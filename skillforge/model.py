@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from skillforge import machine, ranks, saved
-from skillforge.episodes import UserError
+from skillforge.episodes import Unavailable, UserError
 from skillforge.packing import is_packed
 
 transformers.logging.disable_progress_bar()
@@ -40,7 +40,7 @@ def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = next(kind for kind in present if present[kind])
     if not present[name]:
-        raise UserError(f"--device {name}: torch finds no such device here; use --device auto")
+        raise Unavailable(f"--device {name}: torch finds no such device here; use --device auto")
     return torch.device("cuda", ranks.local_rank()) if name == "cuda" else torch.device(name)
 
 
@@ -53,7 +53,7 @@ def _check_for_idle_card() -> None:
         ranks.say("warning: there is an NVIDIA card, but this torch is built for the CPU: see docs/gpus.md")
         return
     cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a card"
-    raise UserError(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
+    raise Unavailable(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -140,7 +140,9 @@ def config_of(source: str) -> Any:
         return transformers.AutoConfig.from_pretrained(base_of(source))
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"cannot load the model {base_of(source)} ({cause}): check its name, and the network") from None
+        raise Unavailable(
+            f"cannot load the model {base_of(source)} ({cause}): check its name, and the network"
+        ) from None
 
 
 def without_weights(source: str) -> Any:

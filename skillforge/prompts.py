@@ -19,7 +19,7 @@ from jinja2 import TemplateError
 from skillforge import saved, tools
 from skillforge.benchmark import Benchmark
 from skillforge.config import PromptForm
-from skillforge.episodes import Episode, Messages, Reply, Row, Step, Turn, UserError
+from skillforge.episodes import Episode, Messages, Reply, Row, Step, Turn, Unavailable, UserError
 from skillforge.skills import Skill, as_prompt, describe
 from skillforge.text import shorten
 
@@ -220,7 +220,7 @@ def load_tokenizer(source: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(saved.locate(source))
     except OSError as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"cannot load the model {source} ({cause}): check its name, and the network") from None
+        raise Unavailable(f"cannot load the model {source} ({cause}): check its name, and the network") from None
     if not tokenizer.chat_template:
         raise UserError(f"{source} has no chat template: use an instruction-tuned model")
     return tokenizer

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from skillforge import int8, machine, ranks, saved
 from skillforge.config import ModelFlags, PromptForm
-from skillforge.episodes import UserError
+from skillforge.episodes import Unavailable, UserError
 from skillforge.model import (
     DTYPE_NAMES,
     AdaptedWeights,
@@ -329,7 +329,7 @@ def _refuse_missing_weights(record: logging.LogRecord) -> bool:
 def wants_vllm(flags: ModelFlags) -> bool:
     installed = find_spec("vllm") is not None
     if flags.sampler == "vllm" and not installed:
-        raise UserError(
+        raise Unavailable(
             "--sampler vllm: vLLM is not installed; run `pip install vllm==0.32.0`, or use --sampler transformers"
         )
     device = pick_device(flags.device)
@@ -343,7 +343,7 @@ def check_sampler(flags: ModelFlags, training: bool) -> None:
     if training or saved.adapter(flags.model) or flags.load_in_4bit:
         check_syncs_to_vllm(flags.model)
     if pick_device(flags.device).type == "cuda" and machine.compiler_fault():
-        raise UserError(f"{machine.compiler_fault()}. To go on without it, add --sampler transformers")
+        raise Unavailable(f"{machine.compiler_fault()}. To go on without it, add --sampler transformers")
 
 
 def announce(model: str, flags: ModelFlags, sampler: str) -> tuple[torch.device, torch.dtype]:

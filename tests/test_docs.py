@@ -30,7 +30,7 @@ SUBCOMMANDS = {
     "forge.py": ["pre-retire", "cycle", "show", "seed", "evolve", "export"],
     "envs.py": ["play", "download", "almanac"],
 }
-RUNNERS_FLAGS = {"--check", "--ablate", "--help"}  # run.py reads its command line without a parser
+RUNNERS_FLAGS = {"--check", "--verify", "--ablate", "--help"}  # run.py reads its command line without a parser
 OTHERS_FLAGS = {"--nproc-per-node", "--repo-type", "--local-dir"}  # of torchrun and hf
 OTHERS_FLAGS |= {"--enable-auto-tool-choice", "--tool-call-parser"}  # of vllm serve
 

@@ -163,7 +163,9 @@ def test_the_check_ends_with_a_report_even_when_it_fails(tiny, tmp_path, monkeyp
 def test_the_projection_adds_up_the_recipes_stages(tiny, tmp_path, monkeypatch):
     sizes = {"warm_up": "--expert-episodes 2000 --epochs 1", "pre_retire": "--episodes 240", "sft": ""}
     monkeypatch.setitem(check.RECIPES, "smithy", replace(check.RECIPES["smithy"], evaluate_start="--limit 7", **sizes))
-    flags = check.Check(model=tiny, out=tmp_path, recipe="smithy", steps=20, valid_limit=5)
+    flags = check.Check(
+        model=tiny, out=tmp_path, recipe="smithy", steps=20, valid_limit=5, tasks_per_step=1, group_size=2
+    )
     batch = [Episode(Task("", ""), turns=[Turn("", "", "")] * count, rows=[Row([1, 2], [1])]) for count in (4, 1)]
     seconds = {"play": 10, "update": 5, "sync": 3, "save": 30}
     each = (10 + 1) / (4 + 1) * 5  # to play a whole episode, and as much to learn from it

@@ -15,6 +15,7 @@ import pytest
 import tyro
 from helpers import ROOT
 
+import envs
 import evaluate
 import run
 from skillforge import Library, files, machine, saved
@@ -52,6 +53,8 @@ def commands_of(monkeypatch, tmp_path):
 
     start.checked, start.fetched = [], []
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "no-games"))
     monkeypatch.setattr(run, "load", lambda script: (load(script)[0], start.checked.append))
     monkeypatch.setattr(machine, "gpus", lambda: list("01234567"))
     monkeypatch.setattr(runner, "execute", record)
@@ -146,6 +149,8 @@ def test_the_exceptions_are_flags_that_exist():
         ("curator --ablate", "curator is not one"),
         ("--ablate --check", "drop one"),
         ("test", "in a checkout"),
+        ("alfworld-paper", "needs a --teacher"),
+        ("alfworld-paper --teacher a/b", "run.sh setup alfworld-paper"),
     ],
 )
 def test_a_wrong_command_line_is_refused_before_any_command(commands_of, capsys, line, words):
@@ -235,8 +240,8 @@ def test_a_secret_that_was_not_stored_is_asked_for_again(commands_of):
     assert stages_in(commands)["grpo"].teacher == url and "hidden" not in str(commands)
 
 
-def test_a_dry_run_checks_every_script_and_starts_no_stage(commands_of):
-    assert commands_of("alfworld --dry-run --skills mine") == []
+def test_verify_checks_every_script_and_starts_no_stage(commands_of):
+    assert commands_of("alfworld --verify --skills mine") == []
     checked = commands_of.checked
     assert [type(flags).__name__ for flags in checked] == ["Evaluate", "PreRetire", "TrainSft", "TrainGrpo"]
     assert {(flags.dry_run, flags.model, flags.skills) for flags in checked} == {
@@ -255,7 +260,7 @@ def test_stages_on_several_gpus_are_started_and_echoed_with_torchrun(commands_of
 def test_in_an_activated_checkout_a_command_is_echoed_as_the_manual_writes_it(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(runner.shutil, "which", {"python": sys.executable}.get)
-    assert runner.Runner([], ROOT, run.load).command("forge.py show", "x") == ["python", "forge.py", "show", "x"]
+    assert runner.Runner([], ROOT, run.load, envs).command("forge.py show", "x") == ["python", "forge.py", "show", "x"]
 
 
 def test_a_new_recipe_is_one_record(commands_of, monkeypatch):
@@ -363,7 +368,7 @@ def test_a_command_on_a_cpu_keeps_freed_memory(monkeypatch):
 
 @pytest.mark.parametrize(("flags", "is_timed"), [([], True), (["--seed", "3"], True), (["--steps", "3"], False)])
 def test_the_time_left_follows_this_machines_pace_and_only_for_the_measured_work(monkeypatch, flags, is_timed):
-    planned = runner.Runner(flags, ROOT, run.load)
+    planned = runner.Runner(flags, ROOT, run.load, envs)
     request, stages = planned.request, planned.plan.stages
     assert list(request.recipe.minutes) == [stage.folder for stage in stages]
     request.recipe = replace(request.recipe, minutes=dict.fromkeys(request.recipe.minutes, 2.0))

@@ -4,15 +4,19 @@ The stages run inside this process, because starting Python and loading torch wo
 """
 
 import functools
+import io
 import re
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import recipe_data
-from helpers import as_args, rows_of
-from in_process import commands_run_here  # noqa: F401
+from helpers import ROOT, as_args, rows_of
+from in_process import commands_run_here, run_script  # noqa: F401
+from test_installed import git_url, install
 
 import run
 import train_sft
@@ -110,6 +114,8 @@ def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys
         flags |= {"model": request.getfixturevalue("warm"), "episodes": 96}
     else:
         flags |= {"model": winner_of(env), "data": data_of(env), "episodes": 6}
+    if RECIPES[name].as_published:
+        flags["skills"] = ROOT / "skillforge/tasks/alfworld/skills.json"
     rows = ["sft", "grpo"]
     training = ["pre-retire", "sft", "grpo"]
     if RECIPES[name].warm_up:
@@ -128,6 +134,38 @@ def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys
     assert stages_with(tmp_path, "model", str(tmp_path / "sft")) == {"grpo", "test-sft"}
     assert len(rows_of(tmp_path / "pre-retire" / "episodes.jsonl")) == flags["episodes"]
     assert len(rows_of(tmp_path / "grpo" / "metrics.jsonl")) == 1
+
+
+def test_the_notebooks_cells(data_of, winner_of, tmp_path, monkeypatch, capsys):
+    """As IPython would run them, but that the commands run in this process, and pip installs into a new environment."""
+    git_url(tmp_path / "checkout")
+    subprocess.run(["git", "archive", "-o", tmp_path / "skillforge.zip", "HEAD"], cwd=tmp_path / "checkout", check=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    tiny = {"model": winner_of("alfworld"), "data": data_of("alfworld"), "teacher": "policy", "top_k": 0}
+    tiny |= {"expert_episodes": 8, "episodes": 6, "max_reply_tokens": 32, "device": "cpu"}
+    variables = {}
+    for cell in files.read_json(ROOT / "examples/t4.ipynb")["cells"]:
+        source = "".join(cell["source"]) if cell["cell_type"] == "code" else ""
+        if source.startswith("%pip install"):
+            programs = install(tmp_path / source.split()[-1], tmp_path / "env")
+        elif source.startswith("!"):
+            for line in source.format(**variables).splitlines():
+                program, script, *arguments = shlex.split(line.removeprefix("!"))
+                assert (programs / program).exists()
+                run_script([str(ROOT / f"{script}.py"), *arguments])
+        else:
+            exec(source, variables)
+        if cell["metadata"].get("tags") == ["parameters"]:
+            variables["FLAGS"] = shlex.join(as_args(**SIZES | tiny))
+
+    out = tmp_path / variables["OUT"]
+    assert sizes_in_table(out) == {"warm-up": 2, "sft": 2, "grpo": 2}
+    assert len(stages_with(out, "precision", "fp32") & stages_with(out, "sampler", "transformers")) == 7
+    assert list(variables["plt"].gca().lines[0].get_xdata()) == [1]
+    assert "1 x T4" in capsys.readouterr().out
+    variables["plt"].close()
 
 
 @pytest.mark.parametrize("name", recipes_of(SkillOS))

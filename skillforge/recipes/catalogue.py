@@ -1,7 +1,7 @@
 """The recipes. To add one, copy a record in RECIPES and change it.
 
 A record gives each stage its flags, as you would type them. It says only how the recipe departs from the scripts'
-defaults, which are the papers' settings. plans.py puts the stages in order.
+defaults, which are the papers' numbers. plans.py puts the stages in order.
 
 `./run.sh --help` runs this file before anything is installed, so it imports only the standard library.
 """
@@ -37,6 +37,8 @@ class SkillForge(Recipe):
     """train_grpo.py."""
     evaluate_start: str = ""
     """Further flags for the evaluations of the models from before GRPO."""
+    as_published: bool = False
+    """Start from SkillRL's ALFWorld skills, which `./run.sh setup` fetches, and refuse to run without a --teacher."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,15 @@ MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
 QWEN3 = "--no-think"  # its own thinking would not end within a reply of 512 tokens
+
+# The forging testbed's prompts and warm-up, with which GRPO has been seen to learn. A third of the games are won at
+# first, so retirement by success would take good skills too.
+TWELVE_TURNS = f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --max-turns 12"
+ADVICE = """--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --max-turns 30
+    --frozen-share 0.5"""
+# Small groups, since each task shows only where its own things lie.
+CONTEST = """--group-size 4 --kl 0 --frozen-share 0.67 --valid-every 0 --promotion contest --forge-every 4 --contests 1
+    --drop-odds 5 --new-skills 1 --max-mutations 0 --no-retire --max-failures 1 --teacher-tokens 80"""
 
 DEFAULT = "smithy"
 RECIPES: dict[str, Recipe] = {
@@ -106,16 +117,11 @@ RECIPES: dict[str, Recipe] = {
     "alfworld-forge": SkillForge(
         about="Our testbed for forging: ALFWorld in 12 turns, from a model that knows no places, on a CPU",
         model=SMALL_MODEL,
-        shared=f"--env alfworld {CHEAP_PROMPTS} --top-k 4 --max-reply-tokens 16 --batch-size 48 --max-turns 12",
-        warm_up="""--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --episodes-per-step 2 --lr 3e-4
-            --max-turns 30 --frozen-share 0.5""",
+        shared=f"{TWELVE_TURNS} --batch-size 48",
+        warm_up=f"{ADVICE} --lr 3e-4",
         pre_retire="--episodes 48",
         sft="--epochs 1 --lr 5e-6 --episodes-per-step 8 --frozen-share 0.5",
-        # Small groups, since each task shows only where its own things lie. A third of the games are won at first, so
-        # retirement by success would take good skills too.
-        grpo=f"""--steps 16 --tasks-per-step 10 --group-size 4 --lr 3e-5 --kl 0 --frozen-share 0.67 --valid-every 0
-            --promotion contest --forge-every 4 --contests 1 --drop-odds 5 --new-skills 1 --max-mutations 0 --no-retire
-            --max-failures 1 --teacher {LARGER_MODEL} --teacher-tokens 80""",
+        grpo=f"--steps 16 --tasks-per-step 10 --lr 3e-5 {CONTEST} --teacher {LARGER_MODEL}",
     ),
     "webshop-cpu": SkillForge(
         about="SkillForge on WebShop, on a CPU",
@@ -141,6 +147,26 @@ RECIPES: dict[str, Recipe] = {
             --promotion contest --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
         evaluate="--temperature 0 --limit 50",
     ),
+    "alfworld-t4": SkillForge(
+        about="SkillForge on ALFWorld in 12 turns, on a free 16 GB T4, which has no bf16",
+        model=SMALL_MODEL,
+        shared=f"{TWELVE_TURNS} --precision fp32 --sampler transformers",
+        warm_up=f"{ADVICE} --lr 3e-4",
+        pre_retire="--episodes 48",
+        sft="--epochs 1 --lr 5e-6 --episodes-per-step 8 --frozen-share 0.5",
+        # The testbed's own teacher takes 11 GB of main memory in fp32, which is nearly all that a free notebook has.
+        grpo=f"--steps 16 --tasks-per-step 10 --lr 3e-5 {CONTEST} --teacher {MIDDLE_MODEL}",
+    ),
+    # The testbed's learning rates are divided by 3, as this model is nearly 3 times as wide.
+    "alfworld-hour": SkillForge(
+        about="SkillForge on ALFWorld in 12 turns with a 1.5B model, sized for an hour on one 24 GB card",
+        model="Qwen/Qwen2.5-1.5B-Instruct",
+        shared=f"{TWELVE_TURNS} --gpu-memory 0.4",
+        warm_up=f"{ADVICE} --lr 1e-4",
+        pre_retire="--episodes 48",
+        sft="--epochs 1 --lr 2e-6 --episodes-per-step 8 --frozen-share 0.5",
+        grpo=f"--steps 32 --tasks-per-step 16 --lr 1e-5 --save-every 16 {CONTEST} --teacher {MIDDLE_MODEL}",
+    ),
     "alfworld-lora": SkillForge(
         about="SkillForge on ALFWorld with LoRA, on one 24 GB card",
         model="Qwen/Qwen2.5-3B-Instruct",
@@ -148,14 +174,23 @@ RECIPES: dict[str, Recipe] = {
         grpo="--teacher-request paper",
     ),
     "alfworld": SkillForge(
-        about="SkillForge on ALFWorld with the paper's settings, on 8 GPUs",
+        about="SkillForge on ALFWorld with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen2.5-7B-Instruct",
         gpus=8,
         shared="--env alfworld --micro-batch-tokens 16384",
         grpo="--teacher-request paper",
     ),
+    "alfworld-paper": SkillForge(
+        about="SkillForge on ALFWorld as close to the paper as we come, on 8 GPUs. It needs --teacher",
+        model="Qwen/Qwen2.5-7B-Instruct",
+        gpus=8,
+        as_published=True,
+        shared="--env alfworld --micro-batch-tokens 16384",
+        grpo="--teacher-request paper --exact-kl --importance-cap 0",
+        evaluate="--split valid_unseen --repeats 5",
+    ),
     "webshop": SkillForge(
-        about="SkillForge on WebShop with the paper's settings, on 8 GPUs",
+        about="SkillForge on WebShop with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen2.5-7B-Instruct",
         gpus=8,
         shared="--env webshop --max-prompt-tokens 6000 --max-reply-tokens 768 --micro-batch-tokens 16384",
@@ -163,7 +198,7 @@ RECIPES: dict[str, Recipe] = {
         grpo="--teacher-request paper --cap 95",
     ),
     "search": SkillForge(
-        about="SkillForge on search QA with the paper's settings, on 8 GPUs",
+        about="SkillForge on search QA with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen2.5-7B-Instruct",
         gpus=8,
         shared="--env search --max-prompt-tokens 5000 --max-reply-tokens 700 --micro-batch-tokens 16384",
@@ -239,7 +274,7 @@ RECIPES: dict[str, Recipe] = {
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(
-        about="SESA on search QA with the paper's settings, on 8 GPUs",
+        about="SESA on search QA with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen3-4B",
         gpus=8,
         shared=f"""--env search {QWEN3} --history all --top-k 3 --max-turns 10 --max-prompt-tokens 8192
@@ -248,10 +283,26 @@ RECIPES: dict[str, Recipe] = {
     ),
 }
 
+# From each model's config.json, so that --dry-run can size these recipes offline. Any other model's is fetched.
+SHAPES = {  # family, vocabulary, width, inner width, layers, heads, heads of keys, whether the output layer is tied
+    SMALL_MODEL: ("llama", 49152, 576, 1536, 30, 9, 3, True),
+    MIDDLE_MODEL: ("llama", 49152, 960, 2560, 32, 15, 5, True),
+    LARGER_MODEL: ("llama", 49152, 2048, 8192, 24, 32, 32, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
+    "Qwen/Qwen2.5-3B-Instruct": ("qwen2", 151936, 2048, 11008, 36, 16, 2, True),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
+}
+OFFICIAL_SPLITS = {"alfworld": {"train": 3553, "valid_seen": 140, "valid_unseen": 134}}
+SKILLRL_URL = (
+    "https://raw.githubusercontent.com/aiming-lab/SkillRL/48c8446/memory_data/alfworld/claude_style_skills.json"
+)
+SKILLRL_SHA256 = "e8a953beac1809591fadf0d3509db5dea6e66b0fb56ddb573cf30e6d8879e909"
+
 _USAGE = f"""\
 ./run.sh                   set up, then the whole pipeline on the {DEFAULT}, into runs/{DEFAULT}
 ./run.sh RECIPE [flags]    another recipe, into runs/RECIPE or --out
-./run.sh RECIPE --dry-run  only check the flags, data and teacher
+./run.sh RECIPE --dry-run  on any machine: print the stages, data, downloads, memory, disk and hours
+./run.sh RECIPE --verify   only refuse what the run would refuse here: flags, data, models, teacher, GPUs, disk
 ./run.sh RECIPE --ablate   one cold start, then variants over several seeds; see ablate.py
 ./run.sh RECIPE --check    a few minutes that prove sample, sleep, update, sync and resume on this machine
 ./run.sh setup [RECIPE]    only fetch packages, model and data, for a machine that then runs offline

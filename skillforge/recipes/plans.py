@@ -16,6 +16,7 @@ from skillforge import files
 from skillforge.config import without_secrets
 from skillforge.episodes import UserError
 from skillforge.recipes.catalogue import DEFAULT, RECIPES, Recipe, Sesa, SkillForge, SkillOS
+from skillforge.tasks.index_cache import cache_home
 
 # --- Flags, as words ---
 
@@ -111,13 +112,21 @@ class Request:
     out: str
     """Kept as typed, not as a Path: a stage's --model is made from it, and --resume compares that as text."""
     action: str = "run"
-    """run, dry-run, check or setup."""
+    """run, dry-run, verify, check or setup."""
     ablate: bool = False
     resume: bool = False
     skills: list[str] = field(default_factory=list)
     """--skills and its file, for the first stages. The later ones find the library beside their model."""
     flags: list[Flag] = field(default_factory=list)
     """All the others, which the router hands to the stages."""
+
+    @property
+    def as_published(self) -> bool:
+        return isinstance(self.recipe, SkillForge) and self.recipe.as_published
+
+    @property
+    def uses_skillrl_bank(self) -> bool:
+        return self.skills == ["--skills", str(skillrl_bank())]
 
 
 def read_request(words: list[str]) -> Request:
@@ -137,9 +146,16 @@ def read_request(words: list[str]) -> Request:
 
     recipe = RECIPES[name]
     request = Request(name, recipe, recipe.model, recipe.gpus, out=f"runs/{name}", action=action)
+    if request.as_published:
+        request.skills = ["--skills", str(skillrl_bank())]
     for flag in split_flags(words):
         _add_flag(request, flag)
     return request
+
+
+def skillrl_bank() -> Path:
+    """Where `./run.sh setup` puts it."""
+    return cache_home() / "skillforge" / "skillrl" / "alfworld.json"
 
 
 def _add_flag(request: Request, flag: Flag) -> None:
@@ -158,7 +174,7 @@ def _add_flag(request: Request, flag: Flag) -> None:
             request.resume = True
         case "ablate":
             request.ablate = True
-        case "check" | "dry-run":
+        case "check" | "dry-run" | "verify":
             request.action = flag.name
         case _:
             request.flags.append(flag)

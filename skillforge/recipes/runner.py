@@ -1,6 +1,7 @@
-"""Running a recipe: the checks, each stage as a command of its own, then the report and the closing table."""
+"""Running a recipe: its plan, the checks, each stage as a command of its own, then the report and the closing table."""
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -10,17 +11,22 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+import pooch
 import tyro
 from tabulate import tabulate
 
-from skillforge import machine, saved
-from skillforge.config import without_secrets
-from skillforge.episodes import UserError
+from skillforge import files, machine, saved
+from skillforge.config import check_values, hide_secrets, prompt_form, without_secrets
+from skillforge.episodes import Unavailable, UserError
 from skillforge.files import LOCK, take_lock
-from skillforge.recipes.catalogue import Sesa, SkillForge
+from skillforge.recipes import catalogue, costs
+from skillforge.recipes.catalogue import OFFICIAL_SPLITS, SHAPES, Sesa, SkillForge
 from skillforge.recipes.plans import (
     Flag,
     Request,
@@ -30,13 +36,16 @@ from skillforge.recipes.plans import (
     make_plan,
     read_flags,
     read_request,
+    skillrl_bank,
     split_flags,
     value_of,
     words_of,
 )
-from skillforge.skills import describe_winners
+from skillforge.skills import Library, describe_winners
 from skillforge.stages import latest_library
 from skillforge.summary import summarise
+from skillforge.tasks.alfworld.benchmark import GAMES_URL
+from skillforge.text import printable
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
 _NO_QUESTIONS = "note: --data has no questions, so nothing will be evaluated. Self-play writes sesa/questions.jsonl"
@@ -55,22 +64,25 @@ _PURPOSES = {
     "evaluation": "play the held-out tasks",
     "rival": "play the held-out tasks",
 }
+_UNKNOWN_SPLIT = 500  # the tasks that an estimate assumes of a split that is not here
 _SAME_WORK = ("seed", "device", "precision")  # any other flag may change how the time divides among the stages
 
 
 class Runner:
-    """`scripts` is the folder that holds them, and `load` gives a script's dataclass and its main function."""
+    """`scripts` is the folder that holds them, `load` gives a script's dataclass and main, and `envs` is envs.py."""
 
     def __init__(
-        self, words: list[str], scripts: Path, load: Callable[[str], tuple[type, Callable[..., None]]]
+        self, words: list[str], scripts: Path, load: Callable[[str], tuple[type, Callable[..., None]]], envs: ModuleType
     ) -> None:
         self.words = words
         self.scripts = scripts
         self.load = load
+        self.envs = envs
         self.request = read_request(words)
         self.router = Router(self.request, lambda script: load(script)[0])
         self.plan = make_plan(self.request, self.router)
         self.flags = [*read_flags(self.request.recipe.shared), *self.request.flags]
+        self.lacking: list[str] = []  # what --dry-run finds that this machine lacks
 
     def carry_out(self) -> None:
         match self.request.action:
@@ -78,14 +90,26 @@ class Runner:
                 self.run_all()
             case "dry-run":
                 self.dry_run()
+            case "verify":
+                self.check_request()
+                self.write_almanacs()
+                self.verify()
             case "check":
                 self.router.check_flags(self.plan.stages)
+                self.check_optimiser()
                 self.check_gpus()
                 self.run_stage(self.plan.stages[0], f"{self.request.out}-check-{os.getpid()}")
             case "setup":
                 self.router.check_flags([*self.plan.dry_runs, *self.plan.stages])
-                self.fetch_models()
+                for loader, name in self.hub_models():
+                    fetch_model(loader, name)
+                if self.request.uses_skillrl_bank:
+                    fetch_skillrl_bank()
                 self.fetch_data()
+
+    @property
+    def trainer(self) -> Stage:
+        return next(stage for stage in self.plan.stages if stage.role == "trainer")
 
     def arguments(self, stage: Stage) -> list[str]:
         return self.router.arguments(stage, first=self.plan.stages[0])
@@ -101,7 +125,7 @@ class Runner:
     def run_all(self) -> None:
         began = time.monotonic()
         # The checks load torch and may load a teacher. A process of their own gives that memory back.
-        notes = execute(self.command("run.py", *self.words, "--dry-run"), capture=True)
+        notes = execute(self.command("run.py", *self.words, "--verify"), capture=True)
         print(notes, end="")
         plan = self.plan.without_questions if self.plan.without_questions and _NO_QUESTIONS in notes else self.plan
 
@@ -124,32 +148,64 @@ class Runner:
         if plan.winners_in:
             print(f"The skills: {shlex.join(self.command('forge.py show', plan.winners_in))}")
 
-    def run_stage(self, stage: Stage, out: str) -> None:
+    def stage_command(self, stage: Stage, out: str) -> list[str]:
         ranks = 1 if stage.script == "ablate.py" else self.request.gpus  # ablate.py starts torchrun itself
-        command = self.command(stage.script, *self.arguments(stage), "--out", f"{out}/{stage.folder}", ranks=ranks)
+        return self.command(stage.script, *self.arguments(stage), "--out", f"{out}/{stage.folder}", ranks=ranks)
+
+    def run_stage(self, stage: Stage, out: str) -> None:
+        command = self.stage_command(stage, out)
         print(f"$ {shlex.join(without_secrets(command))}")
         execute(command)
 
     # Before the first stage
 
-    def dry_run(self) -> None:
-        """Whatever a script would refuse, it refuses now. All of them check in this process, so torch loads once."""
+    def check_request(self) -> None:
         self.router.check_flags([*self.plan.dry_runs, *self.plan.stages])
         self.check_out()
-        self.check_gpus()
-        self.say_if_self_taught()
+        self.check_optimiser()
+
+    def check_optimiser(self) -> None:
+        if has_flag(self.flags, "adam-8bit") and self.request.gpus > 1:
+            raise UserError(f"--adam-8bit does not work on {self.request.gpus} ranks: drop it, or use --gpus 1")
+
+    def write_almanacs(self) -> None:
         for flags in self.plan.almanacs:
             execute(self.command("envs.py almanac", *flags))
+
+    def parse(self, stage: Stage, *further: str) -> Any:
+        arguments = [*self.arguments(stage), *further, "--out", f"{self.request.out}/dry-run"]
+        return tyro.cli(self.load(stage.script)[0], args=arguments, prog=stage.script)
+
+    def verify(self) -> None:
+        """Whatever a script would refuse, it refuses now. All of them check in this process, so torch loads once."""
+        with self.noting_lacks():
+            self.check_teacher()
+        with self.noting_lacks():
+            self.check_gpus()
+        if self.request.uses_skillrl_bank and not skillrl_bank().exists():
+            with self.noting_lacks():
+                raise Unavailable(f"SkillRL's skills are not here yet: run `./run.sh setup {self.request.name}`")
+            self.request.skills = []  # so that the scripts can check all else
+            self.plan = make_plan(self.request, self.router)
+        self.warn_of_stand_ins()
         for stage in self.plan.dry_runs:
-            flag_class, main = self.load(stage.script)
-            arguments = [*self.arguments(stage), "--dry-run", "--out", f"{self.request.out}/dry-run"]
             try:
-                with contextlib.redirect_stdout(io.StringIO()):  # the stage itself will say the same
-                    main(tyro.cli(flag_class, args=arguments, prog=stage.script))
+                with self.noting_lacks(), contextlib.redirect_stdout(io.StringIO()):  # the stage will say the same
+                    self.load(stage.script)[1](self.parse(stage, "--dry-run"))
             except UserError as error:
                 if not (self.plan.without_questions and "there are no questions" in str(error)):
                     raise
                 print(_NO_QUESTIONS)
+
+    @contextlib.contextmanager
+    def noting_lacks(self) -> Iterator[None]:
+        """A plan may be for another machine. A run is refused."""
+        try:
+            yield
+        except Unavailable as error:
+            if self.request.action != "dry-run":
+                raise
+            self.lacking.append(hide_secrets(str(error), is_code=True))
 
     def check_out(self) -> None:
         out = Path(self.request.out)
@@ -163,24 +219,105 @@ class Runner:
 
     def check_gpus(self) -> None:
         wanted = self.request.gpus
-        if wanted <= 1:
-            return
-        if has_flag(self.flags, "adam-8bit"):
-            raise UserError(f"--adam-8bit does not work on {wanted} ranks: drop it, or use --gpus 1")
         found = len(machine.gpus())
-        if found < wanted and value_of(self.flags, "device") != "cpu":
-            raise UserError(f"this needs {wanted} GPUs and finds {found}: use --gpus N, alfworld-lora or alfworld-cpu")
+        if wanted > max(found, 1) and value_of(self.flags, "device") != "cpu":
+            raise Unavailable(f"this needs {wanted} GPUs and finds {found}: use --gpus N, or a recipe for one GPU")
 
-    def say_if_self_taught(self) -> None:
-        trainer = next(stage for stage in self.plan.stages if stage.role == "trainer")
-        teacher = value_of(split_flags(self.arguments(trainer)), "teacher") or "policy"
+    def check_teacher(self) -> None:
+        teacher = value_of(split_flags(self.arguments(self.trainer)), "teacher")
+        if self.request.as_published and not teacher:
+            raise Unavailable(f"{self.request.name} needs a --teacher: give a URL or a model. The paper's is Kimi-K2.5")
         for method, departure in _SELF_TAUGHT.items():
-            if isinstance(self.request.recipe, method) and teacher == "policy":
+            if isinstance(self.request.recipe, method) and teacher in (None, "policy"):
                 print(f"note: {departure} --teacher names another model, local or behind a URL.")
+
+    @functools.cached_property
+    def splits(self) -> dict[str, int]:
+        """The tasks of each split that the run plays, training first. Nothing if the data is not here."""
+        trainer = self.parse(self.trainer)
+        splits = {}
+        with contextlib.suppress(UserError):  # the scripts' own checks say what is wrong
+            benchmark = self.envs.from_flags(trainer)
+            test = value_of(split_flags(self.arguments(self.plan.stages[-1])), "split") or benchmark.test_split
+            for split in (benchmark.train_split, benchmark.valid_split, test):
+                with contextlib.suppress(UserError):
+                    splits[split] = len(benchmark.tasks(split))
+        return splits
+
+    def warn_of_stand_ins(self) -> None:
+        official = OFFICIAL_SPLITS.get(value_of(self.flags, "env") or "")
+        if not (official and self.splits) or self.splits.get("train", 0) >= official["train"]:
+            return
+        split, count = next(iter(self.splits.items()))
+        print(
+            f"WARNING: THE OFFICIAL TRAIN SPLIT IS MISSING. {count:,} games of {split} stand in for its "
+            f"{official['train']:,}, so results will not be comparable with published ones. "
+            "Run `python envs.py download alfworld --data NEW-FOLDER`, and give that as --data."
+        )
+
+    # ./run.sh RECIPE --dry-run, on any machine
+
+    def dry_run(self) -> None:
+        """A default that is missing is only listed. A --data, --skills or teacher's URL that is named must be there."""
+        self.check_request()
+        for stage in self.plan.stages:
+            check_values(self.parse(stage))
+        self.write_almanacs()
+        for number, stage in enumerate(self.plan.stages, 1):
+            print(f"{number}. {stage.folder}: {_PURPOSES[stage.role]}")
+            print(f"   {shlex.join(without_secrets(self.stage_command(stage, self.request.out)))}")
+        self.print_splits()
+        self.print_downloads()
+        print("\nMemory, disk and time. This is an ESTIMATE, whose assumptions are in docs/gpus.md:")
+        print(self.estimate(), end="\n\n")
+        if has_flag(self.flags, "data") and not self.splits:
+            self.envs.from_flags(self.parse(self.trainer))
+        if self.request.skills and not self.request.uses_skillrl_bank:
+            Library.load(Path(Flag(self.request.skills).value()))
+        self.verify()
+        if self.lacking:
+            print("This machine cannot run it yet. Checks that need these were NOT MADE:")
+            print(*(f"- {printable(line)}" for line in dict.fromkeys(self.lacking)), sep="\n")
+        else:
+            print("The flags, data, models, teacher, number of GPUs and disk pass their checks on this machine.")
+
+    def print_splits(self) -> None:
+        official = OFFICIAL_SPLITS.get(value_of(self.flags, "env") or "", {})
+        counts = ", ".join(f"{count:,} in {split}" for split, count in (self.splits or official).items())
+        if not self.splits:
+            counts = "not counted, as the data is not here" + (f". The official data has {counts}" if counts else "")
+        print(f"\nTasks: {counts}.")
+
+    def print_downloads(self) -> None:
+        rows = []
+        for _, name in self.hub_models():
+            rows.append((f"{2 * costs.weights_of(name) / 1e9:.1f} GB" if name in SHAPES else "a model", name))
+        if self.request.uses_skillrl_bank:
+            rows.append(("the skills", catalogue.SKILLRL_URL))
+        if value_of(self.flags, "env") == "alfworld" and not self.splits:
+            rows.append(("the games", GAMES_URL))
+        print(f"\nDownloads, which `./run.sh setup {self.request.name}` makes unless they are here already:")
+        print(tabulate(rows, tablefmt="plain") if rows else "none")
+
+    def estimate(self) -> str:
+        if not isinstance(self.request.recipe, SkillForge):
+            return "none: memory, disk and time are estimated only for SkillForge's recipes"
+        stages = [(stage.role, self.parse(stage)) for stage in self.plan.stages]
+        grpo = replace(self.parse(self.trainer), model=self.request.model)  # its own is still to be trained
+        form = prompt_form(grpo, grpo.model, grpo.env)
+        kind = self.envs.find(grpo.env)
+        sizes = OFFICIAL_SPLITS.get(grpo.env, {}) | self.splits
+        episodes = costs.count_episodes(grpo, stages, kind, lambda split: sizes.get(split, _UNKNOWN_SPLIT))
+        with self.noting_lacks():
+            estimate = costs.Estimate(grpo, stages, form, form.max_turns or kind.max_turns, max(self.request.gpus, 1))
+            table = estimate.describe(*episodes)
+            return table + ("\nThat is one run of the ablation, without its test." if self.request.ablate else "")
+        return "none: it needs the config of each model"
 
     # ./run.sh setup RECIPE, for a machine that then runs offline
 
-    def fetch_models(self) -> None:
+    def hub_models(self) -> list[tuple[str, str]]:
+        """Each with its class in transformers."""
         trained_later = {f"{self.request.out}/{stage.folder}" for stage in self.plan.stages}
         models: list[tuple[str, str | None]] = []
         for stage in self.plan.stages:
@@ -188,9 +325,7 @@ class Runner:
             for own_flags in [flags, *_variants(flags)]:
                 models += _models_in(own_flags)
         models += [("AutoModelForCausalLM", name) for name in self.request.recipe.other_models]
-        for loader, name in dict.fromkeys(models):
-            if name and _is_on_the_hub(name):
-                fetch_model(loader, name)
+        return [(loader, name) for loader, name in dict.fromkeys(models) if name and _is_on_the_hub(name)]
 
     def fetch_data(self) -> None:
         if isinstance(self.request.recipe, Sesa):
@@ -289,7 +424,7 @@ def _ignore_ctrl_c() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-# --- The models that a command loads ---
+# --- What setup fetches ---
 
 _CHAT_MODELS = ("model", "teacher", "executor", "judge", "curator")  # the flags that name one
 
@@ -331,3 +466,15 @@ def fetch_model(loader: str, name: str) -> None:
         getattr(transformers, loader).from_pretrained(name, device_map="meta")
     except (OSError, ValueError) as error:
         raise UserError(f"cannot fetch the model {name}: {error}") from None
+
+
+def fetch_skillrl_bank() -> None:
+    """Without its 11 common mistakes, the bank has 44 skills, which is the paper's number."""
+    bank = skillrl_bank()
+    try:
+        fetched = pooch.retrieve(catalogue.SKILLRL_URL, catalogue.SKILLRL_SHA256, "as-released.json", bank.parent)
+    except (OSError, ValueError) as error:
+        raise UserError(f"could not download {catalogue.SKILLRL_URL} ({error}): try again, or give --skills") from None
+    skills = files.read_json(Path(fetched))
+    del skills["common_mistakes"]
+    files.write_json(bank, skills)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Step, Task, UserError, after_thinking
+from skillforge.episodes import Step, Task, Unavailable, UserError, after_thinking
 from skillforge.tasks.equality import as_word, last_boxed, same_math, tidy, unwrapped
 from skillforge.tasks.questions import Question, Questions, named_columns, ways_to_choose, with_choices
 from skillforge.tasks.tables import SUFFIXES, find_files
@@ -74,7 +74,9 @@ class Reasoning(Benchmark):
         """The options name the columns to read, in place of the usual ones."""
         super().__init__(data)
         if data is None:
-            raise UserError(f"reasoning needs --data: give your own questions (docs/reasoning.md), or run `{GET_DATA}`")
+            raise Unavailable(
+                f"reasoning needs --data: give your own questions (docs/reasoning.md), or run `{GET_DATA}`"
+            )
         paths = find_files(data, SUFFIXES)
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")

@@ -23,7 +23,7 @@ import pooch
 
 from skillforge import files
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Task, UserError
+from skillforge.episodes import Task, Unavailable, UserError
 from skillforge.skills import Skill
 from skillforge.tasks.alfworld.drills import Follower, Sweeper, drill, hide_on_the_way, write_advice
 from skillforge.tasks.alfworld.expert import Odds, Searcher, kind
@@ -99,7 +99,8 @@ class ALFWorld(Benchmark):
         self.folder = games_folder(data)
         sample = any_game(self.folder)
         if sample is None:
-            raise UserError(f"no ALFWorld games in {self.folder}: run `python envs.py download alfworld` or set --data")
+            remedy = "run `python envs.py download alfworld` or set --data"
+            raise Unavailable(f"no ALFWorld games in {self.folder}: {remedy}")
         self.train_split = "train" if (self.folder / "train").is_dir() else "valid_train"
         wording = read_game(sample, lambda file: read_wording(file["pddl_domain"], file["grammar"]))
         self.place_command = wording.place_command.format(o="X", r="Y")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skillforge.benchmark import Benchmark, Expert
-from skillforge.episodes import Step, Task, UserError, after_thinking
+from skillforge.episodes import Step, Task, Unavailable, UserError, after_thinking
 from skillforge.tasks.equality import normalise
 from skillforge.tasks.questions import Questions
 from skillforge.tasks.search.env import NO_MATCH, TAG, SearchEnv, as_plain, information, parse, step_together
@@ -100,7 +100,7 @@ def _chosen_corpus(corpus: str | Path | None, data: Path | None) -> Path:
         return Path(corpus).expanduser()
     if data:
         return default_corpus(data)
-    raise UserError("there is nothing to search: give --data, a folder of documents")
+    raise Unavailable("there is nothing to search: give --data, a folder of documents")
 
 
 class Corpus(Benchmark):
@@ -160,7 +160,7 @@ class Search(Corpus):
     def read_questions(self) -> dict[str, Any]:
         data = self.data
         if data is None:
-            raise UserError(f"search needs --data: give your own questions (docs/search.md), or run `{GET_DATA}`")
+            raise Unavailable(f"search needs --data: give your own questions (docs/search.md), or run `{GET_DATA}`")
         paths = [path for path in find_files(data, SUFFIXES) if not is_passage_file(path)]
         if not paths:
             raise UserError(f"there are no questions in {data}: give --data a {', '.join(SUFFIXES)} file or its folder")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TextIO
 import ijson
 
 from skillforge import files
-from skillforge.episodes import UserError
+from skillforge.episodes import Unavailable, UserError
 from skillforge.tasks.index_cache import cache_home
 
 MAX_ITEMS_BYTES = 20 * 10**9  # the full product file is about 5 GB
@@ -39,7 +39,7 @@ def find_sources(data: Path | None) -> Sources:
     if not items.is_file():
         found = sorted(path for path in items.glob("items_shuffle*.json") if path.is_file())
         if not found:
-            raise UserError(f"no items_shuffle*.json in {items}: {GET_DATA}")
+            raise Unavailable(f"no items_shuffle*.json in {items}: {GET_DATA}")
         items = min(found, key=lambda path: path.stat().st_size)
     if not items.name.startswith("items_shuffle"):
         raise UserError(f"{items} is not named like a product file: give an items_shuffle*.json, or its folder")
