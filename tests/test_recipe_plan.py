@@ -61,6 +61,7 @@ def test_the_plan_says_all_that_it_can_and_what_it_could_not_check(plan_of, tmp_
     lacking = plan.partition("NOT MADE")[2]
     assert "needs 8 GPUs" in lacking and "no ALFWorld games" in lacking
     assert not list(tmp_path.iterdir())
+    assert re.search(r"```text\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)[1] in plan
 
 
 @pytest.mark.parametrize("name", RECIPES)

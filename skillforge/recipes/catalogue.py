@@ -225,7 +225,7 @@ RECIPES: dict[str, Recipe] = {
         evaluate="--stream-per-type --outcome true --curator-tokens 144",
     ),
     "curator-alfworld": SkillOS(
-        about="SkillOS on ALFWorld with the paper's settings, on 8 GPUs",
+        about="SkillOS on ALFWorld with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared=f"""--env alfworld {QWEN3} --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30
@@ -234,7 +234,7 @@ RECIPES: dict[str, Recipe] = {
         evaluate="--split valid_seen",
     ),
     "curator-webshop": SkillOS(
-        about="SkillOS on WebShop with the paper's settings, on 8 GPUs",
+        about="SkillOS on WebShop with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared=f"""--env webshop {QWEN3} --history 3 --top-k 5 --gpu-memory 0.4 --max-turns 30
@@ -242,7 +242,7 @@ RECIPES: dict[str, Recipe] = {
         curator="--outcome judged --steps 50",
     ),
     "curator-reasoning": SkillOS(
-        about="SkillOS on reasoning problems with the paper's settings, on 8 GPUs",
+        about="SkillOS on reasoning problems with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen3-8B",
         gpus=8,
         shared="""--env reasoning --history 3 --top-k 5 --gpu-memory 0.4 --max-reply-tokens 4096

@@ -260,8 +260,9 @@ class Runner:
     def dry_run(self) -> None:
         """A default that is missing is only listed. A --data, --skills or teacher's URL that is named must be there."""
         self.check_request()
-        for stage in self.plan.stages:
-            check_values(self.parse(stage))
+        stages: costs.Stages = [(stage.role, self.parse(stage)) for stage in self.plan.stages]
+        for _, flags in stages:
+            check_values(flags)
         self.write_almanacs()
         for number, stage in enumerate(self.plan.stages, 1):
             print(f"{number}. {stage.folder}: {_PURPOSES[stage.role]}")
@@ -269,7 +270,7 @@ class Runner:
         self.print_splits()
         self.print_downloads()
         print("\nMemory, disk and time. This is an ESTIMATE, whose assumptions are in docs/gpus.md:")
-        print(self.estimate(), end="\n\n")
+        print(self.estimate(stages), end="\n\n")
         if has_flag(self.flags, "data") and not self.splits:
             self.envs.from_flags(self.parse(self.trainer))
         if self.request.skills and not self.request.uses_skillrl_bank:
@@ -299,11 +300,10 @@ class Runner:
         print(f"\nDownloads, which `./run.sh setup {self.request.name}` makes unless they are here already:")
         print(tabulate(rows, tablefmt="plain") if rows else "none")
 
-    def estimate(self) -> str:
+    def estimate(self, stages: costs.Stages) -> str:
         if not isinstance(self.request.recipe, SkillForge):
             return "none: memory, disk and time are estimated only for SkillForge's recipes"
-        stages = [(stage.role, self.parse(stage)) for stage in self.plan.stages]
-        grpo = replace(self.parse(self.trainer), model=self.request.model)  # its own is still to be trained
+        grpo = replace(dict(stages)["trainer"], model=self.request.model)  # its own is still to be trained
         form = prompt_form(grpo, grpo.model, grpo.env)
         kind = self.envs.find(grpo.env)
         sizes = OFFICIAL_SPLITS.get(grpo.env, {}) | self.splits
