@@ -1,13 +1,20 @@
-"""Train variants over several seeds, and compare them on the same held-out tasks.
+"""Train variants over several seeds, and compare them on one held-out test.
 
     python ablate.py --env smithy --model runs/smithy/sft --variants forge lift "no-kl=--kl 0" --out runs/ablation
     python ablate.py --env smithy --model runs/smithy/sft --sweep kl 0 0.001 0.01 --out runs/sweep
+    python ablate.py --model runs/smithy/sft --script examples/ucb.py --sweep ucb 0 1 --out runs/ucb
     ./run.sh RECIPE --ablate       the same, with the recipe's cold start and settings
 
 Each run is train_grpo.py, then evaluate.py, in OUT/VARIANT/seed-N. The first variant is the baseline.
+A variant's flags change its training alone. To change its test, it must ask: "bare=--test-top-k 0".
 A variant that changes pre-retirement or SFT first gets a cold start of its own, in OUT/cold-starts.
 """
 
+import argparse
+import contextlib
+import functools
+import importlib.util
+import io
 import os
 import re
 import shlex
@@ -15,6 +22,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -26,10 +34,22 @@ import evaluate
 import train_grpo
 from forge import PreRetire
 from skillforge import machine, ranks, saved
-from skillforge.config import AtLeastOne, RunFlags, check_values, hide_secrets, launch, prompt_form, settle
+from skillforge.config import (
+    AtLeastOne,
+    PromptFlags,
+    Rules,
+    RunFlags,
+    check_values,
+    hide_secrets,
+    launch,
+    plain_errors,
+    prompt_form,
+    settle,
+)
 from skillforge.episodes import UserError
-from skillforge.recipes.plans import flag_for, flag_names, split_flags, words_of
-from skillforge.reporting.comparisons import Evaluation, print_table, summarise
+from skillforge.recipes.plans import Flag, flag_for, flag_names, split_flags, words_of
+from skillforge.reporting.comparisons import Evaluation, why_alike
+from skillforge.reporting.tables import print_table, summarise
 from skillforge.runs import Run
 from skillforge.stages import Stage
 from train_grpo import TrainGrpo
@@ -37,14 +57,17 @@ from train_sft import TrainSft
 
 # Every skill is active from the next cycle on, and none has the uses to become stable again.
 _TWO_STATES = "--promotion uses --promote-uses 0 --demote-below 1 --stable-uses 1000000000"
+# The defaults are the paper's rule. How a teacher is best asked depends on the teacher, so that stays as it is.
+_PAPER = {name: value for name, value in asdict(Rules()).items() if name != "teacher_request"} | {"library": "forge"}
+_PAPERS_CAPS = {"webshop": 95, "search": 85}
 VARIANTS = {
     "forge": "",
-    "no-skills": "--top-k 0",
+    "no-skills": "--top-k 0 --test-top-k 0",
     "fixed": "--library fixed",
     "append": "--library append",
     "lift": "--fitness lift",
     "contest": "--promotion contest",
-    "paper": "--promotion uses --fitness ratio",
+    "paper": "",  # _paper fills it in
     "no-std": "--no-divide-by-std",
     "token-mean": "--loss-mean token",
     "gigpo": "--turn-advantage",
@@ -59,16 +82,19 @@ VARIANTS = {
     "average": "--fitness average",
     "parents-inverse": "--parents inverse",
     "parents-uniform": "--parents uniform",
-    "one-skill": "--top-k 1 --no-explore",
+    "one-skill": "--top-k 1 --no-explore --test-top-k 1",
 }
 _COLD_STARTS = "cold-starts"
-_TAKEN_NAMES = (_COLD_STARTS, "config.json", "inputs.json", "summary.json", "summary.csv", "report.html")
+_TAKEN_NAMES = [_COLD_STARTS, "config.json", "inputs.json", "report.html", "report-figures"]
+_TAKEN_NAMES += ["summary.json", "summary.csv", "summary.tex"]
 
 
 @dataclass(kw_only=True)
 class Ablate(TrainGrpo):
-    MAIN_FLAGS = "out resume env data model variants sweep seeds steps tasks_per_step lr teacher jobs"
+    MAIN_FLAGS = "out resume env data model script variants sweep seeds steps tasks_per_step lr teacher jobs"
 
+    script: str | None = None
+    """Your own script, to run in place of train_grpo.py. It has a subclass of TrainGrpo, and a main(flags)."""
     variants: tuple[str, ...] = ("forge", "no-skills", "fixed", "append", "lift")
     """What to compare: names from VARIANTS in ablate.py, or your own as "NAME=FLAGS". --resume accepts more."""
     sweep: tuple[str, ...] = ()
@@ -80,11 +106,39 @@ class Ablate(TrainGrpo):
     limit: AtLeastOne | None = None
     """Compare on only this many tasks, spread evenly over the split."""
     test_flags: str = ""
-    """Further flags for evaluate.py alone, as in --test-flags="--temperature 0.4"."""
+    """Further flags for the test of every variant, as in --test-flags="--temperature 0.4"."""
     gpus: AtLeastOne = 1
     """The ranks that each run is trained on."""
     jobs: AtLeastOne = 1
     """Runs at once, which share out the cards and the cores. Their output then goes to log files."""
+
+
+@functools.cache
+def trainer(script: str | None) -> tuple[type[TrainGrpo], Callable[[Any], None]]:
+    """The flags and the main function of --script."""
+    if not script:
+        return TrainGrpo, train_grpo.main
+    path = Path(script).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"user_script_{path.stem}", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise UserError(f"there is no script {script}: give --script a .py file, such as examples/ucb.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the modules beside it
+    spec.loader.exec_module(module)
+    classes = {thing for thing in vars(module).values() if isinstance(thing, type) and thing.__module__ == spec.name}
+    kinds = [kind for kind in classes if issubclass(kind, TrainGrpo)]
+    if len(kinds) != 1 or not hasattr(module, "main"):
+        raise UserError(f"{script} needs one subclass of train_grpo.TrainGrpo and a main(flags): see examples/ucb.py")
+    return kinds[0], module.main
+
+
+@functools.cache
+def flags_with(script: str | None) -> type[Ablate]:
+    """Ours, and the script's own flags and defaults."""
+    kind, _ = trainer(script)
+    if kind is TrainGrpo:
+        return Ablate
+    return dataclass(kw_only=True)(type("Ablate", (kind, Ablate), {"MAIN_FLAGS": Ablate.MAIN_FLAGS}))
 
 
 def as_args(flags: RunFlags) -> list[str]:
@@ -93,7 +147,7 @@ def as_args(flags: RunFlags) -> list[str]:
     for field in fields(flags):
         value = getattr(flags, field.name)
         if value != field.default:
-            args += flag_for("from" if field.name == "source" else field.name, value).words
+            args += words_of([flag_for("from" if field.name == "source" else field.name, value)])
     return args
 
 
@@ -118,15 +172,21 @@ def changed(values: dict[str, Any], kind: Any, changes: str = "", where: str = "
 class _Variant:
     name: str
     changes: str
-    swept: dict[str, str] | None = None  # the flag and the value that --sweep gave it
+    trainer: type[TrainGrpo]
+    facts: dict[str, Any]  # for its row of the table
 
     def flags_for(self, kind: type) -> str:
-        """A flag is GRPO's, unless only pre-retirement or SFT has it."""
+        """A flag is GRPO's, unless only pre-retirement or SFT has it. --test-FLAG is the evaluation's."""
         own = []
         for flag in split_flags(_words(self.changes, f"the variant {self.name}")):
-            takers = [taker for taker in (TrainGrpo, PreRetire, TrainSft) if flag.name in flag_names(taker)]
+            takers = [taker for taker in (self.trainer, PreRetire, TrainSft) if flag.name in flag_names(taker)]
+            asked = flag.name.removeprefix("test-")
+            if not takers and asked != flag.name and asked in flag_names(evaluate.Evaluate) - {"seed", "out", "model"}:
+                takers = [evaluate.Evaluate]
+                flag = Flag([f"--{asked}", *flag.words[1:]])
             if not takers or flag.name in ("seed", "out"):
-                raise UserError(f"the variant {self.name} cannot vary --{flag.name}: name a flag of training")
+                remedy = "name a flag of training, or one of evaluate.py as in --test-top-k"
+                raise UserError(f"the variant {self.name} cannot vary --{flag.name}: {remedy}")
             if takers[0] is kind:
                 own.append(flag)
         return shlex.join(words_of(own))
@@ -141,33 +201,76 @@ def _as_name(text: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", text.replace(" ", "-"))
 
 
-def _read_variant(variant: str) -> _Variant:
+def _as_line(values: dict[str, Any]) -> str:
+    return shlex.join(words_of([flag_for(name, value) for name, value in values.items()]))
+
+
+def _paper(flags: Ablate) -> _Variant:
+    """One that began under other thresholds goes on with those, and its row says so."""
+    rule = _PAPER | {"cap": _PAPERS_CAPS.get(flags.env, _PAPER["cap"])}
+    begun = next((config.parent for config in flags.out.glob("paper/*/grpo/config.json")), None)
+    stored = saved.config_of(begun).get("flags", {}) if begun else {}
+    other = {name: stored[name] for name in rule if stored.get(name, rule[name]) != rule[name]}
+    facts = {"remark": f"not the paper's rule: it began with {_as_line(other)}"} if other else {}
+    return _Variant("paper", _as_line(rule | other), trainer(flags.script)[0], facts)
+
+
+def _read_variant(variant: str, flags: Ablate) -> _Variant:
+    if variant == "paper":
+        return _paper(flags)
+    kind, _ = trainer(flags.script)
     name, equals, changes = variant.partition("=")
     if equals and re.fullmatch(r"\w[\w.+-]*", name) and name.lower() not in _TAKEN_NAMES:
-        return _Variant(name, changes)
+        return _Variant(name, changes, kind, {})
     if variant in VARIANTS:
-        return _Variant(name, VARIANTS[name])
+        return _Variant(name, VARIANTS[name], kind, {})
     raise UserError(f'there is no variant {name!r}: use {", ".join(VARIANTS)}, or "NAME=FLAGS"')
 
 
 def _variants(flags: Ablate) -> list[_Variant]:
-    named = [_read_variant(variant) for variant in flags.variants]
+    named = [_read_variant(variant, flags) for variant in flags.variants]
     if not flags.sweep:
         return named
     flag, *values = map(str, flags.sweep)
     flag = flag.lstrip("-").replace("_", "-")
     if not values:
         raise UserError("--sweep takes a flag without its dashes, and then its values: --sweep kl 0 0.01")
-    is_switch = f"no-{flag}" in flag_names(TrainGrpo)
-    switches = {"true": f"--{flag}", "false": f"--no-{flag}"} if is_switch else {}
+    kind, _ = trainer(flags.script)
+    switches = {}
+    for prefix, taker in (("", kind), ("test-", evaluate.Evaluate)):
+        switch = flag.removeprefix(prefix)
+        if flag.startswith(prefix) and f"no-{switch}" in flag_names(taker):
+            switches = {"true": f"--{flag}", "false": f"--{prefix}no-{switch}"}
     swept = []
-    for base in [_Variant("", "")] if flags.variants == Ablate.variants else named:
+    for base in [_Variant("", "", kind, {})] if flags.variants == Ablate.variants else named:
         for value in values:
             change = switches.get(value.lower(), shlex.join([f"--{flag}", value]))
             shown = hide_secrets(value)  # it names a folder, and a row of the table
             name = _as_name(f"{base.name} {flag} {shown}".lstrip())
-            swept.append(_Variant(name, f"{base.changes} {change}", {"flag": flag, "value": shown}))
+            swept.append(_Variant(name, f"{base.changes} {change}", kind, {"sweep": {"flag": flag, "value": shown}}))
     return swept
+
+
+def _form_of(run: TrainGrpo, flags: Ablate) -> dict[str, Any]:
+    """A cold start that is still to be made will remember what --model does."""
+    is_cold_start = Path(run.model).is_relative_to(flags.out / _COLD_STARTS)
+    return asdict(prompt_form(run, flags.model if is_cold_start else run.model, run.env, run.skills))
+
+
+def _trained_apart(run: TrainGrpo, flags: Ablate) -> dict[str, Any]:
+    """Where a variant's prompts differ in training, the values that all variants share."""
+    own = _form_of(run, flags)
+    return {name: value for name, value in _form_of(flags, flags).items() if value != own[name]}
+
+
+def _valid_flags(run: TrainGrpo, variant: _Variant, flags: Ablate) -> str:
+    """Validation chooses the model to test, so it too is the same for all, but for what a variant asks of its test."""
+    apart = ("temperature", "embedder")  # validation has its own of the first, and training's of the second
+    shared = {name: value for name, value in _trained_apart(run, flags).items() if name not in apart}
+    asked = split_flags(shlex.split(variant.flags_for(evaluate.Evaluate)))
+    asked = [flag for flag in asked if flag.name in flag_names(PromptFlags) - {"embedder"}]
+    lines = [_as_line(shared), run.valid_flags, shlex.join(words_of(asked))]
+    return " ".join(filter(None, lines)) if run.valid_every else run.valid_flags
 
 
 def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
@@ -178,8 +281,9 @@ def plan(flags: Ablate) -> dict[str, list[TrainGrpo]]:
         name = variant.name
         if name.lower() in map(str.lower, runs):
             raise UserError(f"the variant {name} is there twice: drop one")
-        own = changed(asdict(flags), TrainGrpo, variant.flags_for(TrainGrpo), f"the variant {name}")
+        own = changed(asdict(flags), variant.trainer, variant.flags_for(variant.trainer), f"the variant {name}")
         own = replace(own, model=str(variant.cold_start(flags.out) or own.model), resume=True)
+        own.valid_flags = _valid_flags(own, variant, flags)
         runs[name] = [replace(own, seed=seed, out=flags.out / name / f"seed-{seed}" / "grpo") for seed in seeds]
     if not runs:
         raise UserError(f"--variants is empty: name some of {', '.join(VARIANTS)}")
@@ -227,10 +331,13 @@ def _cold_starts(flags: Ablate) -> list[_ColdStart]:
 
 
 def test_of(run: TrainGrpo, flags: Ablate) -> evaluate.Evaluate:
-    """Of the trained model, with the library that it ended with."""
-    values = asdict(run) | {"split": flags.split, "limit": flags.limit, "skills": None}
+    """Of the trained model, with the library that it ended with. Its training flags have no say in it."""
+    variant = next(variant for variant in _variants(flags) if variant.name == run.out.parents[1].name)
+    values = asdict(flags) | {"skills": None, "seed": run.seed, "load_in_4bit": run.load_in_4bit, "resume": True}
     test = changed(values, evaluate.Evaluate, flags.test_flags, "--test-flags")
-    return replace(test, model=str(run.out), out=run.out.with_name("test"))
+    test = changed(asdict(test), evaluate.Evaluate, variant.flags_for(evaluate.Evaluate), f"the variant {variant.name}")
+    form = prompt_form(test, flags.model, test.env, test.skills or flags.skills)  # or each model would bring its own
+    return replace(test, **asdict(form), model=str(run.out), out=run.out.with_name("test"))
 
 
 def commands(run: TrainGrpo | _ColdStart, flags: Ablate) -> list[list[str]]:
@@ -241,14 +348,17 @@ def commands(run: TrainGrpo | _ColdStart, flags: Ablate) -> list[list[str]]:
     lines = []
     for script, own in stages.items():
         name, *subcommand = script.split()
-        lines.append([*python, str(Path(__file__).with_name(name)), *subcommand, *as_args(own)])
+        path = Path(flags.script).expanduser() if flags.script and own is run else Path(__file__).with_name(name)
+        lines.append([*python, str(path), *subcommand, *as_args(own)])
     return lines
 
 
 def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
     """`place` is one of the --jobs places, and decides which cards the process gets."""
+    paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]  # --script imports ours from here
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if flags.jobs == 1:
-        return subprocess.Popen(command)
+        return subprocess.Popen(command, env=environment)
     all_ranks = flags.jobs * flags.gpus
     own_cards = islice(cycle(machine.gpus()), place * flags.gpus, (place + 1) * flags.gpus)  # too few cards are shared
     share = {
@@ -257,7 +367,7 @@ def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ab
     }
     run.out.parent.mkdir(parents=True, exist_ok=True)
     with run.out.with_name("log.txt").open("a") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | share)
+        return subprocess.Popen(command, stdout=log, stderr=log, env=environment | share)
 
 
 @dataclass
@@ -303,51 +413,90 @@ def _is_finished(run: TrainGrpo) -> bool:
     return Evaluation(run.out.with_name("test")).is_complete and not saved.checkpoints(run.out)
 
 
-def _warn_of_repeats(runs: dict[str, list[TrainGrpo]], flags: Ablate) -> None:
-    def in_full(run: TrainGrpo) -> dict[str, Any]:
-        return asdict(replace(run, out=flags.out)) | asdict(prompt_form(run, flags.model, run.env, run.skills))
+def _warn(runs: dict[str, list[TrainGrpo]], flags: Ablate) -> None:
+    """Of variants that may not measure what was meant."""
+    (baseline, (first, *_)), *others = runs.items()
+    test = test_of(first, flags)
+    for name, (run, *_) in others:
+        same_test = replace(test_of(run, flags), model=test.model, out=test.out) == test
+        reason = why_alike(asdict(run) | _form_of(run, flags), asdict(first) | _form_of(first, flags))
+        if reason and same_test:
+            print(f"warning: {name} cannot differ from {baseline}: {reason}")
+    for name, (run, *_) in runs.items():
+        trained = _form_of(run, flags)
+        tested = asdict(test_of(run, flags))
+        differing = [flag for flag in _trained_apart(run, flags) if tested[flag] != trained[flag]]
+        if differing:
+            lines = [_as_line({flag: values[flag] for flag in differing}) for values in (trained, tested)]
+            print(f"note: {name} trains with {lines[0]}, and is tested with {lines[1]}")
 
-    baseline, *others = runs
-    for name in others:
-        if in_full(runs[name][0]) == in_full(runs[baseline][0]):
-            print(f"warning: {name} changes nothing, since {baseline} already has its flags")
+
+def _took_another_test(run: TrainGrpo, flags: Ablate) -> bool:
+    """Its variant now asks for another, or it is from a release that tested each run under its training flags."""
+    test = replace(test_of(run, flags), dry_run=True, accept_changes=True)
+    if not (test.out / "config.json").exists():
+        return False
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            Run(test, prompt_form(test, test.model, test.env, test.skills))
+    except UserError:
+        return True
+    return False
+
+
+def _set_aside(test: Path, into: Path) -> None:
+    earlier = into / f"earlier-test-{len(list(into.glob('earlier-test-*'))) + 1}"
+    print(f"{test} had other flags, and is taken again. The earlier result is now in {earlier}")
+    test.rename(earlier)
 
 
 def _check(runs: list[TrainGrpo], flags: Ablate) -> None:
     """Whatever a run would refuse, it refuses now."""
-    evaluate.main(replace(test_of(runs[0], flags), model=flags.model, out=flags.out / "dry-run", dry_run=True))
+    _, train = trainer(flags.script)
+    tests = [test_of(run, flags) for run in runs if run.seed == runs[0].seed]
+    tests = [replace(test, model=flags.model, out=flags.out / "dry-run", dry_run=True) for test in tests]
+    for test in {repr(test): test for test in tests}.values():
+        evaluate.main(test)
     for run in runs:
         is_to_be_made = Path(run.model).is_relative_to(flags.out / _COLD_STARTS) and not run.out.exists()
-        train_grpo.main(replace(run, model=flags.model if is_to_be_made else run.model, dry_run=True))
+        train(replace(run, model=flags.model if is_to_be_made else run.model, dry_run=True))
         if saved.note_in(run.out / "final").get("step", 0) > run.steps:
             raise UserError(
                 f"{run.out} ran for more than --steps {run.steps}: resume it with the same, or name a new --out"
             )
-        if _is_finished(run):
+        if _is_finished(run) and not _took_another_test(run, flags):
             test = replace(test_of(run, flags), dry_run=True)
             Run(test, prompt_form(test, test.model, test.env, test.skills))  # a file in --test-flags may have changed
 
 
 def main(flags: Ablate) -> None:
+    if not isinstance(flags, flags_with(flags.script)):  # a call from Python
+        given = {name: value for name, value in asdict(flags).items() if value != getattr(Ablate, name, None)}
+        flags = flags_with(flags.script)(**given)
     settle(flags)
     if ranks.count() > 1:
         raise UserError("ablate.py starts torchrun itself: run it with python, and give --gpus")
     folder = Run(flags, prompt_form(flags, flags.model, flags.env, flags.skills))
     runs = plan(flags)
     cold_starts = _cold_starts(flags)
-    _warn_of_repeats(runs, flags)
+    _warn(runs, flags)
     seed_by_seed = [run for same_seed in zip(*runs.values(), strict=True) for run in same_seed]
     _check(seed_by_seed, flags)
     if flags.dry_run:
         return
     folder.start()
+    for run in seed_by_seed:
+        if _took_another_test(run, flags):
+            _set_aside(run.out.with_name("test"), into=run.out)
     with folder.catching_signals():
         carry_out([start for start in cold_starts if not (start.out / "final").exists()], folder, flags)
         carry_out([run for run in seed_by_seed if not _is_finished(run)], folder, flags)
-    swept = {variant.name: variant.swept for variant in _variants(flags) if variant.swept}
-    print_table(summarise(flags.out, list(runs), swept))
-    print(f"The table is in {flags.out / 'summary.csv'}")
+    print_table(summarise(flags.out, {variant.name: variant.facts for variant in _variants(flags)}))
+    print(f"The table is in {flags.out / 'summary.csv'} and summary.tex. For the figures, run report.py {flags.out}")
 
 
 if __name__ == "__main__":
-    launch({Ablate: main}, __doc__)
+    first_look = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # --script decides which flags there are
+    first_look.add_argument("--script")
+    with plain_errors():
+        launch({flags_with(first_look.parse_known_args()[0].script): main}, __doc__)

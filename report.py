@@ -3,8 +3,9 @@
     python report.py runs/smithy
     python report.py runs/ratio runs/lift --out runs/compared.html
 
-The main figures are also written beside the page, as PNG files. Evaluations of the same tasks get a paired difference,
-which is printed too, and runs that differ only in their seed are pooled.
+The main figures are also written beside the page as PNG, and all into the folder report-figures as PDF and SVG.
+Evaluations of the same tasks get a paired difference, which is printed too. Runs that differ only in their seed are
+pooled, and their table is written into that folder as LaTeX.
 """
 
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from slugify import slugify
 from skillforge import files
 from skillforge.config import launch
 from skillforge.episodes import UserError
-from skillforge.reporting import comparisons, page, reading
-from skillforge.reporting.figures import CHARTS, Chart, draw_curves, draw_held_out
+from skillforge.reporting import comparisons, figures, page, reading, tables
+from skillforge.reporting.figures import CHARTS, Chart, draw_curves
+from skillforge.stages import stages_in
 
 
 @dataclass
@@ -34,8 +36,13 @@ def main(flags: Report) -> None:
     out = flags.out or flags.runs[0] / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not a page: name a file that ends in .html")
-    has_its_own_table = len(flags.runs) == 1 and (flags.runs[0] / "summary.json").exists()
+    folder = flags.runs[0]
+    has_its_own_table = len(flags.runs) == 1 and (folder / "summary.json").exists()
     compared = comparisons.compare(flags.runs, [] if has_its_own_table else reading.evaluation_stages(runs))
+    ablation = {}
+    if has_its_own_table and not stages_in(folder):
+        ablation = tables.table_in(folder, {}) or tables.stored_table(folder)  # its episodes may have been deleted
+    table = ablation or compared.table
     for line in compared.lines():
         print(line)
     runs = reading.coloured(runs, compared.pooled_as)
@@ -43,14 +50,16 @@ def main(flags: Report) -> None:
     sections = [page.details(run) for run in runs]
     pictures = {name: draw_curves(runs, charts) for name, charts in CHARTS.items()}
     pictures["health"] += draw_curves(runs, [Chart("loss", "SFT loss")], supervised=True)
-    pictures["held_out"] = draw_held_out(results)
+    pictures["learning"] += draw_curves(runs, figures.environment_charts(runs))
+    pictures["summary"] = figures.draw_summary(table, runs)
+    pictures["held_out"] = figures.draw_held_out(results)
     html = page.render(
         runs=runs,
         pictures=pictures,
         sections=sections,
         results=results,
         differing=reading.differing_flags(runs),
-        differences=compared.differences | reading.differences([] if compared.differences else flags.runs, runs),
+        differences=compared.differences | reading.differences(ablation, runs),
         notes=compared.notes,
     )
     files.write_text(out, html)
@@ -64,7 +73,14 @@ def main(flags: Report) -> None:
             main_pictures[prefix + picture.name] = picture
     for name, picture in main_pictures.items():
         out.with_name(f"{out.stem}-{slugify(name)}.png").write_bytes(picture.png)
-    print(f"wrote {out}, and {len(main_pictures)} figures beside it")
+
+    for_paper = out.with_name(f"{out.stem}-figures")
+    of_a_single_run = main_pictures if len(runs) == 1 else {}
+    for name, picture in ({each.name: each for each in chain(*pictures.values())} | of_a_single_run).items():
+        figures.save_for_paper(picture.figure, for_paper, slugify(name))
+    if pictures["summary"]:
+        files.write_text(for_paper / "summary.tex", tables.as_latex(table))
+    print(f"wrote {out}, {len(main_pictures)} figures beside it, and those for a paper in {for_paper}")
 
 
 if __name__ == "__main__":

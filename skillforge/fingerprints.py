@@ -71,7 +71,7 @@ def _is_run(folder: Path) -> bool:
 
 def _is_litter(name: str) -> bool:
     """What gathers in a folder while it is in use."""
-    is_report = name.startswith("report") and name.endswith((".html", ".png"))
+    is_report = name.startswith("report") and name.endswith((".html", ".png", "-figures"))
     return is_report or name.startswith(".") or name.endswith(("__pycache__", ".log", ".out"))
 
 
@@ -146,12 +146,15 @@ def _of_server(role: str, values: dict[str, Any]) -> Parts | None:
     return None
 
 
-def of_code(env: str) -> Inputs:
-    """Our scripts and package. For your own --env, its file, and the modules and packages that lie beside it."""
+def of_code(env: str, script: Path) -> Inputs:
+    """Our scripts and package. For your own script or --env, its file, and the modules that lie beside it."""
     ours = list(CHECKOUT.glob("skillforge/**/*.py"))
     if (CHECKOUT / "train_grpo.py").exists():  # else we are installed, and this is site-packages
         ours += CHECKOUT.glob("*.py")
     inputs = {"code": {str(path.relative_to(CHECKOUT)): _file_digest(path) for path in ours}}
+    if script not in ours:
+        folder = script.parent
+        inputs["code"] |= {f"{folder.name}/{path.name}": _file_digest(path) for path in folder.glob("*.py")}
     if env.endswith(".py"):
         own = Path(env).expanduser()
         inputs["env"] = {"": _file_digest(own)}

@@ -85,6 +85,8 @@ class Run:
         self.form = form
         self.folder = flags.out
         self.command = type(flags).__name__
+        defined_in = sys.modules.get(type(flags).__module__)
+        self.script = Path(getattr(defined_in, "__file__", __file__)).resolve()  # a notebook has no file
         self.values = asdict(flags) | asdict(form)  # of all the script's flags, whichever group they are in
         self.settings = without_secrets(json.loads(json.dumps(self.values, default=str)))  # as config.json has them
         self.model: str = self.values["model"]
@@ -123,7 +125,7 @@ class Run:
         if work:  # else it stopped before it had done anything, perhaps because of a flag
             self._check_resume(config, has_only_episodes=work <= {"unfinished", "traceback.txt"})
         elif not self.flags.dry_run:
-            self._inputs = fingerprints.of_code(self.flags.env)  # now: it may be edited while the model loads
+            self._inputs = fingerprints.of_code(self.flags.env, self.script)  # now, before the model loads
 
     def _take_lock(self) -> None:
         if self._lock is None and not self.flags.dry_run:
@@ -141,7 +143,7 @@ class Run:
             record = files.read_json(self.folder / fingerprints.FILE)
             self._inputs = record["inputs"]
             self._earlier_changes = record["accepted_changes"]
-        now = fingerprints.of_code(self.flags.env) | fingerprints.of_flags(self.values)
+        now = fingerprints.of_code(self.flags.env, self.script) | fingerprints.of_flags(self.values)
         free = {name for name in now if self._inputs.get(name) == now[name]}  # the same content, under whatever path
         if has_only_episodes:  # it may have stopped because of a limit, which the user has now raised
             changed = [name for name, value in self.numbers().items() if config["flags"].get(name, value) != value]

@@ -49,6 +49,7 @@ def drawn(monkeypatch):
     monkeypatch.setattr(
         "skillforge.reporting.figures.png", lambda figure: axes.update({figure.get_suptitle(): figure.axes[0]}) or b""
     )
+    monkeypatch.setattr("skillforge.reporting.figures.save_for_paper", lambda *_: None)
     return axes
 
 

@@ -5,7 +5,7 @@ import random
 import re
 import shutil
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -21,6 +21,7 @@ import train_grpo
 import train_sft
 from skillforge import Library, Skill, files, stats
 from skillforge.episodes import Episode, Task, UserError
+from skillforge.reporting import tables
 
 pytestmark = pytest.mark.usefixtures("drawn", "commands_run_here")
 
@@ -85,6 +86,9 @@ def test_a_class_pools_its_seeds_and_a_changed_method_stays_apart(tmp_path, draw
     assert "fixed/test pools 3 seeds: success 27.5%" in text
     assert "forge/test against fixed/test, on 40 tasks +25.0" in text
     assert len({line.get_color() for line in drawn["Training success"].lines}) == 2
+    assert r"forge/test & 3 & $52.5 \pm 2.5$" in " ".join(
+        (pupils[0] / "report-figures/summary.tex").read_text().split()
+    )
 
     text = page_of(pupils[0], student(tmp_path / "changed", 7, (10, 24), code="edited")).text
     assert (
@@ -140,14 +144,44 @@ def test_a_sweep_names_a_variant_for_each_value():
             ablate.launch({ablate.Ablate: ablate.plan}, "", ["--out", "x", "--sweep", *args.split()])
 
 
-def test_your_own_flag_may_be_swept_below_zero(monkeypatch):
-    @dataclass(kw_only=True)
-    class Own(train_grpo.TrainGrpo):
-        bonus: float = 0.0
+def test_an_arm_is_named_if_its_training_or_its_test_ran_other_code(tmp_path):
+    def record(stage, changes=(), **code):
+        inputs = {"code": {"forge.py": "a", "report.py": "a"} | {f"{name}.py": text for name, text in code.items()}}
+        files.write_json(tmp_path / stage / "inputs.json", {"inputs": inputs, "accepted_changes": list(changes)})
 
-    monkeypatch.setattr(ablate, "TrainGrpo", Own)
-    runs = ablate.plan(parsed(ablate.Ablate, "--out", "x", "--sweep", "bonus", "-1", "-1e-05"))
-    assert [parsed(Own, *ablate.as_args(own[0])).bonus for own in runs.values()] == [-1, -1e-5]
+    names = ["base", "same", "trained", "tested", "resumed", "old"]
+    for number, name in enumerate(names):
+        for seed in (0, 1):
+            write_stage(tmp_path / name / f"seed-{seed}/grpo", "TrainGrpo", seed=seed, kl=number)
+            evaluation(tmp_path / name / f"seed-{seed}/test", 20, seed=seed)
+            for stage in ("grpo", "test") if name != "old" else ():
+                record(f"{name}/seed-{seed}/{stage}")
+    record("same/seed-0/grpo", report="b")
+    record("trained/seed-0/grpo", forge="b")
+    record("trained/seed-1/grpo", forge="b")
+    record("tested/seed-1/test", forge="b")
+    record("resumed/seed-0/grpo", ["the code (forge.py)"])
+    table = tables.summarise(tmp_path, {name: {} for name in names})
+    assert [row["notes"] for row in table.values()] == [
+        [],
+        [],
+        ["ran other code (forge.py)"],
+        ["seed 1 ran other code (forge.py)"],
+        ["seed 0 ran on after a change to the code (forge.py)"],
+        ["ran code that cannot be compared, since a run recorded none"],
+    ]
+
+
+def test_the_latex_table_has_the_numbers_and_escapes_the_names():
+    row = {"seeds": [0, 1], "per_seed": [0.5, 0.7], "notes": []}
+    difference = {"mean": -0.1, "low": -0.25, "high": 0.05, "reward": "success"}
+    other = row | {"difference": difference, "notes": ["--x 5%"]}
+    text = " ".join(tables.as_latex({"lr_1": row, r"[a]&\hline": other}).split())
+    assert r"\midrule lr\_1 & 2 & $60.0 \pm 14.1$ & & \\" in text
+    assert (
+        r"{[}a]\&\textbackslash{}hline$^{1}$ & 2 & $60.0 \pm 14.1$ & $-10.0$ & $[-25.0, +5.0]$ \\ \bottomrule" in text
+    )
+    assert r"$^{1}$-{}-x 5\%." in text
 
 
 QUICK = {"steps": 1, "tasks_per_step": 1, "valid_every": 0, "limit": 8, "resume": True}

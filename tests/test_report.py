@@ -116,6 +116,9 @@ def test_markup_stays_text_and_the_page_stands_alone_without_torch(tmp_path):
     links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
     assert links and all(link.startswith(("data:image/png;base64,iVBOR", "#")) for link in links)
     assert out.with_name("both-success.png").read_bytes().startswith(b"\x89PNG")
+    pdf = (out.with_name("both-figures") / "success.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+    assert "<svg" in (out.with_name("both-figures") / "success.svg").read_text()
 
 
 def test_a_run_that_is_still_going(recipe, drawn, tmp_path):  # noqa: F811
@@ -142,9 +145,36 @@ def test_an_ablation_is_drawn_by_variant_with_the_metrics_that_it_has(drawn, tmp
     page = page_of(tmp_path)
     assert "ratio against lift -10.0 [-20.0, -5.0] worse" in page.text
     assert page.pictures() == {"Training success", "KL from the reference", "Held-out success, with 95% intervals"}
-    colours = [line.get_color() for line in drawn["Training success"].lines]
-    assert colours[0] == colours[1] != colours[2] == colours[3]
+    lift, ratio = drawn["Training success"].lines
+    assert lift.get_color() != ratio.get_color()
     assert "--fitness lift --seed 1 ratio/seed-0" in page.text and "ratio/seed-1/test 60.0%" in page.text
+
+
+def test_seeds_are_drawn_as_their_mean_in_a_band_by_step_and_by_episodes(drawn, tmp_path):
+    logged = {0: [(0.2, 8, 0), (0.4, 15, 1), (0.9, 8, 0)], 1: [(0.4, 8, 0), (0.8, 24, 0)]}  # seed 1 is still going
+    for seed, steps in logged.items():
+        metrics = [{"success": x, "env_gold": 10 * x, "n": n, "errors": errors} for x, n, errors in steps]
+        write_stage(tmp_path / f"own/seed-{seed}/grpo", "Bonus", metrics, seed=seed)
+    page_of(tmp_path)
+    mean, ahead = drawn["Training success"].lines
+    assert list(mean.get_ydata()) == pytest.approx([0.3, 0.6]) and list(ahead.get_ydata()) == [0.2, 0.4, 0.9]
+    (band,) = drawn["Training success"].collections
+    edges = sorted({y for x, y in band.get_paths()[0].vertices if x == 2})
+    assert edges == pytest.approx([0.6 - 0.08**0.5, 0.6 + 0.08**0.5])
+    mean, ahead = drawn["Training success, by episodes"].lines
+    assert list(mean.get_xdata()) == [8, 28] and list(ahead.get_xdata()) == [8, 24, 32]
+    assert list(drawn["Environment: gold"].lines[0].get_ydata()) == [3, 6]
+
+
+def test_the_summary_shows_each_variants_seeds_interval_and_notes():
+    difference = {"mean": 0.1, "low": -0.05, "high": 0.3, "reward": "success"}
+    table = {"a": {"per_seed": [0.25, 0.75], "notes": []}}
+    table["b"] = {"per_seed": [0.5, 0.7], "difference": difference, "notes": ["tested with --top-k 0, not 4"]}
+    figure = figures.summary("", table, ["red", "blue"])
+    left, right = figure.axes
+    assert [list(line.get_xdata()) for line in left.lines] == [[25, 75], [50], [50, 70], [60]]
+    assert right.collections[0].get_segments()[0].tolist() == [[-5, 1], [30, 1]]
+    assert left.get_yticklabels()[1].get_text() == "b (1)" and figure.get_supxlabel().startswith("(1) tested with")
 
 
 def test_evolve_shows_its_comparison_once_it_has_one(api, drawn, tmp_path):
@@ -191,7 +221,7 @@ def test_the_manuals_example_adds_a_chart(drawn, tmp_path, monkeypatch):
     manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     (example,) = re.findall(r"[^`\n]*\bChart\([^`\n]*", manual)
     monkeypatch.setitem(figures.CHARTS, "learning", eval(f"[{example}]", vars(figures)))
-    assert page_of(write_stage(tmp_path, metrics=[{"entropy": 1.5}])).pictures() == {"Entropy of the policy"}
+    assert page_of(write_stage(tmp_path, metrics=[{"trained_rows": 15}])).pictures() == {"Rows trained on"}
 
 
 def test_the_closing_table_of_evaluations_that_were_run_by_hand(tmp_path):

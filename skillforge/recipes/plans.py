@@ -70,7 +70,12 @@ def read_flags(line: str) -> list[Flag]:
 
 
 def words_of(flags: list[Flag]) -> list[str]:
-    return [word for flag in flags for word in flag.words]
+    """A value that is itself a flag is joined on, as in --valid-flags=--no-think."""
+    words = []
+    for flag in flags:
+        is_nested = len(flag.words) == 2 and flag.words[1].startswith("--")
+        words += ["=".join(flag.words)] if is_nested else flag.words
+    return words
 
 
 def has_flag(flags: list[Flag], name: str) -> bool:

@@ -1,25 +1,28 @@
 """Paired differences between evaluations. Runs that differ only in their seed are pooled first, wherever they lie."""
 
-import csv
-import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
-from tabulate import tabulate
-
 from skillforge import files, fingerprints, saved, stats
+from skillforge.config import Rules, TeacherFlags, without_secrets
 from skillforge.episodes import Episode
 from skillforge.runs import MAY_CHANGE
 from skillforge.stages import Stage, is_complete, read_episodes
 from skillforge.stats import Difference
 
 _NO_PART_OF_A_VARIANT = {"seed", *MAY_CHANGE} - {"steps", "teacher", "teacher_model", "judge", "judge_model"}
+_NO_PART_OF_A_TEST = {"model", *_NO_PART_OF_A_VARIANT} - {"precision"}
+_BOOKKEEPING = {"out", "seed", "resume", "dry_run", "accept_changes", "save_every", "keep_checkpoints", "gap_warning"}
+_RUNS_IN_NO_ARM = ("ablate.py", "report.py", "skillforge/reporting/")
+CANNOT_DIFFER = "cannot differ"
+SAME_WEIGHTS = "ended with the same weights"
 
 
 @dataclass
@@ -38,12 +41,22 @@ class Evaluation:
     def is_complete(self) -> bool:
         return (self.folder / "episodes.jsonl").exists() and is_complete(self.folder / "results.json")
 
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """In an ablation, its training and itself. Nothing elsewhere."""
+        found = [Stage.at(self.folder.with_name(name)) for name in ("grpo", "test")]
+        return [stage for stage in found if stage] if all(found) and self.folder.name == "test" else []
+
 
 @dataclass
 class Pool:
     """The evaluations of one variant."""
 
     by_seed: dict[Any, Evaluation] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Evaluation:
+        return next(iter(self.by_seed.values()))
 
     @property
     def reward(self) -> str:
@@ -72,9 +85,143 @@ class Pool:
         return stats.paired(played(baseline), played(self), reward, set(self.by_seed) == set(baseline.by_seed))
 
 
+def _record(stage: Stage) -> dict[str, Any]:
+    """The first release wrote none."""
+    path = stage.folder / fingerprints.FILE
+    return files.read_json(path) if path.exists() else {}
+
+
 def _inputs(stage: Stage) -> fingerprints.Inputs:
-    record = stage.folder / fingerprints.FILE
-    return files.read_json(record)["inputs"] if record.exists() else {}
+    return _record(stage).get("inputs", {})
+
+
+# --- What an arm's difference from its baseline does not show ---
+
+
+def _idle_flags(flags: dict[str, Any]) -> dict[str, str]:
+    """The flags of train_grpo.py that have no effect beside these others, each with what it would need."""
+    rules = Rules(**{field.name: flags[field.name] for field in fields(Rules) if field.name in flags})
+    teacher = "parents max_failures teacher_request " + " ".join(field.name for field in fields(TeacherFlags))
+    cycle = f"""{teacher} forge_every promote_uses demote_below retire retire_below retire_seed_uses retire_child_uses
+        max_retirements stable_above stable_uses cap max_mutations new_skills stable_z demote_z"""
+    several_steps = flags.get("mini_batches", 1) * flags.get("updates_per_batch", 1) > 1
+    has_a_cycle = flags.get("top_k") != 0 and flags.get("steps", 1) >= flags.get("forge_every", 1)
+    needs = [  # the flags, what they need, and whether it is there
+        ("clip clip_high", "--mini-batches or --updates-per-batch above 1", several_steps),
+        ("gamma", "--turn-advantage", flags.get("turn_advantage")),
+        ("retire_harm stable_z demote_z", "--fitness lift", rules.fitness == "lift"),
+        ("demote_below stable_above retire_seed_uses retire_child_uses", "no --fitness lift", rules.fitness != "lift"),
+        ("contests admit_odds drop_odds contest_groups", "--promotion contest", rules.promotion == "contest"),
+        ("cap max_retirements retire_seed_uses retire_child_uses", "--retire", rules.retire),
+        (teacher, "--max-mutations or --new-skills above 0", rules.asks_teacher),
+        (cycle, "a library that is not fixed", flags.get("library") != "fixed"),
+        (f"{cycle} library", "a forging cycle: skills, and --steps of --forge-every or more", has_a_cycle),
+        ("explore", "--top-k above 0", flags.get("top_k") != 0),
+        ("valid_limit valid_flags", "--valid-every above 0", flags.get("valid_every")),
+    ]
+    return {name: need for names, need, is_met in needs if not is_met for name in names.split()}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def why_alike(own: dict[str, Any], baseline: dict[str, Any]) -> str:
+    """Why two trainings with these flags must compute the same. Nothing if they can differ."""
+    differing = sorted(name for name in own.keys() & baseline.keys() - _BOOKKEEPING if own[name] != baseline[name])
+    idle = _idle_flags(own)
+    if not set(differing) <= idle.keys() & _idle_flags(baseline).keys():
+        return ""
+    return ", and ".join(f"{_flag(name)} needs {idle[name]}" for name in differing) or "it has the same flags"
+
+
+def _other_test(own: Stage, baseline: Stage) -> list[str]:
+    """A file counts by its content, wherever it lies."""
+    contents, baselines_contents = (stage.flags | _inputs(stage) for stage in (own, baseline))
+    notes = []
+    for name in sorted(own.flags.keys() & baseline.flags.keys() - _NO_PART_OF_A_TEST):
+        if contents[name] != baselines_contents[name] and own.flags[name] != baseline.flags[name]:
+            value, usual = (without_secrets(stage.flags[name], name) for stage in (own, baseline))
+            notes.append(f"tested with {_flag(name)} {value}, not {usual}")
+    return notes
+
+
+def _other_code(own: Stage, baseline: Stage) -> list[str]:
+    """The files that differ, and what changed before it was resumed. ablate.py and the report run in no arm."""
+    code, usual = (_inputs(stage).get("code", {}) for stage in (own, baseline))
+    if bool(code) != bool(usual):
+        return ["code that cannot be compared, since a run recorded none"]
+    names = sorted({name for name, _ in code.items() ^ usual.items() if not name.startswith(_RUNS_IN_NO_ARM)})
+    if own.flags.get("env") == baseline.flags.get("env") and _inputs(own).get("env") != _inputs(baseline).get("env"):
+        names.insert(0, own.flags["env"])
+    named = ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
+    changes = [f"on after a change to {change}" for change in _record(own).get("accepted_changes", [])]
+    return [f"other code ({named})", *changes] if names else changes
+
+
+def _weights(evaluation: Evaluation) -> dict[str, str]:
+    """The digests of the model that was tested."""
+    parts = _inputs(evaluation.stages[-1]).get("model", {})
+    return {name: digest for name, digest in parts.items() if name.endswith((".safetensors", "its base"))}
+
+
+def caveats(pool: Pool, baseline: Pool) -> list[str]:
+    """Of an arm of an ablation. Its code and its test are held against those of the baseline's first seed."""
+    if not all(each.stages for each in (*pool.by_seed.values(), *baseline.by_seed.values())):
+        return []
+    training, test = baseline.first.stages
+    seeds_of = defaultdict(list)
+    for evaluation in pool.by_seed.values():
+        own_training, own_test = evaluation.stages
+        code = _other_code(own_training, training) + _other_code(own_test, test)
+        for note in dict.fromkeys(_other_test(own_test, test) + [f"ran {what}" for what in code]):
+            seeds_of[note].append(str(own_training.flags.get("seed")))
+    notes = []
+    for note, seeds in seeds_of.items():
+        notes.append(note if len(seeds) == len(pool.by_seed) else f"seed {', '.join(seeds)} {note}")
+    if pool is baseline:
+        return notes
+
+    pairs = [(own, baseline.by_seed[seed]) for seed, own in pool.by_seed.items() if seed in baseline.by_seed]
+    same_weights = pairs and all(_weights(own) and _weights(own) == _weights(other) for own, other in pairs)
+    reason = "" if notes or not pairs else why_alike(pool.first.stages[0].flags, training.flags)
+    if same_weights:
+        notes.insert(0, SAME_WEIGHTS)
+    return [f"{CANNOT_DIFFER}: {reason}", *notes] if reason else notes
+
+
+# --- A variant against its baseline ---
+
+
+Row = dict[str, Any]
+Table = dict[str, Row]  # a row for each variant. The first is the baseline
+
+
+def row_of(pool: Pool, baseline: Pool) -> Row:
+    rates = pool.means("success")
+    row = {"n": len(pool.first.episodes), "success": fmean(rates), "seeds": list(pool.by_seed), "per_seed": rates}
+    row["steps"] = saved.note_in(pool.first.folder.with_name("grpo") / "final").get("step")
+    if pool.reward == "score":
+        row |= {"score": fmean(pool.means("score")), "score_per_seed": pool.means("score")}
+    if pool is not baseline and pool.tasks & baseline.tasks:
+        row["difference"] = asdict(pool.against(baseline))
+    return row | {"notes": caveats(pool, baseline)}
+
+
+def table_of(pools: dict[str, Pool]) -> Table:
+    return {name: row_of(pool, next(iter(pools.values()))) for name, pool in pools.items()}
+
+
+def in_words(row: Row) -> str:
+    """Where training changed nothing, the difference gets no verdict, which would read as a finding."""
+    notes = row.get("notes", [])
+    difference = str(Difference(**row["difference"])) if row.get("difference") else ""
+    if difference and any(note.startswith((CANNOT_DIFFER, SAME_WEIGHTS)) for note in notes):
+        return f"{difference.rpartition(']')[0]}] {'; '.join(notes)}"
+    return "; ".join(filter(None, [difference, *notes]))
+
+
+# --- Any evaluations, wherever they lie ---
 
 
 def _origin(stage: Stage) -> tuple[str, tuple[int, ...]]:
@@ -135,7 +282,8 @@ def _pairs(variants: list[_Variant]) -> Iterator[tuple[int, int]]:
 
 @dataclass
 class Comparison:
-    differences: dict[str, Difference] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    table: Table = field(default_factory=dict)  # if seeds were pooled
     notes: list[str] = field(default_factory=list)  # on each pool, and each evaluation that is left out
     pooled_as: dict[Path, str] = field(default_factory=dict)  # by an evaluation's folder
 
@@ -171,6 +319,8 @@ def compare(named: list[Path], labelled: list[tuple[str, Stage]]) -> Comparison:
             found.pooled_as |= {evaluation.folder: name for evaluation in pool.by_seed.values()}
     if len(variants) == 1:  # then it is the seeds that are to be compared
         variants = _variants(named, complete, pooling=False)
+    elif found.pooled_as:
+        found.table = table_of({name: each.pool for name, each in zip(_names(variants), variants, strict=True)})
 
     names = _names(variants)
     pairs = list(_pairs(variants))
@@ -178,90 +328,8 @@ def compare(named: list[Path], labelled: list[tuple[str, Stage]]) -> Comparison:
         pool = variants[place].pool
         shared = pool.tasks & variants[baseline].pool.tasks
         name = f"{names[place]} against {names[baseline]}, on {len(shared)} tasks"
-        found.differences[name] = pool.against(variants[baseline].pool)
+        found.differences[name] = in_words(row_of(pool, variants[baseline].pool))
     for place, name in enumerate(names):
         if len(names) > 1 and not any(place in pair for pair in pairs):
             found.notes.append(f"{name} shares no task with another evaluation, so it has no paired difference")
     return found
-
-
-# --- An ablation's table: in the terminal, in summary.json and in summary.csv ---
-
-
-Table = dict[str, dict[str, Any]]  # a row for each variant. The first is the baseline
-
-
-def table_of(pools: dict[str, Pool]) -> Table:
-    baseline = next(iter(pools.values()))
-    table = {}
-    for name, pool in pools.items():
-        first = next(iter(pool.by_seed.values()))
-        rates = pool.means("success")
-        row = {"n": len(first.episodes), "success": fmean(rates), "seeds": list(pool.by_seed), "per_seed": rates}
-        row["steps"] = saved.note_in(first.folder.with_name("grpo") / "final").get("step")
-        if pool.reward == "score":
-            row |= {"score": fmean(pool.means("score")), "score_per_seed": pool.means("score")}
-        if pool is not baseline and pool.tasks & baseline.tasks:
-            row["difference"] = asdict(pool.against(baseline))
-        table[name] = row
-    return table
-
-
-def summarise(out: Path, names: list[str], swept: dict[str, dict[str, str]]) -> Table:
-    """Of every run that has finished in `out`, under this command line or an earlier one.
-
-    `swept` has the flag and the value of each variant that --sweep made.
-    """
-    earlier = files.read_json(out / "summary.json") if (out / "summary.json").exists() else {}
-    keeps_its_baseline = earlier and next(iter(earlier)) not in names
-    pools = {name: Pool() for name in ([*earlier, *names] if keeps_its_baseline else [*names, *earlier])}
-    tests = sorted(out.glob("*/seed-[0-9]*/test"), key=lambda test: (len(test.parent.name), test))
-    for test in tests:
-        seed = test.parent.name.removeprefix("seed-")
-        if seed.isdecimal() and Evaluation(test).is_complete:
-            pools.setdefault(test.parents[1].name, Pool()).by_seed[int(seed)] = Evaluation(test)
-
-    table = table_of({name: pool for name, pool in pools.items() if pool.by_seed})
-    for name, row in table.items():
-        sweep = swept.get(name) or earlier.get(name, {}).get("sweep")
-        if sweep:
-            row["sweep"] = sweep
-    files.write_json(out / "summary.json", table)
-    files.write_text(out / "summary.csv", _as_csv(table))
-    return table
-
-
-def _as_csv(table: Table) -> str:
-    """One header and plain numbers, as pandas, pgfplots and spreadsheets want it."""
-    records = []
-    for name, row in table.items():
-        record = {"variant": name, **row.get("sweep", {}), "steps": row["steps"], "seeds": len(row["seeds"])}
-        record["n"] = row["n"]
-        for reward, by_seed in (("success", row["per_seed"]), ("score", row.get("score_per_seed", []))):
-            if by_seed:
-                record |= {reward: fmean(by_seed), f"{reward}_sd": stdev(by_seed) if len(by_seed) > 1 else None}
-        if "difference" in row:
-            difference = row["difference"]
-            record |= {"baseline": next(iter(table)), "difference_in": difference["reward"]}
-            record |= {"difference": difference["mean"], "low": difference["low"], "high": difference["high"]}
-        records.append({key: f"{value:.6g}" if isinstance(value, float) else value for key, value in record.items()})
-    text = io.StringIO()
-    columns = dict.fromkeys(key for record in records for key in record)
-    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(records)
-    return text.getvalue()
-
-
-def print_table(table: Table) -> None:
-    baseline, first = next(iter(table.items()))
-    print(f"\n{len(first['seeds'])} seeds, {first['n']} tasks. Points against {baseline}, with a paired 95% interval.")
-    lines = []
-    for name, row in table.items():
-        per_seed = " ".join(f"{rate:.1%}" for rate in row["per_seed"])
-        score = f"score {row['score']:.3f}" if "score" in row else ""
-        difference = Difference(**row["difference"]) if "difference" in row else ""
-        lines.append([name, f"{row['success']:.1%}", f"({per_seed})", score, difference])
-    print(tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=("left", "right")))
-    if any(len(row["seeds"]) == 1 for row in table.values()):
-        print("With one seed, the intervals leave out how much one training run differs from another.")

@@ -1,21 +1,28 @@
-"""The report's pictures. The first half draws plain numbers as a PNG, and the second picks them out of a run."""
+"""The report's pictures. The first half draws plain numbers as a figure, and the second picks them out of a run."""
 
 import base64
 import io
 import math
+import textwrap
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from skillforge.reporting.reading import PALETTE, Record, Run, points, read_if_there
+from skillforge.reporting.comparisons import Table
+from skillforge.reporting.reading import PALETTE, Record, Run, episodes_played, points, read_if_there
 from skillforge.skills import Skill
 from skillforge.stages import Stage
 from skillforge.text import shorten
@@ -33,17 +40,21 @@ STYLE: Any = {
     "grid.color": "#eceef1",
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
+    "pdf.fonttype": 42,  # TrueType: publishers refuse the default, Type 3
 }
 WIDTH = 4.4  # inches
 HEIGHT = 2.9
 SMOOTH_FROM = 30  # points
+DASHES = ("-", "--", "-.", ":")  # for a print in grey, and for curves that lie on each other
 
 
 @dataclass
 class Line:
-    label: str  # lines with one label share a colour and a legend entry
+    label: str  # lines with one label are the seeds of one variant
     colour: str
     points: list[tuple[int, float]]
+    places: dict[int, int] | None = None  # of each step on the x axis, if that counts episodes
 
 
 @dataclass
@@ -61,21 +72,40 @@ def canvas(title: str, height: float = HEIGHT) -> tuple[Figure, Axes]:
     return figure, figure.subplots()
 
 
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
+@mpl.rc_context(STYLE)
+def _save(figure: Figure, target: io.BytesIO | Path) -> None:
     with warnings.catch_warnings():
         # A letter that the font lacks is a box here, and whole in the tables.
         warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(buffer, format="png", dpi=170)
+        figure.savefig(target, dpi=170)
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    _save(figure, buffer)
     return buffer.getvalue()
+
+
+@mpl.rc_context(STYLE)
+def save_for_paper(figure: Figure, folder: Path, name: str) -> None:
+    """As PDF and SVG. A paper has captions, so the title moves to the axis that has no label."""
+    axes = figure.axes[0]
+    if len(figure.axes) == 1 and axes.get_xlabel():
+        axes.set_ylabel(textwrap.fill(figure.get_suptitle(), 36))
+    elif len(figure.axes) == 1:
+        axes.set_xlabel(figure.get_suptitle())
+    figure.suptitle("").set_visible(False)
+    folder.mkdir(exist_ok=True)
+    for kind in ("pdf", "svg"):
+        _save(figure, folder / f"{name}.{kind}")
 
 
 def as_percent(value: float, _: float) -> str:
     return f"{round(100 * value, 4) + 0:g}%"
 
 
-def over_steps(axes: Axes) -> None:
-    axes.set_xlabel("step")
+def over_steps(axes: Axes, label: str = "Step") -> None:
+    axes.set_xlabel(label)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
@@ -85,34 +115,58 @@ def smoothed(values: Sequence[float]) -> list[float]:
     return [fmean(values[max(0, place - reach) : place + reach + 1]) for place in range(len(values))]
 
 
-@mpl.rc_context(STYLE)
-def curves(title: str, lines: list[Line], share: bool = False) -> bytes:
-    labels = {line.label for line in lines}
-    legend_rows = math.ceil(len(labels) / 2) if len(labels) > 1 else 0
-    figure, axes = canvas(title, HEIGHT + 0.18 * legend_rows)
-    handles = {}
-    for line in lines:
+def _draw_seeds(axes: Axes, seeds: list[Line], dashes: str) -> Line2D:
+    """Their mean and its band, over the steps that all of them have. A seed that is ahead goes on alone, faintly."""
+    colour = seeds[0].colour
+    xs = []
+    ys = []
+    for line in seeds:
         steps, values = zip(*line.points, strict=True)
-        long = len(values) >= SMOOTH_FROM
-        noisy = long and not all(isinstance(value, int) for value in values)  # counts are drawn as they are
-        if noisy:
-            axes.plot(steps, values, color=line.colour, alpha=0.3 / math.sqrt(len(lines)), linewidth=0.8)
-        shown = smoothed(values) if noisy else values
-        style = "-" if long else "o-"
-        handles[line.label] = axes.plot(steps, shown, style, color=line.colour, linewidth=1.6, markersize=3)[0]
-    over_steps(axes)
+        is_noisy = len(values) >= SMOOTH_FROM and not all(isinstance(value, int) for value in values)  # not a count
+        xs.append({step: line.places[step] if line.places else step for step in steps})
+        ys.append(dict(zip(steps, smoothed(values) if is_noisy else values, strict=True)))
+        if is_noisy and len(seeds) == 1:
+            axes.plot(list(xs[0].values()), values, color=colour, alpha=0.25, linewidth=0.8)
+
+    shared = [step for step in xs[0] if all(step in own for own in xs)]
+    x, y = (np.array([[own[step] for step in shared] for own in part], float) for part in (xs, ys))  # [seeds, steps]
+    style: Any = {"color": colour, "linestyle": dashes, "marker": "o" if len(shared) < SMOOTH_FROM else ""}
+    (mean,) = axes.plot(x.mean(0), y.mean(0), linewidth=1.6, markersize=3, **style)
+    if len(seeds) > 1:
+        spread = y.std(0, ddof=1)
+        axes.fill_between(x.mean(0), y.mean(0) - spread, y.mean(0) + spread, color=colour, alpha=0.15, linewidth=0)
+    for own_x, own_y in zip(xs, ys, strict=True):
+        if len(own_x) > len(shared):
+            axes.plot(list(own_x.values()), list(own_y.values()), color=colour, alpha=0.4, linewidth=0.7)
+    return mean
+
+
+@mpl.rc_context(STYLE)
+def curves(title: str, lines: list[Line], share: bool = False) -> Figure:
+    variants = defaultdict(list)
+    for line in lines:
+        variants[line.label].append(line)
+    counts = sorted({len(seeds) for seeds in variants.values()})
+    band = f"Mean ± s.d. over {' or '.join(map(str, counts))} seeds" if counts[-1] > 1 else ""
+    columns = 3 if max(map(len, variants)) <= 14 else 2
+    has_legend = len(variants) > 1 or bool(band)
+    legend_rows = math.ceil(len(variants) / columns) + bool(band) if has_legend else 0
+
+    figure, axes = canvas(title, HEIGHT + 0.18 * legend_rows)
+    means = [_draw_seeds(axes, seeds, dashes) for seeds, dashes in zip(variants.values(), cycle(DASHES))]
+    over_steps(axes, "Episodes played" if lines[0].places else "Step")
     if share:
         low, high = axes.get_ylim()
         margin = 0.02 * (high - low)
         axes.set_ylim(max(low, -margin), min(high, 1 + margin))
         axes.yaxis.set_major_formatter(as_percent)
-    if len(labels) > 1:
-        figure.legend(handles.values(), handles, loc="outside lower center", ncols=2)
-    return png(figure)
+    if has_legend:
+        figure.legend(means, variants, loc="outside lower center", ncols=columns, title=band, handlelength=2.8)
+    return figure
 
 
 @mpl.rc_context(STYLE)
-def stacked(title: str, steps: list[int], layers: dict[str, list[float]]) -> bytes:
+def stacked(title: str, steps: list[int], layers: dict[str, list[float]]) -> Figure:
     """Each value holds from its step to the next."""
     figure, axes = canvas(title)
     colours = [COLOURS.get(name, PALETTE[place % len(PALETTE)]) for place, name in enumerate(layers)]
@@ -123,11 +177,11 @@ def stacked(title: str, steps: list[int], layers: dict[str, list[float]]) -> byt
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=axes.get_ylim()[1] > 3, steps=[1, 2, 5, 10]))
     over_steps(axes)
     figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1, handletextpad=0.4)
-    return png(figure)
+    return figure
 
 
 @mpl.rc_context(STYLE)
-def estimates(title: str, rows: list[Estimate], baseline: float | None = None) -> bytes:
+def estimates(title: str, rows: list[Estimate], baseline: float | None = None) -> Figure:
     """A dot and its interval a row, on a scale of percent."""
     figure, axes = canvas(title, 1.0 + 0.19 * max(len(rows), 4))
     places = range(len(rows))
@@ -140,7 +194,43 @@ def estimates(title: str, rows: list[Estimate], baseline: float | None = None) -
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.xaxis.set_major_formatter(as_percent)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    return png(figure)
+    return figure
+
+
+@mpl.rc_context(STYLE)
+def summary(title: str, table: Table, colours: list[str]) -> Figure:
+    """Each variant's mean among its seeds, and beside it its difference from the first. Its notes stay with it."""
+    is_graded = all("score" in row for row in table.values())
+    reward, scale = ("score", 1) if is_graded else ("success", 100)
+    labels = []
+    notes: list[str] = []
+    for name, row in table.items():
+        labels.append(f"{name} ({len(notes) + 1})" if row["notes"] else name)
+        if row["notes"]:
+            notes.append(textwrap.fill(f"({len(notes) + 1}) {'; '.join(row['notes'])}", 115))
+    footnotes = "\n".join(notes)
+
+    height = 1.15 + 0.27 * len(table) + 0.14 * len(footnotes.splitlines())
+    figure = Figure(figsize=(1.5 * WIDTH, height), layout="constrained")
+    figure.suptitle(title, x=0.01, ha="left", weight="bold", size=10.5)
+    left, right = figure.subplots(1, 2, sharey=True)
+    for place, (row, colour) in enumerate(zip(table.values(), colours, strict=True)):
+        seeds = [scale * value for value in row["score_per_seed" if is_graded else "per_seed"]]
+        left.plot(seeds, [place] * len(seeds), "|", color=colour, markersize=9, alpha=0.7)
+        left.plot(fmean(seeds), place, "o", color=colour, markersize=5)
+        if row.get("difference", {}).get("reward") == reward:
+            mean, low, high = (scale * row["difference"][key] for key in ("mean", "low", "high"))
+            right.errorbar(mean, place, xerr=[[mean - low], [high - mean]], fmt="o", color=colour, ms=5, capsize=3)
+    right.axvline(0, color="#5c6670", linewidth=0.8, zorder=1)
+    right.tick_params(left=False)
+    left.set_yticks(range(len(table)), labels)
+    left.set_ylim(len(table) - 0.4, -0.6)
+    left.set_xlabel(f"Held-out {'score' if is_graded else 'success (%)'}\nmean, and each seed")
+    unit = "" if is_graded else " (points)"
+    right.set_xlabel(f"Difference from {shorten(next(iter(table)), 24)}{unit}\nwith its paired 95% interval")
+    if notes:
+        figure.supxlabel(footnotes, x=0.01, ha="left", size=7.5)
+    return figure
 
 
 # --- What each picture shows of a run ---
@@ -151,12 +241,16 @@ class Chart(NamedTuple):
     title: str
     share: bool = False  # on a scale of percent
     main: bool = False  # also a PNG file
+    by_episodes: bool = False  # played, in place of steps
 
 
 CHARTS = {
     "learning": [
         Chart("success", "Training success", share=True, main=True),
         Chart("valid_success", "Validation success", share=True, main=True),
+        Chart("success", "Training success, by episodes", share=True, main=True, by_episodes=True),
+        Chart("valid_success", "Validation success, by episodes", share=True, by_episodes=True),
+        Chart("reward", "Reward"),
         Chart("skills", "Live skills"),
         Chart("r_task", "Curator's r_task: success after the first task", share=True, main=True),
         Chart("r_fc", "Curator's r_fc: valid calls", share=True),
@@ -165,6 +259,7 @@ CHARTS = {
         Chart("posed_valid", "Valid questions", share=True, main=True),
         Chart("challenger_reward", "Challenger's reward"),
         Chart("turns", "Turns an episode"),
+        Chart("reply_tokens", "Tokens a reply"),
         Chart("flat_groups", "Groups with equal rewards", share=True),
         Chart("malformed", "Malformed replies", share=True),
         Chart("cut_replies", "Replies cut off", share=True),
@@ -172,6 +267,8 @@ CHARTS = {
     "health": [
         Chart("gap", "Sampler gap (log-probability)", main=True),
         Chart("kl", "KL from the reference"),
+        Chart("entropy", "Entropy (nats a token)"),
+        Chart("clipped", "Clipped tokens", share=True),
         Chart("grad_norm", "Gradient norm"),
     ],
 }
@@ -187,35 +284,57 @@ SKILLS_DRAWN = 12  # in a figure: the highest and the lowest. The table has them
 class Picture:
     name: str
     title: str
-    png: bytes
+    figure: Figure
     main: bool = True
+
+    @cached_property
+    def png(self) -> bytes:
+        return png(self.figure)
 
     @property
     def url(self) -> str:
         return "data:image/png;base64," + base64.b64encode(self.png).decode()
 
 
-def lines_of(runs: list[Run], key: str, supervised: bool) -> list[Line]:
+def lines_of(runs: list[Run], chart: Chart, supervised: bool) -> list[Line]:
     """One line a stage. SFT is drawn apart: its steps and its loss are of another kind."""
     lines = []
     for run in runs:
-        stages = [stage for stage in run.stages if (stage.command == "TrainSft") == supervised and points(stage, key)]
+        stages = [stage for stage in run.stages if (stage.command == "TrainSft") == supervised]
+        stages = [stage for stage in stages if points(stage, chart.key)]
         for stage, own_colour in zip(stages, cycle(PALETTE)):
+            label, colour = stage.folder.name, own_colour
             if len(runs) > 1:
-                lines.append(Line(run.variant, run.colour, points(stage, key)))
-            else:
-                lines.append(Line(stage.folder.name, own_colour, points(stage, key)))
+                label, colour = run.variant if len(stages) == 1 else f"{run.variant}/{label}", run.colour
+            places = episodes_played(stage) if chart.by_episodes else None
+            if places or not chart.by_episodes:
+                lines.append(Line(label, colour, points(stage, chart.key), places))
     return lines
 
 
 def draw_curves(runs: list[Run], charts: list[Chart], supervised: bool = False) -> list[Picture]:
     pictures = []
     for chart in charts:
-        lines = lines_of(runs, chart.key, supervised)
+        lines = lines_of(runs, chart, supervised)
         if lines:
-            png = curves(chart.title, lines, chart.share)
-            pictures.append(Picture(chart.key, chart.title, png, chart.main))
+            name = f"{chart.key}-by-episodes" if chart.by_episodes else chart.key
+            pictures.append(Picture(name, chart.title, curves(chart.title, lines, chart.share), chart.main))
     return pictures
+
+
+def environment_charts(runs: list[Run]) -> list[Chart]:
+    """An environment's own metrics are logged as env_NAME."""
+    keys = {key for run in runs for stage in run.stages for row in stage.metrics for key in row}
+    return [Chart(key, f"Environment: {key.removeprefix('env_')}") for key in sorted(keys) if key.startswith("env_")]
+
+
+def draw_summary(table: Table, runs: list[Run]) -> list[Picture]:
+    """A variant has the colour of its curves."""
+    colours = {run.variant: run.colour for run in runs}
+    title = "The variants on the held-out tasks"
+    if len(table) < 2 or not all("notes" in row for row in table.values()):  # a stored table may be older
+        return []
+    return [Picture("summary", title, summary(title, table, [colours.get(name, "#5c6670") for name in table]))]
 
 
 def _draw_estimates(name: str, title: str, rows: list[Estimate], baseline: float | None = None) -> list[Picture]:

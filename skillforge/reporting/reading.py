@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import cycle
+from itertools import accumulate, cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 from skillforge import files, saved
 from skillforge.config import without_secrets
 from skillforge.episodes import UserError
+from skillforge.reporting.comparisons import Table, in_words
 from skillforge.runs import MAY_CHANGE
 from skillforge.skills import Library
 from skillforge.stages import Stage, is_complete, latest_library, stages_in, with_library
-from skillforge.stats import Difference
 
 Record = dict[str, Any]
 PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2a9fb8", "#c63d34", "#5c6670", "#9a9a1c")
@@ -25,6 +25,7 @@ PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2
 @dataclass
 class Run:
     name: str
+    folder: Path
     stages: list[Stage]
     colour: str = PALETTE[0]
     pooled_as: str = ""  # the name that it shares with runs in other folders
@@ -32,7 +33,10 @@ class Run:
     @property
     def variant(self) -> str:
         """The seeds of one variant are drawn in one colour."""
-        return self.pooled_as or re.sub(r"/seed-\d+(?=/|$)", "", self.name)
+        name = self.name
+        if re.fullmatch(r"seed-\d+", name):  # all runs are of one variant
+            name = self.folder.parent.name
+        return self.pooled_as or re.sub(r"/seed-\d+(?=/|$)", "", name)
 
     @cached_property
     def main(self) -> Stage:
@@ -71,7 +75,8 @@ def find_runs(named: list[Path]) -> list[Run]:
             raise UserError(f"there is no run in {folder}: give the --out of a recipe, a stage or an ablation")
         folders += [path for path in found if path not in folders]
     shared = Path(os.path.commonpath(folders))
-    runs = [Run(path.name if path == shared else str(path.relative_to(shared)), stages_in(path)) for path in folders]
+    names = [path.name if path == shared else str(path.relative_to(shared)) for path in folders]
+    runs = [Run(name, path, stages_in(path)) for name, path in zip(names, folders, strict=True)]
     return coloured(runs, {})
 
 
@@ -97,19 +102,16 @@ def evaluations(stage: Stage, name: str) -> dict[str, Record]:
     return {name: results} if "interval" in results else {}
 
 
-def differences(named: list[Path], runs: list[Run]) -> dict[str, Difference]:
-    """The paired comparisons that ablate.py and `forge.py evolve` have worked out."""
-    found: Record = {}
-    for folder in named:
-        table = {} if stages_in(folder) else read_if_there(folder / "summary.json")
-        for name, row in table.items():
-            baseline = next(iter(table))
-            found[f"{name} against {baseline}"] = row.get("difference")
+def differences(table: Table, runs: list[Run]) -> dict[str, str]:
+    """Those of an ablation's table, and those that `forge.py evolve` has worked out."""
+    found = {}
+    for place, (name, row) in enumerate(table.items()):
+        found[f"{name} against {next(iter(table))}" if place else name] = in_words(row)
     for run in runs:
         for stage in run.stages:
             compared = read_if_there(stage.folder / "comparison.json")
-            found[f"{label_of(stage, runs)}, after against before"] = compared.get("difference")
-    return {name: Difference(**difference) for name, difference in found.items() if difference}
+            found[f"{label_of(stage, runs)}, after against before"] = in_words(compared)
+    return {name: words for name, words in found.items() if words}
 
 
 def label_of(stage: Stage, runs: list[Run]) -> str:
@@ -130,6 +132,14 @@ def progress(stage: Stage) -> str:
 
 def points(stage: Stage, key: str) -> list[tuple[int, float]]:
     return [(row["step"], row[key]) for row in stage.metrics if isinstance(row.get(key), int | float)]
+
+
+def episodes_played(stage: Stage) -> dict[int, int]:
+    """By the end of each step of training, lost and dropped ones too. Nothing if a step does not say."""
+    if not all("n" in row for row in stage.metrics):
+        return {}
+    played = accumulate(row["n"] + row.get("errors", 0) for row in stage.metrics)
+    return dict(zip((row["step"] for row in stage.metrics), played, strict=True))
 
 
 def latest_success(stage: Stage) -> float | None:
