@@ -46,7 +46,7 @@ STYLE: Any = {
 WIDTH = 4.4  # inches
 HEIGHT = 2.9
 SMOOTH_FROM = 30  # points
-DASHES = ("-", "--", "-.", ":")  # for a print in grey, and for curves that lie on each other
+DASHES = ("-", "--", "-.", ":", (0, (7, 1.5)))  # for a print in grey, and for curves that lie on each other
 
 
 @dataclass
@@ -91,7 +91,7 @@ def save_for_paper(figure: Figure, folder: Path, name: str) -> None:
     """As PDF and SVG. A paper has captions, so the title moves to the axis that has no label."""
     axes = figure.axes[0]
     if len(figure.axes) == 1 and axes.get_xlabel():
-        axes.set_ylabel(textwrap.fill(figure.get_suptitle(), 36))
+        axes.set_ylabel(textwrap.fill(figure.get_suptitle().removesuffix(", by episodes"), 36))
     elif len(figure.axes) == 1:
         axes.set_xlabel(figure.get_suptitle())
     figure.suptitle("").set_visible(False)
@@ -115,7 +115,7 @@ def smoothed(values: Sequence[float]) -> list[float]:
     return [fmean(values[max(0, place - reach) : place + reach + 1]) for place in range(len(values))]
 
 
-def _draw_seeds(axes: Axes, seeds: list[Line], dashes: str) -> Line2D:
+def _draw_seeds(axes: Axes, seeds: list[Line], dashes: Any) -> Line2D:
     """Their mean and its band, over the steps that all of them have. A seed that is ahead goes on alone, faintly."""
     colour = seeds[0].colour
     xs = []
@@ -134,7 +134,9 @@ def _draw_seeds(axes: Axes, seeds: list[Line], dashes: str) -> Line2D:
     (mean,) = axes.plot(x.mean(0), y.mean(0), linewidth=1.6, markersize=3, **style)
     if len(seeds) > 1:
         spread = y.std(0, ddof=1)
-        axes.fill_between(x.mean(0), y.mean(0) - spread, y.mean(0) + spread, color=colour, alpha=0.15, linewidth=0)
+        floor = 0 if (y >= 0).all() else None  # a rate or a count has no band below zero
+        low, high = (y.mean(0) - spread).clip(floor, math.inf), y.mean(0) + spread
+        axes.fill_between(x.mean(0), low, high, color=colour, alpha=0.12, linewidth=0)
     for own_x, own_y in zip(xs, ys, strict=True):
         if len(own_x) > len(shared):
             axes.plot(list(own_x.values()), list(own_y.values()), color=colour, alpha=0.4, linewidth=0.7)
@@ -213,7 +215,7 @@ def summary(title: str, table: Table, colours: list[str]) -> Figure:
     height = 1.15 + 0.27 * len(table) + 0.14 * len(footnotes.splitlines())
     figure = Figure(figsize=(1.5 * WIDTH, height), layout="constrained")
     figure.suptitle(title, x=0.01, ha="left", weight="bold", size=10.5)
-    left, right = figure.subplots(1, 2, sharey=True)
+    left, right = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.06})
     for place, (row, colour) in enumerate(zip(table.values(), colours, strict=True)):
         seeds = [scale * value for value in row["score_per_seed" if is_graded else "per_seed"]]
         left.plot(seeds, [place] * len(seeds), "|", color=colour, markersize=9, alpha=0.7)

@@ -25,7 +25,6 @@ PALETTE = ("#2563b0", "#d9730d", "#1d8a63", "#b5398c", "#6f54c4", "#8a6a3b", "#2
 @dataclass
 class Run:
     name: str
-    folder: Path
     stages: list[Stage]
     colour: str = PALETTE[0]
     pooled_as: str = ""  # the name that it shares with runs in other folders
@@ -33,10 +32,7 @@ class Run:
     @property
     def variant(self) -> str:
         """The seeds of one variant are drawn in one colour."""
-        name = self.name
-        if re.fullmatch(r"seed-\d+", name):  # all runs are of one variant
-            name = self.folder.parent.name
-        return self.pooled_as or re.sub(r"/seed-\d+(?=/|$)", "", name)
+        return self.pooled_as or re.sub(r"/seed-\d+(?=/|$)", "", self.name)
 
     @cached_property
     def main(self) -> Stage:
@@ -75,8 +71,9 @@ def find_runs(named: list[Path]) -> list[Run]:
             raise UserError(f"there is no run in {folder}: give the --out of a recipe, a stage or an ablation")
         folders += [path for path in found if path not in folders]
     shared = Path(os.path.commonpath(folders))
-    names = [path.name if path == shared else str(path.relative_to(shared)) for path in folders]
-    runs = [Run(name, path, stages_in(path)) for name, path in zip(names, folders, strict=True)]
+    if all(re.fullmatch(r"seed-\d+", str(path.relative_to(shared))) for path in folders):
+        shared = shared.parent  # so that their names hold their variant's
+    runs = [Run(path.name if path == shared else str(path.relative_to(shared)), stages_in(path)) for path in folders]
     return coloured(runs, {})
 
 

@@ -86,8 +86,8 @@ def as_latex(table: Table) -> str:
     is_graded = all("score" in row for row in table.values())
     header = ["Variant", "Seeds", r"Success (\%)", *(["Score"] if is_graded else []), "Difference", r"95\% interval"]
     lines = []
-    legend = f"Mean $\\pm$ s.d.\\ over seeds. Differences from {_escaped(next(iter(table)))} are paired by task."
-    notes = [legend]
+    legend = f"Mean $\\pm$ s.d.\\ over seeds. Differences from {_escaped(next(iter(table)))} are paired by task,"
+    notes = [f"{legend} and tasks of one family count as one."]
     for name, row in table.items():
         mark = ""
         if row["notes"]:
