@@ -177,9 +177,10 @@ class _Variant:
 
     def flags_for(self, kind: type) -> str:
         """A flag is GRPO's, unless only pre-retirement or SFT has it. --test-FLAG is the evaluation's."""
+        kinds: list[type] = [self.trainer, PreRetire, TrainSft]
         own = []
         for flag in split_flags(_words(self.changes, f"the variant {self.name}")):
-            takers = [taker for taker in (self.trainer, PreRetire, TrainSft) if flag.name in flag_names(taker)]
+            takers = [taker for taker in kinds if flag.name in flag_names(taker)]
             asked = flag.name.removeprefix("test-")
             if not takers and asked != flag.name and asked in flag_names(evaluate.Evaluate) - {"seed", "out", "model"}:
                 takers = [evaluate.Evaluate]
@@ -236,8 +237,9 @@ def _variants(flags: Ablate) -> list[_Variant]:
     if not values:
         raise UserError("--sweep takes a flag without its dashes, and then its values: --sweep kl 0 0.01")
     kind, _ = trainer(flags.script)
+    takers: dict[str, type] = {"": kind, "test-": evaluate.Evaluate}
     switches = {}
-    for prefix, taker in (("", kind), ("test-", evaluate.Evaluate)):
+    for prefix, taker in takers.items():
         switch = flag.removeprefix(prefix)
         if flag.startswith(prefix) and f"no-{switch}" in flag_names(taker):
             switches = {"true": f"--{flag}", "false": f"--{prefix}no-{switch}"}

@@ -98,6 +98,7 @@ def test_each_flag_that_the_manual_names_exists(monkeypatch):
     for script in SCRIPTS:
         if script.name != "run.py":
             known |= flags_of(script, monkeypatch)
+    known |= {f"--test-{name}" for name in flag_names(evaluate.Evaluate)}  # in a variant of ablate.py
     assert not known & {"--are", "--withhold", "--no-steps"}
     for name, text in [*PAGES.items(), ("the catalogue", repr(RECIPES))]:
         assert flags_in(text) - known == set(), name

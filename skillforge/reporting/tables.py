@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from tabulate import LATEX_ESCAPE_RULES, tabulate  # type: ignore[attr-defined]
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from skillforge import files
 from skillforge.reporting.comparisons import Evaluation, Pool, Table, in_words, table_of
