@@ -91,7 +91,7 @@ _TAKEN_NAMES += ["summary.json", "summary.csv", "summary.tex"]
 
 @dataclass(kw_only=True)
 class Ablate(TrainGrpo):
-    MAIN_FLAGS = "out resume env data model script variants sweep seeds steps tasks_per_step lr teacher jobs"
+    MAIN_FLAGS = "out resume env data model variants sweep seeds steps tasks_per_step lr teacher jobs"
 
     script: str | None = None
     """Your own script, to run in place of train_grpo.py. It has a subclass of TrainGrpo, and a main(flags)."""
