@@ -370,6 +370,8 @@ def run_cycle(flags: Cycle) -> None:
     known = len(library.events)
     step = max((event["step"] for event in library.events), default=0) + 1
     exchanges = cycle(library, flags, step, teacher, flags.env, evidence)
+    if exchanges and all(exchange["outcome"] == "failed" for exchange in exchanges):
+        raise UserError(f"the teacher has answered no call ({exchanges[-1]['cause']}): check it")
     library.save(flags.out)
     if exchanges:
         files.append_jsonl(flags.out.with_suffix(".teacher.jsonl"), exchanges)

@@ -53,9 +53,6 @@ from skillforge.skills import Library, Skill, warn_of_stray_types
 from skillforge.teacher import Evidence, Teacher
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from torch import Tensor
 
     from skillforge.learner import Learner

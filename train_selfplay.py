@@ -270,9 +270,6 @@ def tend_bank(
         trials.settle_contests(bank, flags.contest_rules(), step)
     exchanges = cards.distil(bank, queue, teacher, flags, step) if teacher else []
     cards.evict(bank, flags, step)
-    failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
-    if failed:
-        ranks.say(f"warning: the teacher failed {len(failed)} calls, whose failures stay queued: {failed[0]}")
     for line in describe_events(bank, bank.events[known:]):
         ranks.say(line)
     if exchanges:

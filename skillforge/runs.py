@@ -100,6 +100,7 @@ class Run:
         self._inputs: fingerprints.Inputs = {}  # as the folder has them, until they are looked at again
         self._earlier_changes: list[str] = []  # that it was resumed after before
         self._changes: list[str] = []  # that it is resumed after now
+        self._teacher_error: str | None = None  # set while the teacher has failed every call of the run
         self._plays_again = False  # an evaluation whose result is out of date
 
         check_installed(self.settings)
@@ -148,7 +149,7 @@ class Run:
         if has_only_episodes:  # it may have stopped because of a limit, which the user has now raised
             changed = [name for name, value in self.numbers().items() if config["flags"].get(name, value) != value]
             for name in changed:
-                print(f"warning: --{name.replace('_', '-')} has changed, so the episodes that were kept do not count")
+                print(f"warning: {_flag(name)} has changed, so the episodes that were kept do not count")
             free.update(changed)
         self._check_flags(without_secrets(config["flags"]), free)
 
@@ -341,7 +342,14 @@ class Run:
         self.log("events.jsonl", step, *library.events[known:])
         self.save_snapshot(step, library)
         outcomes = [exchange["outcome"] for exchange in exchanges]
+        if exchanges and all(row["outcome"] == "failed" for row in files.read_jsonl(self.folder / "teacher.jsonl")):
+            self._teacher_error = exchanges[-1]["cause"]
         return {f"teacher_{name}": outcomes.count(name) for name in ("usable", "unusable", "copy", "failed")}
+
+    def require_teacher(self) -> None:
+        """One that fails now and then costs a cycle's children. One that has never answered would cost the run."""
+        if self._teacher_error is not None:
+            raise UserError(f"the teacher has answered no call ({self._teacher_error}): check it, and use --resume")
 
     def save_model(self, name: str, learner: Learner, library: Library, state: Any = None, **facts: Any) -> None:
         """A folder that plain transformers or peft loads. With `state`, a checkpoint: the optimiser is in it too."""
@@ -377,10 +385,13 @@ class Run:
                 shutil.rmtree(old)
 
     def end_step(self, step: int, learner: Learner, library: Library, state: Any, force: bool = False) -> None:
-        """Save when it is due, and leave if any rank was asked to."""
+        """Save when it is due, and leave if any rank was asked to, or if the teacher does not answer."""
         stop_signal = max(ranks.gather(max(self.signals, default=0)))
-        if stop_signal or force or step % learner.training.save_every == 0:
+        lacks_teacher = any(ranks.gather(self._teacher_error is not None))
+        if stop_signal or lacks_teacher or force or step % learner.training.save_every == 0:
             self.save_checkpoint(step, learner, library, state)
+        if lacks_teacher:
+            ranks.on_first(self.require_teacher)
         if stop_signal:
             ranks.say(f"stopped and saved at step {step}: run the same command with --resume to go on")
             sys.exit(128 + stop_signal)

@@ -196,6 +196,9 @@ class Teacher:
             if isinstance(reply, Exception):
                 request.error = reply
             exchanges.append({"request": request.text} | request.about | outcome_of(reply, request.use))
+        errors = [request.error for request in requests if request.error]
+        if errors:
+            ranks.say(f"warning: the teacher failed {len(errors)} of {len(requests)} calls: {errors[0]}")
         return exchanges
 
     def write_skills(self, library: Library, step: int, requests: list[tuple[str, Any]], reason: str) -> list[Record]:
@@ -214,11 +217,7 @@ class Teacher:
             about = {"parent": defaults.get("parent")}
             first_words = "{" if text.endswith(JSON_FORM) else FIRST_WORDS
             asked.append(Request(text, seed, partial(add_skill, defaults), about, first_words))
-        exchanges = self.consult(asked)
-        errors = [request.error for request in asked if request.error]
-        if errors:
-            ranks.say(f"warning: the teacher failed {len(errors)} of {len(asked)} calls; the run goes on: {errors[0]}")
-        return exchanges
+        return self.consult(asked)
 
 
 def conversation(request: str, first_words: str = FIRST_WORDS) -> Messages:

@@ -238,6 +238,14 @@ def test_pre_retirement_spares_a_weak_models_library():
     assert pre_retired(weak, significance=1, max_pre_retired=0) == ["active"] * 5
 
 
+def test_a_cycle_whose_teacher_answers_no_call_writes_nothing(tmp_path, api):
+    api.objection = lambda request: 400 if request["messages"][0]["content"].startswith("An agent") else None
+    library_of(("active", 5, 10)).save(tmp_path / "before.json")
+    with pytest.raises(UserError, match="the teacher has answered no call"):
+        forge.run_cycle(forge.Cycle(skills=tmp_path / "before.json", out=tmp_path / "after.json", teacher=api.url))
+    assert not (tmp_path / "after.json").exists()
+
+
 def test_the_commands_cycle_and_show(tmp_path, api, capsys):
     before, after = tmp_path / "before.json", tmp_path / "after.json"
     library_of(("active", 0, 50), ("active", 5, 10)).save(before)

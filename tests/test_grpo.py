@@ -309,6 +309,17 @@ def test_the_best_model_is_kept_with_the_library_of_its_step(warm, tmp_path, mon
     )
 
 
+def test_a_teacher_that_never_answers_stops_the_run_at_a_checkpoint(shallow, tmp_path, api):
+    settings = {"forge_every": 1, "teacher": api.url, "parents": "uses", "tasks_per_step": 1, "max_turns": 1}
+    api.objection = lambda request: 400 if request["messages"][0]["content"].startswith("An agent") else None
+    with pytest.raises(UserError, match="the teacher has answered no call"):
+        train(shallow, tmp_path, **settings)
+    assert [path.name for path in saved.checkpoints(tmp_path)] == ["step-000001"]
+    api.objection = lambda request: None
+    metrics = train(shallow, tmp_path, resume=True, **settings)
+    assert [bool(row["teacher_failed"]) for row in metrics] == [True, False]
+
+
 def test_a_teacher_that_dies_costs_one_cycle_and_leaks_no_key(warm, tmp_path, api, capsys, monkeypatch):
     monkeypatch.setenv("OURS", "very-secret")
     named_key = {"teacher_key_variable": "OURS", "retire_below": 0.0, "max_mutations": 1}

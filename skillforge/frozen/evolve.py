@@ -76,13 +76,6 @@ def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]
     library.save(run.folder / saved.FORGED)
 
 
-def _require_teacher(run: Run) -> None:
-    """A teacher that fails now and then costs a cycle's children. One that has never answered costs the whole run."""
-    exchanges = list(files.read_jsonl(run.folder / "teacher.jsonl"))
-    if all(exchange["outcome"] == "failed" for exchange in exchanges):
-        raise UserError(f"the teacher has answered no call ({exchanges[-1]['cause']}): check it, and use --resume")
-
-
 def _forge_within_budget(
     flags: Evolve, benchmark: Benchmark, train: list[Task], library: Library, models: Models, forge: ForgeLibrary
 ) -> int:
@@ -116,8 +109,7 @@ def _forge_within_budget(
             asks = flags.asks_teacher and step < flags.steps and len(library.live()) < given + flags.cap
             teacher = models.teacher if asks else None
             _, counts = forge(run, library, rules, step, teacher, benchmark, evidence, flags.library == "append")
-            if counts["teacher_failed"]:
-                _require_teacher(run)
+            run.require_teacher()
             metrics |= counts
             evidence.outcomes.clear()
         costs["step"] = [now - before for now, before in zip(budget.spent(), spent_before, strict=True)]

@@ -87,11 +87,7 @@ def label_retirements(retirements: list[Record], stage: Stage, source: Path | No
     environment = Path(stage.flags["env"]).stem
     episodes = training_episodes(stage, source)
     cases = [furnace.case_against(skills[event["skill_id"]], environment, episodes) for event in retirements]
-    exchanges = furnace.label(retirements, cases, connect_teacher(flags, model_flags=flags))
-    failed = [exchange["cause"] for exchange in exchanges if exchange["outcome"] == "failed"]
-    if failed:
-        print(f"warning: the teacher failed {len(failed)} of {len(exchanges)} calls: {failed[0]}")
-    return exchanges
+    return furnace.label(retirements, cases, connect_teacher(flags, model_flags=flags))
 
 
 def _describe_figures(figures: Record, replies: dict[str, Counter[str]]) -> list[str]:
