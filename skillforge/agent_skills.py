@@ -6,7 +6,6 @@ the other fields under `metadata`, so that it reads back as it was. Skills are p
 
 import json
 import math
-import os
 import re
 import sys
 import zlib
@@ -127,17 +126,8 @@ def _files_in(path: Path) -> list[Path]:
     """A SKILL.md, or those at any depth of a folder."""
     if not path.is_dir():
         return [path]
-    found = []
-    visited = set()  # links can lead in a circle
-    for folder, subfolders, names in os.walk(path, followlinks=True):
-        here = Path(folder)
-        if here.resolve() in visited:
-            subfolders.clear()
-            continue
-        visited.add(here.resolve())
-        subfolders[:] = sorted(name for name in subfolders if name not in _NOT_SKILLS)
-        found += [here / name for name in names if name.lower() == FILE.lower()]
-    return sorted(found)
+    found = files.walk(path, is_skipped=lambda folder: folder.name in _NOT_SKILLS)
+    return sorted(file for file in found if file.name.lower() == FILE.lower())
 
 
 def read_folder(path: Path) -> Contents:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,19 @@ def read_jsonl(path: Path) -> Iterator[Any]:
         for number, line in enumerate(lines, 1):
             if line.strip():
                 yield parse_json(line, path, number)
+
+
+def walk(top: Path, is_skipped: Callable[[Path], bool]) -> Iterator[Path]:
+    """The files at any depth, always in the same order, but for those in skipped folders."""
+    seen = set()  # links can lead in a circle
+    for parent, folders, names in os.walk(top, followlinks=True):
+        place = Path(parent)
+        if place.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(place.resolve())
+        folders[:] = sorted(name for name in folders if not is_skipped(place / name))
+        yield from (place / name for name in sorted(names))
 
 
 # --- Writing ---

@@ -9,25 +9,21 @@ import os
 import shutil
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from skillforge import api, saved
+from skillforge import api, files, saved
 from skillforge.benchmark import Benchmark
 from skillforge.config import hide_secrets
 from skillforge.episodes import UserError
-from skillforge.files import LOCK
 
 Parts = dict[str, str]
 Inputs = dict[str, Parts]  # by the name of a flag, or one of _NO_FLAGS
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CODE = ("code", "env")  # the inputs whose change does not stop a resumed run
-
-
 FILE = "inputs.json"
 WHOLE_BYTES = 128 * 2**20  # of one input, the smallest files are read whole until this is spent,
 SAMPLED_BYTES = 16 * 2**20  # and the others share this, in blocks that are spread evenly over each
@@ -64,28 +60,14 @@ def _file_digest(path: Path, blocks: int | None = None) -> str:
         return "unreadable"
 
 
-def _is_run(folder: Path) -> bool:
-    config = folder / "config.json"
-    return os.path.exists(folder / LOCK) or (os.path.isfile(config) and b'"model_step":' in config.read_bytes())
-
-
 def _is_litter(name: str) -> bool:
     """What gathers in a folder while it is in use."""
     is_report = name.startswith("report") and name.endswith((".html", ".png", "-figures"))
     return is_report or name.startswith(".") or name.endswith(("__pycache__", ".log", ".out"))
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    seen = set()  # links can lead in a circle
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        place = Path(parent)
-        is_a_run_inside = place != folder and not {LOCK, "config.json"}.isdisjoint(names) and _is_run(place)
-        if is_a_run_inside or place.resolve() in seen:
-            folders.clear()
-            continue
-        seen.add(place.resolve())
-        folders[:] = sorted(name for name in folders if not _is_litter(name))
-        yield from (place / name for name in sorted(names) if not _is_litter(name))
+def _is_no_input(folder: Path) -> bool:
+    return _is_litter(folder.name) or os.path.exists(folder / files.LOCK) or bool(saved.config_of(folder))
 
 
 def _of_files(paths: list[Path], folder: Path) -> Parts:
@@ -113,9 +95,10 @@ def _of_path(path: Path) -> Parts:
     path = path.expanduser()
     if not path.is_dir():
         return _of_files([path], path)
-    if _is_run(path) and (path / "config.json").exists():  # such as --from: only what a later stage reads of it
+    if saved.config_of(path):  # such as --from: only what a later stage reads of it
         return _of_files([path / "episodes.jsonl", path / saved.LIBRARY, path / saved.WORDING], path)
-    return _of_files(list(islice(_files_under(path), _MOST_FILES)), path)
+    inside = (file for file in files.walk(path, is_skipped=_is_no_input) if not _is_litter(file.name))
+    return _of_files(list(islice(inside, _MOST_FILES)), path)
 
 
 def _of_model(model: str) -> Parts | None:

@@ -80,6 +80,7 @@ def test_saved_forms_read_like_the_clean_file(tmp_path, name):
         ("q.csv", CLEAN + "Why, then?,because\n", "line 4: more cells than headings"),
         ("q.csv", CLEAN + '"Two\nlines?",yes\n' + "Why?,\n" * 4, "line 6: 4 of 7 rows have no question or no answer"),
         ("q.csv", CLEAN + '"Why?,so\nHow?,thus\nWho?",Ann\n', "line 4: a quote opens here and closes on line 6"),
+        ("q.csv", 'question,answer,note\n"Why?,so,\n\nHow?,thus,\nWho?",Ann,\n', "line 2: a quote opens here"),
         ("q.csv", CLEAN + '"Why?,because\nHow?,so\n', "line 4: unexpected end of data"),
         ("q.csv", CLEAN + "Why?,['a' 'b']\n", "line 4: cannot read the answers"),
         ("q.csv", "\nMy quiz\nquestion,reply\nWhy?,so\n", "no column 'answer', only 'question, reply'"),

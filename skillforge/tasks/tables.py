@@ -21,7 +21,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from skillforge import files
+from skillforge import files, saved
 from skillforge.episodes import UserError
 
 MAX_BYTES = 2 * 2**30  # of a question file
@@ -55,8 +55,7 @@ def find_files(data: Path, suffixes: tuple[str, ...]) -> list[Path]:
         raise UserError(f"there is no file or folder {data}: check the path")
     if not data.is_dir():
         return [data]
-    configs = data.glob("*/**/config.json")
-    runs = {config.parent for config in configs if b'"model_step":' in config.read_bytes()}
+    runs = {config.parent for config in data.glob("*/**/config.json") if saved.config_of(config.parent)}
     found = []
     for path in data.rglob("*"):
         if path.suffix.lower() not in suffixes or not path.is_file():
@@ -232,8 +231,9 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
     """Whether the lines of one row each look like a row themselves. In running text, a space follows a comma."""
     if len(lines) < (2 if delimiter == "\t" else 3) or "".join(lines).count(delimiter) < width:
         return False
-    rows = [line.rstrip("\n").split(delimiter) for line in lines]
-    return all(1 < len(row) <= width and all(cell[:1].strip() for cell in row) for row in rows)
+    rows = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
+    is_running_text = any(cell.startswith(" ") for row in rows for cell in row)
+    return not is_running_text and all(len(row) <= width and row[0] and any(row[1:]) for row in rows)
 
 
 def _read_xlsx(path: Path, wanted: Wanted) -> Iterator[Record]:
