@@ -38,6 +38,8 @@ def declarations(benchmark: Any) -> list[dict[str, Any]]:
 # --- Reading calls: from an API's message, or from a model's text ---
 
 _OBJECT = re.compile(r'\{\s*"')
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_KINDS = ("function", "tool_use")
 _TAGS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>")
 
 
@@ -52,7 +54,7 @@ def read_arguments(arguments: Any) -> Any:
 
 
 def _as_line(call: dict[str, Any]) -> str:
-    arguments = read_arguments(call.get("arguments", call.get("parameters")))
+    arguments = read_arguments(next((call[key] for key in _ARGUMENTS if key in call), None))
     return json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False)
 
 
@@ -71,9 +73,10 @@ def _calls_in(text: str) -> Iterator[str]:
             found, its_end = json.JSONDecoder().raw_decode(text, opening.start())
         except (ValueError, RecursionError):
             continue
-        if "name" in found and ("arguments" in found or "parameters" in found or found.get("type") == "function"):
+        call = found["function"] if isinstance(found.get("function"), dict) else found
+        if "name" in call and ("arguments" in call or "parameters" in call or found.get("type") in _KINDS):
             end = its_end
-            yield _as_line(found)
+            yield _as_line(call)
 
 
 def read_action(answer: str, finished: bool) -> str | None:
@@ -81,7 +84,7 @@ def read_action(answer: str, finished: bool) -> str | None:
     calls = list(_calls_in(answer))
     if calls:
         return Calls("\n".join(calls))
-    has_keys = re.search(r'"name"\s*:', answer) and re.search(r'"(arguments|parameters)"\s*:', answer)
+    has_keys = re.search(r'"name"\s*:', answer) and re.search(r'"(arguments|parameters)"\s*:|"function"', answer)
     tries_a_call = has_keys or any(tag in answer for tag in _TAGS)
     return answer if answer and finished and not tries_a_call else None
 

@@ -146,3 +146,10 @@ def test_a_row_that_cannot_be_posed_or_scored_is_refused_with_its_cause(tmp_path
     path = save(tmp_path / ("quiz.csv" if is_table else "quiz.jsonl"), row if is_table else [{"question": "?"} | row])
     with pytest.raises(UserError, match=f"line [12]: .*{message}"):
         Reasoning(path)
+
+
+def test_one_solution_without_a_result_is_skipped_and_counted(tmp_path):
+    solutions = [r"It is \boxed{1}.", r"It is \boxed{2}.", r"There are none at all, as we have seen, so \boxed{}."]
+    rows = [{"problem": f"Problem {number}", "solution": text} for number, text in enumerate(solutions)]
+    benchmark = Reasoning(save(tmp_path / "math.jsonl", rows))
+    assert len(benchmark.tasks("all")) == 2 and benchmark.settings["skipped_rows"] == 1

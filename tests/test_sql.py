@@ -143,3 +143,9 @@ def test_the_download_gives_geoquerys_official_split(tmp_path):
     assert [len(ours.tasks(split)) for split in sql.SPLITS] == [526, 48, 270]
     assert all(ours.tasks(split) == reference.tasks(split) for split in sql.SPLITS)
     assert ours.expected == reference.expected
+
+
+def test_a_gold_query_is_run_as_it_is_written(data):
+    query = "SELECT 'O\u2019Hare'"
+    files.write_jsonl(data / "train.jsonl", [{"question": "which airport", "sql": query}])
+    assert answer(data, query).success

@@ -168,3 +168,17 @@ def is_valid(message):
 def test_the_agent_recovers_from_a_reply_that_the_server_would_not_take_back(api, tmp_path, reply):
     api.objection = lambda request: None if all(map(is_valid, request["messages"])) else 400
     shop(api, tmp_path, reply)
+
+
+@pytest.mark.parametrize(
+    ("text", "action"),
+    [
+        ('{"type": "function", "function": {"name": "pay"}}', '{"name": "pay", "arguments": {}}'),
+        ('{"type": "function", "name": "pay", "args": {"total": 6}}', '{"name": "pay", "arguments": {"total": 6}}'),
+        ('{"type": "tool_use", "name": "pay", "input": {"total": 6}}', '{"name": "pay", "arguments": {"total": 6}}'),
+        ('{"type": "function", "name": "pay", "param', None),
+        ('{"name": "Ann", "input": 6}', '{"name": "Ann", "input": 6}'),
+    ],
+)
+def test_a_call_that_names_its_type_is_read_whole_or_is_malformed(text, action):
+    assert read_action(text, finished=True) == action

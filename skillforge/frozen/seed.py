@@ -175,7 +175,7 @@ def _is_finished(models: Models) -> bool:
 
 
 def _seed_from_logs(models: Models, flags: Seed, path: Path) -> None:
-    episodes = read_logs(path)
+    episodes = stats.scored(read_logs(path))
     if flags.dry_run or _is_finished(models):
         return
     models.connect_teacher(flags, model_flags=flags)

@@ -256,7 +256,8 @@ def _report_skipped(path: Path, kept: int, skipped: list[tuple[Record, Layout | 
         raise UserError(f"{path} has no column {getattr(expected, part)!r}, only {found!r:.200}: {remedy}")
     count = f"{len(skipped)} of {len(skipped) + kept} rows have no question or no answer"
     if len(skipped) > kept:
-        raise UserError(f"{path}, {first.place}: {count}; fill them in, or remove them")
+        hint = " (the `solution` has no \\boxed{} and no ####)" if layout and layout.answer == "solution" else ""
+        raise UserError(f"{path}, {first.place}: {count}{hint}; fill them in, or remove them")
     print(f"{path}: {count}, and are skipped. The first is at {first.place}.", file=sys.stderr)
 
 
@@ -335,7 +336,7 @@ def _result_of(working: str, is_solution: bool) -> str:
         return marked[1]
     boxed = last_boxed(re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", working.replace(r"\fbox", r"\boxed")))
     if is_solution and not boxed and len(working.split()) > MAX_ANSWER_WORDS:
-        raise ValueError("the `solution` has no \\boxed{} and no ####: put its result under `answer`")
+        return ""  # it marks no result, so its row has no answer
     return boxed or working
 
 

@@ -142,9 +142,9 @@ class Sql(Benchmark):
         tasks = []
         skipped = []
         for number, record in enumerate(read_records(path, lambda name: name in ("question", "sql"))):
-            question = as_text(record.get("question"))
+            question = as_text(str(record.get("question") or ""))
             try:
-                rows = run_query(self.database, as_text(record.get("sql")))
+                rows = run_query(self.database, str(record.get("sql") or ""))
             except sqlite3.Error:  # its message may quote the query, so it is not shown
                 rows = set()
             if question and rows:
@@ -153,6 +153,8 @@ class Sql(Benchmark):
             else:
                 skipped.append(record.place)
         fault = "a `question`, or an `sql` that runs and returns rows"
+        if not tasks and not skipped:
+            raise UserError(f"{path} holds no questions: add some")
         if len(skipped) >= len(tasks):
             raise UserError(f"{path}: {len(skipped)} of {len(skipped) + len(tasks)} rows lack {fault}: check the file")
         if skipped:
