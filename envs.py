@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 import tyro
 
 from skillforge.benchmark import Benchmark
-from skillforge.config import AtLeastZero, ModelFlags, RunFlags, check_values, launch
+from skillforge.config import AtLeastZero, ModelFlags, RunFlags, check_values, hide_secrets, launch
 from skillforge.episodes import UserError
 from skillforge.guard import guard
 from skillforge.tools import declarations
@@ -46,6 +46,7 @@ def find(name: str) -> type[Benchmark]:
     sys.modules[spec.name] = module
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
     spec.loader.exec_module(module)
+    hide_secrets(path.read_text(errors="replace"), is_code=True)  # so that its keys are known if an error quotes one
 
     classes = {thing for thing in vars(module).values() if isinstance(thing, type)}
     benchmarks = [kind for kind in classes if kind.__module__ == spec.name and issubclass(kind, Benchmark)]

@@ -258,7 +258,8 @@ class Api:
         self.key = key_for(role.source, role.key_variable, vars(flags))
         self.fields = _read_options(role.options or flags.api_options, role.flag("options"))
         if not role.options and not _gets_shared_secrets(role.source, vars(flags)):
-            self.fields = {name: value for name, value in self.fields.items() if without_secrets(value, name) == value}
+            shown = without_secrets(self.fields, in_request=True)
+            self.fields = {name: value for name, value in self.fields.items() if shown[name] == value}
         http_client = openai.DefaultHttpxClient(event_hooks={"request": [self._count]})
         self.client = open_client(
             role.source, self.key, timeout=PATIENCE_SECONDS, max_retries=RETRIES, http_client=http_client

@@ -5,14 +5,14 @@ A field's docstring is its help, and its type holds its range, as in `steps: AtL
 """
 
 import errno
-import functools
 import hashlib
 import io
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from string import Template
@@ -291,7 +291,7 @@ def prompt_form(
 ) -> PromptForm:
     """Each value comes from the flags, else the library (only top_k), else the model's training, else the defaults."""
     remembered = {name: value for name, value in saved.form_of(model, env).items() if name in REMEMBERED}
-    if skills and skills.expanduser().exists() and not skills.is_fifo():  # reading a pipe would empty it
+    if skills and skills.exists() and not skills.is_fifo():  # reading a pipe would empty it
         top_k = Library.load(skills).top_k
         if top_k:
             remembered["top_k"] = top_k
@@ -305,7 +305,11 @@ def prompt_form(
 
 # --- Keeping secrets out of files and messages ---
 
-_SECRET_NAME = r"(?:key|token|secret|password|passwd|pwd|authorization|credentials?|cookie|(?<![a-z])(?:pass|auth|sig))"
+_SECRET_NAME = (  # how the name of a secret ends
+    r"(?:key|token|pwd|passphrase|authorization|credentials?|cookie|(?<![a-z])(?:pass|pw|pin|auth|sig)"
+    r"|(?:secret|passw|api.?key)[\w-]{0,20}+(?<!variable))"
+)
+_PLAIN_FIELDS = {"model", "stop", "type", "effort", "reasoning_effort", "verbosity", "service_tier", "tool_choice"}
 _SECRETS = [  # in each, the group is the secret
     r"://([^/\s]+)@",  # a URL's user and password
     rf"""(?i){_SECRET_NAME}\\?["']?\s*(?::\s*str\s*)?[:=]\s*\\?"((?:[^"\\\n]|\\[^"])+)""",  # JSON or code
@@ -317,15 +321,17 @@ _SECRETS_IN_FLAGS = [  # in code, these would match `sorted(key=...)` and a comm
     rf"(?im){_SECRET_NAME}=(?![\"'])(.+?)(?= --|$)",
     r"(?<![\w/])((?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20,})(?![\w/.])",
 ]
+_MASKS: dict[str, str] = {}  # of every secret that was met
 
 
-@functools.cache
 def _mask(secret: str) -> str:
     """A resumed run can tell from it that the secret has changed. The hash is slow, against guessing."""
     if secret.startswith("[hidden-"):
         return secret
-    digest = hashlib.scrypt(secret.encode(errors="replace"), salt=b"skillforge", n=2**14, r=8, p=1, dklen=4)
-    return f"[hidden-{digest.hex()}]"
+    if secret not in _MASKS:
+        digest = hashlib.scrypt(secret.encode(errors="replace"), salt=b"skillforge", n=2**14, r=8, p=1, dklen=4)
+        _MASKS[secret] = f"[hidden-{digest.hex()}]"
+    return _MASKS[secret]
 
 
 def hide_secrets(text: str, is_code: bool = False) -> str:
@@ -340,15 +346,34 @@ def hide_secrets(text: str, is_code: bool = False) -> str:
     return text
 
 
-def without_secrets(value: Any, name: str = "") -> Any:
-    """Flags or settings, as they may be stored or shown."""
+def hide_known_secrets(error: str) -> str:
+    """An error can quote a secret without its name. We know it again if it was in a flag or in the --env file."""
+    error = hide_secrets(error)
+    for secret in sorted(_MASKS, key=len, reverse=True):
+        if len(secret) >= 6:
+            error = error.replace(secret, _MASKS[secret])
+    return error
+
+
+def without_secrets(value: Any, name: str = "", in_request: bool = False) -> Any:
+    """Flags or settings, as they may be stored or shown.
+
+    A gateway may want its key under any name. So of a request's fields, only the texts of _PLAIN_FIELDS are shown.
+    """
     if isinstance(value, dict):
-        return {key: without_secrets(inner, str(key)) for key, inner in value.items()}
+        return {key: without_secrets(inner, str(key), in_request) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(inner, name) for inner in value]
+        return [without_secrets(inner, name, in_request) for inner in value]
     if not isinstance(value, str):
         return value
-    return _mask(value) if re.search(f"(?i){_SECRET_NAME}$", name) else hide_secrets(value)
+    if re.search(f"(?i){_SECRET_NAME}$", name) or (in_request and name not in _PLAIN_FIELDS):
+        return _mask(value)
+    with suppress(ValueError, RecursionError):
+        request = json.loads(value) if value.lstrip().startswith("{") else {}  # as --api-options has it
+        hidden = without_secrets(request, in_request=True)
+        if hidden != request:
+            return json.dumps(hidden)
+    return hide_secrets(value)
 
 
 # --- Starting a script ---
@@ -364,7 +389,7 @@ def check_values(flags: Any) -> None:
         except ValidationError as error:
             remedy = error.errors()[-1]["msg"].replace("Input", "it")
             raise UserError(f"--{field.name.replace('_', '-')} is {value}: {remedy}") from None
-        setattr(flags, field.name, checked)
+        setattr(flags, field.name, Path(os.path.expanduser(checked)) if isinstance(checked, Path) else checked)
 
 
 def settle(flags: ModelFlags, other_model: str | None = None) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import random
+import re
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from tqdm import tqdm
 
 from skillforge import files, ranks, stats, tools
 from skillforge.benchmark import Benchmark, Expert, Slip
-from skillforge.config import PromptForm, hide_secrets
+from skillforge.config import PromptForm, hide_known_secrets
 from skillforge.episodes import Episode, Reply, Step, Task, Turn, UserError, still_thinking
 from skillforge.prompts import Briefing, Dialogue, Tokens
 from skillforge.skills import Library, Skill
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 
 NO_ACTION = "That reply held no action."
+_QUOTED_SOURCE = re.compile(r'(?m)^(([ |]+)File ".*\n)(?:\2  .*\n)+')  # in a traceback. It may hold a key
 
 
 @dataclass
@@ -66,8 +68,9 @@ class RunningEpisode:
         except UserError:  # not this episode's accident: a dead retriever, say
             raise
         except Exception as error:
-            self.episode.error = hide_secrets(f"{type(error).__name__}: {error}")
-            self.episode.traceback = hide_secrets("".join(traceback.format_exception(error)))
+            calls = _QUOTED_SOURCE.sub(r"\1", "".join(traceback.format_exception(error)))
+            self.episode.error = hide_known_secrets(f"{type(error).__name__}: {error}")
+            self.episode.traceback = hide_known_secrets(calls)
             self.episode.success = False
             self.close()
 

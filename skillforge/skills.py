@@ -155,7 +155,7 @@ class Library:
         with _RECORDING:
             self._ledger.save(Path(path), [skill.record() for skill in self.skills], self.events, self.extra)
 
-    def export(self, folder: Path, examples: bool = False) -> None:
+    def export(self, folder: str | Path, examples: bool = False) -> None:
         """The live skills as Agent Skills, with the way of retrieval. Examples are the user's data: only on request."""
         records = []
         for skill in self.live():
@@ -166,7 +166,7 @@ class Library:
         retired_types = self._known_types() - {skill.task_type for skill in self.live()}
         if retired_types:
             settings["retired_types"] = sorted(retired_types)
-        agent_skills.write_folder(records, settings, folder)
+        agent_skills.write_folder(records, settings, Path(folder).expanduser())
 
     # Its skills
 

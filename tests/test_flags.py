@@ -26,6 +26,7 @@ from skillforge.frozen.seed import Seed
 from skillforge.learner import Learner
 from skillforge.prompts import Tokens
 from skillforge.sampler import load_sampler
+from skillforge.skills import Library, Skill
 
 KINDS = [
     train_grpo.TrainGrpo,
@@ -135,3 +136,13 @@ def test_learner_and_sampler_need_only_their_own_flags(tiny):
     assert learner.logprobs([row]).shape == (len(row.sampled),)
     (sample,) = load_sampler(ModelFlags(model=tiny), PromptForm()).sample([row.ids], [0], 3, 1.0, [])
     assert len(sample.ids) == 3
+
+
+def test_a_path_may_start_with_a_tilde_that_no_shell_has_expanded(tmp_path, api, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    Library([Skill("s1", "Care", "Take care.")]).export("~/skills")
+    (tmp_path / "system.txt").write_text("You are a smith.")
+    paths = ["--out=~/run", "--skills=~/skills", "--system-prompt=~/system.txt"]
+    launch({evaluate.Evaluate: evaluate.main}, "", [*paths, *as_args(model=api.url, limit=1, max_turns=1)])
+    assert (tmp_path / "run/results.json").exists() and not (tmp_path / "~").exists()

@@ -17,6 +17,8 @@ from skillforge.frozen.seed import Seed
     "text",
     [
         "password=hunter2",
+        "db_password_2=hunter2",
+        "pw=hunter2",
         "DB_PASS=a hunter2 & more",
         "db=postgresql://ann:hunter2@localhost/shop",
         "db=postgresql://ann:p@hunter2@localhost/shop",
@@ -43,6 +45,7 @@ def test_a_secret_is_hidden_once_and_another_gives_another_mask(text):
     [
         '{"max_tokens": 100, "reasoning_effort": "low", "seed": null}',
         "passages=2",
+        "--api-key-variable=MINE",
         "bypass=yes",
         "OPENAI_API_KEY",
         "http://localhost:8000/v1",
@@ -98,6 +101,37 @@ def test_an_error_message_holds_none():
 
 def test_a_key_in_the_agents_options_does_not_reach_a_teacher_on_another_server(api):
     for model, sent in ((api.url, True), ("http://127.0.0.1:1/v1", False)):
-        flags = Seed(model=model, teacher=api.url, out="unused", api_options='{"api_key": "hunter2", "top_p": 0.5}')
+        flags = Seed(model=model, teacher=api.url, out="unused", api_options='{"gate": "hunter2", "top_p": 0.5}')
         connect_teacher(flags, flags)
-        assert ("api_key" in api.requests[-1], api.requests[-1]["top_p"]) == (sent, 0.5)
+        assert ("gate" in api.requests[-1], api.requests[-1]["top_p"]) == (sent, 0.5)
+
+
+@pytest.mark.parametrize("options", ['{"gate": "sesame"}', '{"keys": ["sesame"]}', '{"a": {"token": "\\"sesame"}}'])
+def test_a_request_may_hold_one_under_any_name(options):
+    hidden = without_secrets(options)
+    assert "sesame" not in hidden and without_secrets(hidden) == hidden
+    assert without_secrets(options.replace("sesame", "barley")) != hidden
+
+
+def test_a_requests_standard_fields_and_the_name_of_a_keys_variable_stay():
+    flags = {"api_options": '{"reasoning":{"effort":"low"},"stop":["."],"top_k":5}', "api_key_variable": "MINE"}
+    assert without_secrets(flags) == flags
+
+
+def test_an_error_may_quote_one_without_its_name_and_a_traceback_holds_no_source(api, tmp_path):
+    own = """
+    API_KEY = "sesame-in-source"
+    def __init__(self, data, password=""):
+        Own.given = password
+    """
+    step = """
+    if self.number == 0:
+        raise OSError(f"{Own.API_KEY} and {Own.given} were refused", len("sesame-unnamed"))
+    return Step("Over.", done=True)
+    """
+    api.answer = lambda messages: "go"
+    out = tmp_path / "out"
+    env = environment(tmp_path, step, own)
+    evaluate.main(evaluate.Evaluate(env=env, model=api.url, out=out, env_options=("password=sesame-in-flag",)))
+    assert "were refused" in (out / "traceback.txt").read_text()
+    assert [path.name for path in out.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()] == []
