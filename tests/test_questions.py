@@ -135,6 +135,13 @@ def test_a_quote_in_a_tsv_that_has_no_quoting_is_text(tmp_path, asked):
     assert set(splits(path)) == set(asked)
 
 
+def test_two_lines_that_may_be_one_cell_or_two_rows_are_pointed_out(tmp_path, capsys):
+    assert "f(a,b)\nis what?" in splits(write(tmp_path / "q.csv", CLEAN + '"f(a,b)\nis what?",c\n'))
+    assert "line 4: a quote opens here and closes on line 5" in capsys.readouterr().err
+    load(write(tmp_path / "q.csv", CLEAN + '"Hello, Ann,\nwho?",Bob\n'))
+    assert not capsys.readouterr().err
+
+
 def test_a_workbook(tmp_path):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Fill in a question a row."])

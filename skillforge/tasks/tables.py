@@ -12,6 +12,7 @@ import itertools
 import json
 import math
 import re
+import sys
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -212,7 +213,11 @@ def _split_lines(path: Path, lines: list[str], top: int, delimiter: str) -> Iter
         for cells in reader:
             end = top + reader.line_num
             if _are_rows(lines[start:end], delimiter, len(cells)):
-                raise csv.Error(f"a quote opens here and closes on line {end}, so that several rows become one")
+                doubt = f"a quote opens here and closes on line {end}, so that several rows become one"
+                if end - start > 2 or delimiter == "\t":
+                    raise csv.Error(doubt)
+                # Two lines of code or numbers in one cell look just the same, so the file may be right.
+                print(f"{path}, line {start + 1}: {doubt}. If it is a stray one, remove it.", file=sys.stderr)
             yield f"line {start + 1}", cells
             start = end
     except csv.Error as error:
@@ -229,7 +234,7 @@ def _has_no_quoting(lines: list[str]) -> bool:
 
 def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
     """Whether the lines of one row each look like a row themselves. In running text, a space follows a comma."""
-    if len(lines) < (2 if delimiter == "\t" else 3) or "".join(lines).count(delimiter) < width:
+    if len(lines) < 2 or "".join(lines).count(delimiter) < width:
         return False
     rows = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
     is_running_text = any(cell.startswith(" ") for row in rows for cell in row)
