@@ -40,13 +40,13 @@ from skillforge.config import (
     Rules,
     RunFlags,
     check_values,
-    hide_secrets,
     launch,
     plain_errors,
     prompt_form,
     settle,
 )
 from skillforge.episodes import UserError
+from skillforge.masking import hide_secrets
 from skillforge.recipes.plans import Flag, flag_for, flag_names, split_flags, words_of
 from skillforge.reporting.comparisons import Evaluation, why_alike
 from skillforge.reporting.tables import print_table, summarise

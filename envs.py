@@ -17,9 +17,10 @@ from typing import Any, Literal, TypeVar
 import tyro
 
 from skillforge.benchmark import Benchmark
-from skillforge.config import AtLeastZero, ModelFlags, RunFlags, check_values, hide_secrets, launch
+from skillforge.config import AtLeastZero, ModelFlags, RunFlags, check_values, launch
 from skillforge.episodes import UserError
 from skillforge.guard import guard
+from skillforge.masking import hide_secrets
 from skillforge.tools import declarations
 
 B = TypeVar("B", bound=Benchmark)

@@ -20,20 +20,11 @@ from skillforge import files, ranks, saved, stats
 from skillforge.api import Role
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import agent_precision, connect, frozen_agent
-from skillforge.config import (
-    AtLeastOne,
-    ModelFlags,
-    PromptFlags,
-    PromptForm,
-    RunFlags,
-    launch,
-    prompt_form,
-    settle,
-    without_secrets,
-)
+from skillforge.config import AtLeastOne, ModelFlags, PromptFlags, PromptForm, RunFlags, launch, prompt_form, settle
 from skillforge.episodes import Chat, Episode, Task, UserError
 from skillforge.journal import Journal
 from skillforge.judge import Judge, JudgeFlags, connect_judge
+from skillforge.masking import without_secrets
 from skillforge.rollout import Player, play_each_once, report_troubles, require_complete
 from skillforge.runs import Run
 from skillforge.skills import warn_of_stray_types

@@ -20,8 +20,9 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from skillforge import saved
-from skillforge.config import ModelFlags, hide_secrets, without_secrets
+from skillforge.config import ModelFlags
 from skillforge.episodes import Messages, Reply, UserError
+from skillforge.masking import hide_secrets, without_secrets
 from skillforge.tools import calls_of, read_arguments
 
 RETRIES = 2

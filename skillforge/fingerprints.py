@@ -16,8 +16,8 @@ from typing import Any
 
 from skillforge import api, files, saved
 from skillforge.benchmark import Benchmark
-from skillforge.config import hide_secrets
 from skillforge.episodes import UserError
+from skillforge.masking import hide_secrets
 
 Parts = dict[str, str]
 Inputs = dict[str, Parts]  # by the name of a flag, or one of _NO_FLAGS

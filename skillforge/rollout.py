@@ -21,8 +21,9 @@ from tqdm import tqdm
 
 from skillforge import files, ranks, stats, tools
 from skillforge.benchmark import Benchmark, Expert, Slip
-from skillforge.config import PromptForm, hide_known_secrets
+from skillforge.config import PromptForm
 from skillforge.episodes import Episode, Reply, Step, Task, Turn, UserError, still_thinking
+from skillforge.masking import hide_known_secrets
 from skillforge.prompts import Briefing, Dialogue, Tokens
 from skillforge.skills import Library, Skill
 from skillforge.stats import derive_seed

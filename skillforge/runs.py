@@ -22,9 +22,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from skillforge import files, fingerprints, ranks, saved
 from skillforge.benchmark import Benchmark
-from skillforge.config import REMEMBERED, PromptForm, RunFlags, without_secrets
+from skillforge.config import REMEMBERED, PromptForm, RunFlags
 from skillforge.episodes import Episode, UserError
 from skillforge.files import LOCK, take_lock
+from skillforge.masking import without_secrets
 from skillforge.skills import Library
 from skillforge.stages import describe_result, is_complete
 

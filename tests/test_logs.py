@@ -77,6 +77,12 @@ OLD_CHAT = [
     {"role": "function", "name": "pay", "content": None, "error": "Never paid."},
     {"role": "assistant", "content": None, "refusal": "Sorry."},
 ]
+LANGCHAIN = [
+    {"role": "assistant", "content": "", "additional_kwargs": message} if "function_call" in message else message
+    for message in OLD_CHAT
+]
+
+
 ANTHROPIC = [
     ASKED,
     {
@@ -110,7 +116,7 @@ RESPONSES = [
 @pytest.mark.parametrize(
     "row",
     [
-        *({"messages": messages} for messages in (CHAT, OLD_CHAT, ANTHROPIC, RESPONSES)),
+        *({"messages": messages} for messages in (CHAT, OLD_CHAT, LANGCHAIN, ANTHROPIC, RESPONSES)),
         {"input": "Refund 7.", "output": RESPONSES[1:]},
     ],
 )

@@ -19,7 +19,7 @@ import envs
 import evaluate
 import run
 from skillforge import Library, files, machine, saved
-from skillforge.config import without_secrets
+from skillforge.masking import without_secrets
 from skillforge.recipes import runner
 from skillforge.recipes.catalogue import LARGER_MODEL, MIDDLE_MODEL, RECIPES, SMALL_MODEL
 from skillforge.recipes.plans import ONLY_FOR, flag_names

@@ -8,9 +8,10 @@ from helpers import environment
 import evaluate
 from skillforge import files
 from skillforge.chat import connect_teacher
-from skillforge.config import hide_secrets, launch, without_secrets
+from skillforge.config import launch
 from skillforge.episodes import UserError
 from skillforge.frozen.seed import Seed
+from skillforge.masking import hide_secrets, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,7 @@ def test_other_text_stays(text):
 def test_code_keeps_its_keyword_arguments_and_settings_are_hidden_by_name():
     assert hide_secrets("sorted(rows, key=len)", is_code=True) == "sorted(rows, key=len)"
     assert "hunter2" not in str(without_secrets({"settings": {"password": "hunter2", "size": 3}}))
+    assert "4711" not in without_secrets('{"pin": 4711}')
 
 
 def test_no_file_of_a_run_holds_one_and_a_resume_still_compares_them(api, tmp_path):

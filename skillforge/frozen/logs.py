@@ -133,6 +133,9 @@ def _message_events(message: Record) -> Iterator[Event]:
             raise ValueError(f"a message has {list(message)}: put its text under `content`")
         content = message.get("content") or message.get("refusal")
         yield from _content_events(content, "user" if role == "user" else "assistant")
+        langchain = message.get("additional_kwargs")  # where it keeps the calls as the API gave them
+        if isinstance(langchain, dict) and not message.get("tool_calls"):
+            message = message | langchain
         for call in _objects(message.get("tool_calls"), "tool_calls"):
             yield _call(call.get("function") or call.get("custom") or call, call.get("id"))
         if message.get("function_call"):

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
 from skillforge import files
-from skillforge.config import without_secrets
 from skillforge.episodes import UserError
+from skillforge.masking import without_secrets
 from skillforge.recipes.catalogue import DEFAULT, RECIPES, Recipe, Sesa, SkillForge, SkillOS
 from skillforge.tasks.index_cache import cache_home
 

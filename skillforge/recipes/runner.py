@@ -22,9 +22,10 @@ import tyro
 from tabulate import tabulate
 
 from skillforge import files, machine, saved
-from skillforge.config import check_values, hide_secrets, prompt_form, without_secrets
+from skillforge.config import check_values, prompt_form
 from skillforge.episodes import Unavailable, UserError
 from skillforge.files import LOCK, take_lock
+from skillforge.masking import hide_secrets, without_secrets
 from skillforge.recipes import catalogue, costs
 from skillforge.recipes.catalogue import OFFICIAL_SPLITS, SHAPES, Sesa, SkillForge
 from skillforge.recipes.plans import (

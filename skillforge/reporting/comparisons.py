@@ -11,8 +11,9 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files, fingerprints, saved, stats
-from skillforge.config import Rules, TeacherFlags, without_secrets
+from skillforge.config import Rules, TeacherFlags
 from skillforge.episodes import Episode
+from skillforge.masking import without_secrets
 from skillforge.runs import MAY_CHANGE
 from skillforge.stages import Stage, is_complete, read_episodes
 from skillforge.stats import Difference

@@ -11,8 +11,9 @@ from tabulate import tabulate
 
 from skillforge import files, saved
 from skillforge.chat import connect_teacher
-from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle, without_secrets
+from skillforge.config import REMEMBERED, ModelFlags, PromptForm, TeacherFlags, settle
 from skillforge.episodes import Episode, UserError
+from skillforge.masking import without_secrets
 from skillforge.prompts import Tokens
 from skillforge.reporting import furnace
 from skillforge.skills import Library

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from skillforge.config import without_secrets
+from skillforge.masking import without_secrets
 from skillforge.reporting import figures, furnace
 from skillforge.reporting.reading import Record, Run, latest_success, progress
 from skillforge.skills import Skill, describe_contest

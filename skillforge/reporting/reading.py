@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import files, saved
-from skillforge.config import without_secrets
 from skillforge.episodes import UserError
+from skillforge.masking import without_secrets
 from skillforge.reporting.comparisons import Table, in_words
 from skillforge.runs import MAY_CHANGE
 from skillforge.skills import Library
