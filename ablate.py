@@ -110,7 +110,7 @@ class Ablate(TrainGrpo):
     gpus: AtLeastOne = 1
     """The ranks that each run is trained on."""
     jobs: AtLeastOne = 1
-    """Runs at once, which share out the cards and the cores. Their output then goes to log files."""
+    """Runs at once, which share out the GPUs and the cores. Their output then goes to log files."""
 
 
 @functools.cache
@@ -356,13 +356,13 @@ def commands(run: TrainGrpo | _ColdStart, flags: Ablate) -> list[list[str]]:
 
 
 def start(command: list[str], run: TrainGrpo | _ColdStart, place: int, flags: Ablate) -> subprocess.Popen[bytes]:
-    """`place` is one of the --jobs places, and decides which cards the process gets."""
+    """`place` is one of the --jobs places, and decides which GPUs the process gets."""
     paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]  # --script imports ours from here
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if flags.jobs == 1:
         return subprocess.Popen(command, env=environment)
     all_ranks = flags.jobs * flags.gpus
-    own_cards = islice(cycle(machine.gpus()), place * flags.gpus, (place + 1) * flags.gpus)  # too few cards are shared
+    own_cards = islice(cycle(machine.gpus()), place * flags.gpus, (place + 1) * flags.gpus)  # too few GPUs are shared
     share = {
         "CUDA_VISIBLE_DEVICES": ",".join(own_cards),
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // all_ranks)),

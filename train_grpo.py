@@ -219,6 +219,15 @@ def into_mini_batches(rows: list[Row], count: int) -> list[list[Row]]:
     return mini_batches
 
 
+@dataclass
+class MicroBatch:
+    """The rows of one forward pass, with two of their log-probabilities. Each is [sampled tokens]."""
+
+    rows: list[Row]
+    old: Tensor | None = None  # before this batch's first optimiser step
+    reference: Tensor | None = None
+
+
 def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     """Learn from rows. This knows nothing of episodes or skills.
 
@@ -227,37 +236,37 @@ def update(learner: Learner, rows: list[Row], flags: Grpo) -> dict[str, float]:
     parts = into_mini_batches(rows, flags.mini_batches)
     useful = [[row for row in part if flags.exact_kl or any(row.advantages)] for part in parts]
     learning = any(useful)
-    mini_batches = [learner.micro_batches(part) for part in useful if part]
-    if not learning:
-        mini_batches = [learner.micro_batches(rows[:1])]  # one row still measures the gap
+    to_score = [part for part in useful if part] if learning else [rows[:1]]  # one row still measures the gap
+    mini_batches = [[MicroBatch(own_rows) for own_rows in learner.micro_batches(part)] for part in to_score]
 
-    # For each micro-batch, its log-probabilities in the reference and before any step. [sampled tokens], as are all.
     batches = list(chain(*mini_batches))
-    references = learner.reference_logprobs(batches) if flags.kl else None
-    first = len(mini_batches[0])
-    old = {number: learner.logprobs(batches[number], grad=False) for number in range(first, len(batches))}
+    if flags.kl:
+        for batch, logprobs in zip(batches, learner.reference_logprobs([each.rows for each in batches]), strict=True):
+            batch.reference = logprobs
+    for batch in chain(*mini_batches[1:]):  # the first needs no such pass, since it is scored before any step
+        batch.old = learner.logprobs(batch.rows, grad=False)
 
     tally = Tally()
-    grad_norms = []
-    for repeat in range(flags.updates_per_batch if learning else 1):
-        number = 0
-        for mini_batch in mini_batches:
-            for batch in mini_batch:
-                new = learner.logprobs(batch, grad=learning)
-                old.setdefault(number, new.detach())  # the first mini-batch comes before any step
-                as_sampled = learner.column(batch, "logprobs")
-                advantages = learner.column(batch, "advantages")
-                weights = learner.column(batch, "weights")
-                reference = references[number] if references else new
-                losses, kl, clipped = grpo_loss(new, old[number], as_sampled, reference, advantages, flags)
-                tally.add(weights, clipped=clipped)
-                if repeat == 0:
-                    tally.add(weights, kl=kl, gap=(old[number] - as_sampled).abs())
-                    tally.loss += (losses * weights).sum().item() / len(parts)
-                if learning:
-                    learner.backward((losses * weights).sum())
-                number += 1
-            grad_norms.append(learner.step() if learning else 0.0)
+    grad_norms: list[float] = []
+    for mini_batch in mini_batches * (flags.updates_per_batch if learning else 1):
+        for batch in mini_batch:
+            new = learner.logprobs(batch.rows, grad=learning)
+            if batch.old is None:
+                batch.old = new.detach()
+            reference = new if batch.reference is None else batch.reference
+            as_sampled = learner.column(batch.rows, "logprobs")
+            advantages = learner.column(batch.rows, "advantages")
+            weights = learner.column(batch.rows, "weights")
+            losses, kl, clipped = grpo_loss(new, batch.old, as_sampled, reference, advantages, flags)
+            loss = (losses * weights).sum()
+            if learning:
+                learner.backward(loss)
+
+            tally.add(weights, clipped=clipped)
+            if len(grad_norms) < len(mini_batches):  # the first pass over the batch
+                tally.add(weights, kl=kl, gap=(batch.old - as_sampled).abs())
+                tally.loss += loss.item() / max(len(parts), 1)
+        grad_norms.append(learner.step() if learning else 0.0)
     return tally.figures() | {"grad_norm": fmean(grad_norms), "trained_rows": sum(map(len, useful))}
 
 
@@ -284,7 +293,7 @@ class Tally:
         self.tokens = dict.fromkeys(self.sums, 0)
 
     def add(self, weights: Tensor, **per_token: Tensor) -> None:
-        real = weights > 0  # not a filler row
+        real = weights > 0  # Learner.micro_batches may add a row that weighs nothing, to keep the ranks in step
         for name, values in per_token.items():
             self.sums[name] = self.sums.get(name, 0.0) + values[real].sum().item()
             self.tokens[name] = self.tokens.get(name, 0) + int(real.sum())
@@ -385,15 +394,14 @@ def main(flags: TrainGrpo) -> None:
             benchmark.begin_step(step)
 
             # Draw tasks, retrieve, play, and credit the skills.
-            episodes: list[Episode] = []
-            for again in range(1 + flags.dynamic_sampling):  # once, but for dynamic sampling
-                draw = replace(flags, seed=stats.derive_seed(flags.seed, again)) if again else flags
-                jobs = draw_jobs(train, library, step, draw, form.top_k)
-                with meter.phase("play"):
-                    episodes += play(benchmark, jobs, player, form)
-                groups = stats.into_groups(episodes, flags.group_size)
-                if len(informative(groups, flags)) == flags.tasks_per_step:
-                    break
+            draw = partial(draw_jobs, train, library, step, top_k=form.top_k)
+            with meter.phase("play"):
+                episodes = play(benchmark, draw(flags), player, form)
+                for again in range(1, flags.dynamic_sampling + 1):  # off by default
+                    if len(informative(stats.into_groups(episodes, flags.group_size), flags)) < flags.tasks_per_step:
+                        other_tasks = draw(replace(flags, seed=stats.derive_seed(flags.seed, again)))
+                        episodes += play(benchmark, other_tasks, player, form)
+            groups = stats.into_groups(episodes, flags.group_size)
             trials.credit(library, groups, flags)
             evidence.add(episodes, flags.max_failures)
 

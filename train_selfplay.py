@@ -215,15 +215,15 @@ def solve(
     flags: TrainSelfplay,
 ) -> dict[Question, list[Episode]]:
     """Each question's attempts, without those that ended in an error."""
-    fixtures = trials.Fixtures(bank, form.top_k, flags.contest_rules()) if flags.promotion == "contest" else None
+    pairings = trials.Pairings(bank, form.top_k, flags.contest_rules()) if flags.promotion == "contest" else None
     rng = random.Random(derive_seed(flags.seed, "contest", step))
     jobs: list[Job] = []
     for question in questions:
         retrieved = bank.nearest(question.text, form.top_k)
-        fixture = fixtures.choose(question.task(), retrieved) if fixtures else None
+        pairing = pairings.choose(question.task(), retrieved) if pairings else None
         prompts: trials.Group = [(retrieved, [])] * flags.group_size
-        if fixture:  # ours: half of the attempts see a new card, and half do not
-            contender, place = fixture
+        if pairing:  # ours: half of the attempts see a new card, and half do not
+            contender, place = pairing
             prompts = trials.contest_group(retrieved, contender, place, flags.group_size, rng)
         for shown, withheld in prompts:
             jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))

@@ -2,7 +2,8 @@
 
     python examples/ucb.py --model runs/smithy/sft --ucb 0.5 --out runs/ucb
 
-It changes one thing: retrieval, in place of our place for the least-used skill. Validation retrieves as usual.
+It changes one thing: the bonus replaces the place that training keeps for the least-used skill. The other rules of
+retrieval stay, and validation retrieves as usual.
 """
 
 import math
@@ -34,13 +35,12 @@ def retrieve(
     """Only training passes `planned`: the uses that its batch has already handed out."""
     if planned is None or not library.flags["ucb"]:
         return usual_retrieve(library, task, k, planned, suspects)
-    merits = library.merits(task)
+    bounds = library.merits(task)
     uses = {skill.id: 1 + skill.uses + planned[skill.id] for skill in library.candidates(task)}
-
-    def upper_bound(skill: Skill) -> float:
-        return merits[skill.id] + library.flags["ucb"] * math.sqrt(math.log(sum(uses.values())) / uses[skill.id])
-
-    return sorted(library.candidates(task), key=upper_bound, reverse=True)[:k]
+    for skill_id in bounds:
+        bounds[skill_id] += library.flags["ucb"] * math.sqrt(math.log(sum(uses.values())) / uses[skill_id])
+    with patch.object(library, "merits", return_value=bounds):
+        return usual_retrieve(library, task, k)
 
 
 def main(flags: TrainGrpo) -> None:

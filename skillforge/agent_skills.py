@@ -73,7 +73,7 @@ def split(text: str, lenient: bool = False) -> tuple[Record, str]:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 2}" if mark else "the front matter"
         cause = getattr(error, "problem", str(error).splitlines()[0])
-        raise ValueError(f"{where} is not valid YAML ({cause}): mend it, or put the value in quotes") from None
+        raise ValueError(f"{where} is not valid YAML ({cause}): fix it, or put the value in quotes") from None
     for key in ("name", "description"):
         if not (isinstance(front, dict) and isinstance(front.get(key), str) and front[key].strip()):
             raise ValueError(f"`{key}` is missing, empty or not text: add it to the front matter")
@@ -95,7 +95,7 @@ def _take_our_keys(metadata: Any) -> Record:
             if not isinstance(ours[name], _KINDS.get(name, object)):
                 raise TypeError
         except (ValueError, TypeError):
-            raise ValueError(f"`{key}` does not hold the JSON that an export writes: mend it, or remove it") from None
+            raise ValueError(f"`{key}` does not hold the JSON that an export writes: fix it, or remove it") from None
     return ours
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class UserError(ValueError):
-    """Something that the user can mend. The message is one line: the cause, then the remedy."""
+    """Something that the user can fix. The message is one line: the cause, then the remedy."""
 
 
 class Unavailable(UserError):

@@ -60,7 +60,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         return json.loads(text, object_pairs_hook=no_repeats)
     except json.JSONDecodeError as error:
         where = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{path}, {where}: not valid JSON ({error.msg}); mend that place") from None
+        raise UserError(f"{path}, {where}: not valid JSON ({error.msg}); fix that place") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to read: check that it is the right file") from None
 
@@ -95,7 +95,7 @@ def walk(top: Path, is_skipped: Callable[[Path], bool]) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full disk or a closed folder is the user's to mend."""
+    """A full disk or a closed folder is the user's to fix."""
     try:
         yield
     except OSError as error:

@@ -22,7 +22,7 @@ class _Alarm(BaseException):
 
 
 def _too_slow(seconds: float) -> TimeoutError:
-    return TimeoutError(f"the environment gave no answer in {seconds} s: mend it, or raise --env-timeout")
+    return TimeoutError(f"the environment gave no answer in {seconds} s: fix it, or raise --env-timeout")
 
 
 def _within(seconds: float, call: Callable[..., Any], *args: Any) -> Any:

@@ -177,7 +177,7 @@ class Learner:
         return batches
 
     def reference_logprobs(self, batches: Sequence[Sequence[Row]]) -> list[Tensor]:
-        """Policy and reference trade places for these passes, so the card never holds both."""
+        """Policy and reference trade places for these passes, so the GPU never holds both."""
 
         def trade() -> None:
             for weight, other in zip(self.trained.values(), self.frozen, strict=True):

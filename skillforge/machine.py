@@ -1,4 +1,4 @@
-"""What a machine with an NVIDIA card must have, and what to do when it has not.
+"""What a machine with an NVIDIA GPU must have, and what to do when it has not.
 
 run.sh runs this file before anything is installed, so it imports only the standard library.
 """
@@ -17,7 +17,7 @@ MAIN_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")  # bytes
 
 
 def gpus() -> list[str]:
-    """The cards that CUDA will see, named as in CUDA_VISIBLE_DEVICES. By nvidia-smi, since torch is slow to load."""
+    """The GPUs that CUDA will see, named as in CUDA_VISIBLE_DEVICES. By nvidia-smi, since torch is slow to load."""
     if not shutil.which("nvidia-smi"):
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
@@ -33,12 +33,12 @@ def gpus() -> list[str]:
 
 
 def driver() -> str | None:
-    """The NVIDIA driver's version, if there is a card that the user has not hidden."""
+    """The NVIDIA driver's version, if there is a GPU that the user has not hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return None
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    versions = result.stdout.split()  # one for each card
+    versions = result.stdout.split()  # one for each GPU
     return versions[0] if result.returncode == 0 and versions else None
 
 

@@ -50,10 +50,10 @@ def _check_for_idle_card() -> None:
     if not machine.driver():
         return
     if torch.version.cuda is None:
-        ranks.say("warning: there is an NVIDIA card, but this torch is built for the CPU: see docs/gpus.md")
+        ranks.say("warning: there is an NVIDIA GPU, but this torch is built for the CPU: see docs/gpus.md")
         return
-    cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a card"
-    raise Unavailable(f"torch cannot use the NVIDIA card; {cause}. To go on without it, add --device cpu")
+    cause = machine.driver_fault() or "check CUDA_VISIBLE_DEVICES, and that this job was given a GPU"
+    raise Unavailable(f"torch cannot use the NVIDIA GPU; {cause}. To go on without it, add --device cpu")
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -325,7 +325,7 @@ def check_errors(episodes: Sequence[Episode], run: Path | None = None) -> None:
             files.write_text(run / TRACEBACK, f"In the task {failed[0].task.id}:\n{failed[0].traceback}")
         first = f"{first} (see {run / TRACEBACK})"
     if len(failed) == len(episodes):
-        raise UserError(f"all {len(failed)} episodes ended in an error; mend it and use --resume. The first: {first}")
+        raise UserError(f"all {len(failed)} episodes ended in an error; fix it and use --resume. The first: {first}")
     ranks.say(f"warning: {len(failed)} of {len(episodes)} episodes ended in an error, not counted: {first}")
 
 
@@ -343,6 +343,6 @@ def require_complete(episodes: Sequence[Episode], max_error_share: float) -> Non
     borne = max(max_error_share * len(episodes), 1) if max_error_share else 0
     if len(errors) > borne:
         raise UserError(
-            f"incomplete: {len(errors)} of {len(episodes)} episodes ended in an error. Mend it and use --resume, which"
+            f"incomplete: {len(errors)} of {len(episodes)} episodes ended in an error. Fix it and use --resume, which"
             f" plays only those, or raise --max-error-share. The first: {errors[0]}"
         )

@@ -481,7 +481,7 @@ class Meter:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - began
 
     def peak_gb(self) -> float:
-        """This rank's peak so far: on the card if there is one, else the process's."""
+        """This rank's peak so far: on the GPU if there is one, else the process's."""
         if self.cuda:
             return self.cuda.max_memory_allocated() / 1e9
         unit = 1 if sys.platform == "darwin" else 1024  # bytes

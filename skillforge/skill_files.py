@@ -52,7 +52,7 @@ class LiftSums(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
 
 
 _TEXT = "but must be text: put it in quotes"
-_COUNT = "but must be a whole number, 0 or more: mend it, or remove it"
+_COUNT = "but must be a whole number, 0 or more: fix it, or remove it"
 
 
 class SkillFields(BaseModel, allow_inf_nan=False):
@@ -68,11 +68,11 @@ class SkillFields(BaseModel, allow_inf_nan=False):
     )
     uses: NonNegativeInt = Field(0, description=_COUNT)
     successes: NonNegativeInt | NonNegativeFloat = Field(
-        0, union_mode="left_to_right", description="but must be a number, 0 or more: mend it, or remove it"
+        0, union_mode="left_to_right", description="but must be a number, 0 or more: fix it, or remove it"
     )
     generation: NonNegativeInt = Field(0, description=_COUNT)
     parent: str | None = Field(None, description=_TEXT)
-    average: float | None = Field(None, ge=0, le=1, description="but must be from 0 to 1: mend it, or remove it")
+    average: float | None = Field(None, ge=0, le=1, description="but must be from 0 to 1: fix it, or remove it")
     lift: LiftSums = Field(
         LiftSums.model_construct(), description="not the sums that training measures: remove it, or rename your key"
     )
@@ -95,7 +95,7 @@ def checked_fields(entry: Any) -> Record:
             raise ValueError(f"`{key}` is missing or empty: add one") from None
         raise ValueError(f"`{key}` is {repr(given[key])[:40]}, {SkillFields.model_fields[key].description}") from None
     if skill.successes > skill.uses:
-        raise ValueError("it has more `successes` than `uses`: mend the counts, or remove both")
+        raise ValueError("it has more `successes` than `uses`: fix the counts, or remove both")
     if skill.average is None:
         skill.average = skill.successes / skill.uses if skill.uses else 0.5
     return dict(skill) | {"lift": dict(skill.lift), "extra": extra}
@@ -179,7 +179,7 @@ def _take_events(content: Record) -> list[Record]:
         match event:
             case {"step": int(), "skill": str(), "successes": int() | float()} if set(EVENT_KEYS) <= set(event):
                 continue
-        raise ValueError(f"event {number} needs {', '.join(EVENT_KEYS)}, as they were: mend it, or remove `events`")
+        raise ValueError(f"event {number} needs {', '.join(EVENT_KEYS)}, as they were: fix it, or remove `events`")
     return events
 
 
@@ -204,7 +204,7 @@ def checked_retrieval(content: Record) -> Record:
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         value = repr(content[key])[:40]
-        raise ValueError(f"`{key}`, a setting of retrieval, cannot be {value}: mend it, or remove it") from None
+        raise ValueError(f"`{key}`, a setting of retrieval, cannot be {value}: fix it, or remove it") from None
 
 
 # --- Saving ---

@@ -36,13 +36,13 @@ def plan_jobs(
     library.rank_by(rules.min_uses, moving_average=rules.fitness == "average")
     suspected = suspects(library.live(), rules) if rules.fitness == "lift" else set()
     retrieved = library.retrieve_for_training(tasks, top_k, group_size, suspected, explore)
-    fixtures = Fixtures(library, top_k, rules) if rules.promotion == "contest" else None
+    pairings = Pairings(library, top_k, rules) if rules.promotion == "contest" else None
     rng = random.Random(derive_seed(seed, "withhold", step))
     jobs = []
     for number, (task, skills) in enumerate(zip(tasks, retrieved, strict=True)):
-        fixture = fixtures.choose(task, skills) if fixtures else None
-        if fixture:
-            group = contest_group(skills, *fixture, group_size, rng)
+        pairing = pairings.choose(task, skills) if pairings else None
+        if pairing:
+            group = contest_group(skills, *pairing, group_size, rng)
         elif rules.fitness == "lift":
             group = lift_group(skills, group_size, rng)
         else:
@@ -144,7 +144,7 @@ def _playing(library: Library, rules: Rules) -> list[tuple[Skill, Contest]]:
     return undecided[: rules.contests]
 
 
-class Fixtures:
+class Pairings:
     """Decides, for one batch, which contender each group plays."""
 
     def __init__(self, library: Library, top_k: int, rules: Rules) -> None:

@@ -198,7 +198,7 @@ def without_torch(script, *args, **options):
         ("evaluate.py --env smithie --out new", "no benchmark 'smithie'.*smithy"),
         ("evaluate.py --model ./nowhere --out new", "no model in ./nowhere"),
         ("evaluate.py --prompt nowhere.txt --out new", "cannot read nowhere.txt"),
-        ("forge.py pre-retire --skills full/broken.json --out new", "broken.json, line 1.*mend"),
+        ("forge.py pre-retire --skills full/broken.json --out new", "broken.json, line 1.*fix"),
         ("train_sft.py --expert-episodes 5 --out full", "full is not empty.*--resume"),
         ("forge.py cycle --skills SEEDS --out .", "exists"),
         ("forge.py cycle --skills SEEDS --out new", "give --teacher"),

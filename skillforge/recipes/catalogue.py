@@ -159,7 +159,7 @@ RECIPES: dict[str, Recipe] = {
     ),
     # The testbed's learning rates are divided by 3, as this model is nearly 3 times as wide.
     "alfworld-hour": SkillForge(
-        about="SkillForge on ALFWorld in 12 turns with a 1.5B model, sized for an hour on one 24 GB card",
+        about="SkillForge on ALFWorld in 12 turns with a 1.5B model, sized for an hour on one 24 GB GPU",
         model="Qwen/Qwen2.5-1.5B-Instruct",
         shared=f"{TWELVE_TURNS} --gpu-memory 0.4",
         warm_up=f"{ADVICE} --lr 1e-4",
@@ -168,7 +168,7 @@ RECIPES: dict[str, Recipe] = {
         grpo=f"--steps 32 --tasks-per-step 16 --lr 1e-5 --save-every 16 {CONTEST} --teacher {MIDDLE_MODEL}",
     ),
     "alfworld-lora": SkillForge(
-        about="SkillForge on ALFWorld with LoRA, on one 24 GB card",
+        about="SkillForge on ALFWorld with LoRA, on one 24 GB GPU",
         model="Qwen/Qwen2.5-3B-Instruct",
         shared="--env alfworld --gpu-memory 0.55 --lora-rank 32",
         grpo="--teacher-request paper",

@@ -218,7 +218,8 @@ def summary(title: str, table: Table, colours: list[str]) -> Figure:
     left, right = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.06})
     for place, (row, colour) in enumerate(zip(table.values(), colours, strict=True)):
         seeds = [scale * value for value in row["score_per_seed" if is_graded else "per_seed"]]
-        left.plot(seeds, [place] * len(seeds), "|", color=colour, markersize=9, alpha=0.7)
+        heights = [place + 0.6 * ((number + 0.5) / len(seeds) - 0.5) for number in range(len(seeds))]  # ties show
+        left.plot(seeds, heights, "|", color=colour, markersize=4, alpha=0.7)
         left.plot(fmean(seeds), place, "o", color=colour, markersize=5)
         if row.get("difference", {}).get("reward") == reward:
             mean, low, high = (scale * row["difference"][key] for key in ("mean", "low", "high"))

@@ -113,7 +113,7 @@ def sft_episodes(folder: Path, tokens: Tokens) -> list[Episode]:
     try:
         return [episode(record) for record in read_trajectories(folder)]
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{folder / TRAJECTORIES} is not as exported ({error!r}): mend it, or export again") from None
+        raise UserError(f"{folder / TRAJECTORIES} is not as exported ({error!r}): fix it, or export again") from None
 
 
 # --- The library's history: snapshots and retirements. The report shows them too ---

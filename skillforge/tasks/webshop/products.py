@@ -70,7 +70,7 @@ def reading(path: Path, place: str = "") -> Iterator[None]:
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}{place}: {error}; mend it, or download the file again") from None
+        raise UserError(f"{path}{place}: {error}; fix it, or download the file again") from None
 
 
 def read_table(path: Path) -> dict[str, Any]:
