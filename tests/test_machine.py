@@ -38,8 +38,8 @@ def card(tmp_path, monkeypatch):
     _check_for_idle_card.cache_clear()
 
 
-@pytest.mark.parametrize(("driver", "words"), [("570.86.10", "570.86.10.*580 or later"), ("580.65", "given a card")])
-def test_a_card_that_torch_cannot_use_stops_the_run(card, monkeypatch, driver, words):
+@pytest.mark.parametrize(("driver", "words"), [("570.86.10", "570.86.10.*580 or later"), ("580.65", "given a GPU")])
+def test_a_gpu_that_torch_cannot_use_stops_the_run(card, monkeypatch, driver, words):
     card(driver)
     with pytest.raises(UserError, match=f"{words}.*--device cpu"):
         pick_device("auto")

@@ -238,7 +238,8 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
         return False
     rows = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
     is_running_text = any(cell.startswith(" ") for row in rows for cell in row)
-    return not is_running_text and all(len(row) <= width and row[0] and any(row[1:]) for row in rows)
+    are_whole = len(rows[0]) == width == len(rows[-1])  # else the quoted cell's own lines have split a row
+    return are_whole and not is_running_text and all(len(row) <= width and row[0] and any(row[1:]) for row in rows)
 
 
 def _read_xlsx(path: Path, wanted: Wanted) -> Iterator[Record]:
