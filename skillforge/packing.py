@@ -8,7 +8,9 @@ The learner packs training rows. The sampler keeps the tree and its keys and val
 
 from __future__ import annotations
 
+import functools
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from functools import partial
 from itertools import pairwise
@@ -61,6 +63,14 @@ class Span(NamedTuple):
     path: np.ndarray  # the nodes from the root to its last token
 
 
+class Block(NamedTuple):
+    """One call of attention, for some neighbouring tokens of a pack."""
+
+    queries: int
+    keys: Tensor  # the nodes that they attend to
+    mask: Tensor | None  # [queries, keys]. None: plain causal attention
+
+
 class Pack:
     """The tokens of one forward pass: those that the tree has not seen."""
 
@@ -70,6 +80,8 @@ class Pack:
         self.positions: list[int] = []  # of each token in its own sequence
         self.places: dict[int, int] = {}  # node -> index in `ids`
         self.spans: list[Span] = []
+        self.blocks: list[Block] = []
+        self.laid_out_for = 0  # the tokens of the pack whose blocks these were at first
 
     def add(self, path: MutableSequence[int], tokens: Sequence[int]) -> int:
         """Extend `path`, in place, by `tokens`. Returns the last token's index in this pack."""
@@ -94,32 +106,60 @@ class Pack:
             self.spans.append(Span(len(self.ids) - start, np.array(path)))
         return self.places[path[-1]]
 
-    def run(self, model: Any) -> Tensor:
-        """The final hidden states, [tokens, hidden]."""
+    def run(self, model: Any, last: Pack | None = None) -> Tensor:
+        """The final hidden states, [tokens, hidden]. The sampler gives its `last` pass, to save work."""
         device = model.device
         self.tree.highest = max(self.tree.highest, *self.places)
-        blocks = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]), self.tree.highest)
-        keys, self.masks = zip(*(visible(block, device) for block in blocks), strict=True)
-        self.key_nodes = torch.cat(keys)  # [the keys of all blocks]
-        self.key_counts = [len(nodes) for nodes in keys]
-        self.query_counts = [sum(span.length for span in block) for block in blocks]
         self.nodes = torch.tensor(list(self.places), device=device)  # [tokens]
+        if not (last and self.keep_blocks_of(last)):
+            parts = into_blocks(self.spans, CALL_COST.get(device.type, CALL_COST["cuda"]), self.tree.highest)
+            self.blocks = [Block(sum(span.length for span in part), *visible(part, device)) for part in parts]
+            self.laid_out_for = len(self.ids)
         ids = torch.tensor([self.ids], device=device)  # [1, tokens]
         positions = torch.tensor([self.positions], device=device)  # [1, tokens]
         return model.model(input_ids=ids, position_ids=positions, use_cache=False, pack=self).last_hidden_state[0]
+
+    def keep_blocks_of(self, last: Pack) -> bool:
+        """In decoding, a token sees what the token before it saw, and itself. That spares walking every path again.
+
+        False if this is no such pass, or if so many rows have ended or branched that the blocks no longer suit them.
+        """
+        is_decoding = len(self.ids) == len(self.spans) and len(last.ids) == len(last.spans) and all(self.positions)
+        if not is_decoding or not 0.8 < len(self.ids) / last.laid_out_for < 1.25:
+            return False
+        before = [last.places.get(span.path[-2], -1) for span in self.spans]  # where each one's parent was in `last`
+        if before[0] < 0 or before != sorted(before):
+            return False
+        blocks = []
+        first = 0  # the place in `last` of the block's first token
+        for count, keys, mask in last.blocks:
+            start, stop = bisect_left(before, first), bisect_left(before, first + count)
+            if mask is None and stop - start > 1:
+                return False
+            if start < stop:
+                if mask is not None:
+                    parents = [place - first for place in before[start:stop]]
+                    seen = mask if parents == list(range(count)) else mask[parents]
+                    mask = torch.cat([seen, only_itself(stop - start, mask.device)], dim=1)
+                blocks.append(Block(stop - start, torch.cat([keys, self.nodes[start:stop]]), mask))
+            first += count
+        self.blocks = blocks
+        self.laid_out_for = last.laid_out_for
+        return True
 
     def keys_and_values(self, layer: int, new: Tensor) -> Iterable[Tensor]:
         """What each block attends to, [keys, 2, kv heads, head size]. `new` is this pass's own, in the same form."""
         cache = self.tree.cache
         if cache is None:  # a fresh tree numbers its nodes as the pack does its tokens
-            return new.index_select(0, self.key_nodes).split(self.key_counts)
+            keys = [block.keys for block in self.blocks]
+            return new.index_select(0, torch.cat(keys)).split([len(nodes) for nodes in keys])
         stored = cache.get(layer, new[:0])
         if len(stored) <= self.tree.highest:
             room = new.new_empty(self.tree.highest * 3 // 2 + 1024 - len(stored), *new.shape[1:])
             stored = torch.cat([stored, room])
             cache[layer] = stored
         stored[self.nodes] = new
-        return (stored.index_select(0, nodes) for nodes in self.key_nodes.split(self.key_counts))
+        return (stored.index_select(0, block.keys) for block in self.blocks)
 
 
 def packed_attention(
@@ -129,12 +169,12 @@ def packed_attention(
     query = query.to(value.dtype)  # under autocast the rotary embedding leaves fp32
     key = key.to(value.dtype)
     new = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)  # [tokens, 2, kv heads, size]
-    queries = query[0].split(pack.query_counts, dim=1)  # for each block, [heads, queries, size]
+    queries = query[0].split([block.queries for block in pack.blocks], dim=1)  # for each block, [heads, queries, size]
     pasts = pack.keys_and_values(module.layer_idx, new)
     outputs = []
-    for block_query, past, block_mask in zip(queries, pasts, pack.masks, strict=True):
+    for block_query, past, block in zip(queries, pasts, pack.blocks, strict=True):
         keys, values = past.permute(1, 2, 0, 3)  # each [kv heads, keys, size]
-        outputs.append(attend(block_query, keys, values, block_mask, scaling).transpose(0, 1))  # [queries, heads, size]
+        outputs.append(attend(block_query, keys, values, block.mask, scaling).transpose(0, 1))  # [queries, heads, size]
     return torch.cat(outputs)[None], None
 
 
@@ -198,6 +238,12 @@ def visible(block: list[Span], device: torch.device) -> tuple[Tensor, Tensor | N
     # The mask is the large part, so it is made on the device.
     hidden = on_device(key_positions).index_select(0, spans) > positions[:, None]
     return on_device(keys), torch.where(hidden, -torch.inf, 0.0).bfloat16()
+
+
+@functools.lru_cache(maxsize=256)
+def only_itself(tokens: int, device: torch.device) -> Tensor:
+    """The mask [tokens, tokens] of tokens that do not see one another."""
+    return torch.eye(tokens, device=device).log().bfloat16()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -96,6 +96,7 @@ class TransformersSampler:
         packed = is_packed(self.model)
         advance = self.advance_packed if packed else self.advance_plain
         self.tree.keep_only(prompts)
+        self.last_pack: Pack | None = None  # its nodes may now have other meanings
         samples = [Sample() for _ in prompts]
         generators = [random.Random(seed) for seed in seeds]
         # For each row, what the model has read of it. A path is an array, which numpy copies far faster than a list.
@@ -125,8 +126,9 @@ class TransformersSampler:
             last_places.append(pack.add(path, tokens[row]))
             if len(pack.ids) >= PREFILL_TOKENS or row == len(paths) - 1:
                 places, of_row = torch.tensor(last_places).unique(return_inverse=True)  # a group often shares one
-                logits.append(self.model.lm_head(pack.run(self.model)[places])[of_row])
+                logits.append(self.model.lm_head(pack.run(self.model, self.last_pack)[places])[of_row])
                 self.tokens_computed += len(pack.ids)
+                self.last_pack = pack
                 pack = Pack(self.tree)
                 last_places = []
         return torch.cat(logits)
@@ -147,6 +149,7 @@ class TransformersSampler:
         """Empty the cache. It may then take a third of the memory, and half as much again as room to grow."""
         self.tree = Tree()
         self.tree.cache = {}
+        self.last_pack = None
         torch.cuda.empty_cache()
         memory = torch.cuda.mem_get_info()[0] if self.model.device.type == "cuda" else machine.MAIN_MEMORY
         self.budget = min(memory // 3 // self.token_bytes, MAX_CACHED_TOKENS)

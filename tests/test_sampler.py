@@ -8,7 +8,9 @@ import transformers
 from helpers import CPU, form_of, grpo_flags, logprobs_of, make_learner, make_model, random_rows, rows_of, weights_of
 
 import train_grpo
+from skillforge import packing
 from skillforge.chat import sampler_chat
+from skillforge.config import ModelFlags, PromptForm
 from skillforge.learner import load_policy
 from skillforge.model import load_model
 from skillforge.packing import is_packed
@@ -173,3 +175,20 @@ def test_a_resume_after_a_validation_or_a_teacher_is_bit_for_bit(warm, tmp_path,
     assert all(torch.equal(whole[name], broken[name]) for name in whole)
     gaps = [[row["gap"] for row in rows_of(tmp_path / folder / "metrics.jsonl")] for folder in ("whole", "broken")]
     assert gaps[0] == gaps[1]
+
+
+@pytest.mark.parametrize("call_cost", [0, 4_000, 400_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_keep_their_keys_while_they_branch_and_end(tiny, monkeypatch, seed, call_cost):
+    monkeypatch.setitem(packing.CALL_COST, "cpu", call_cost)
+    kept, keep_blocks_of = [], packing.Pack.keep_blocks_of
+    monkeypatch.setattr(packing.Pack, "keep_blocks_of", lambda *args: kept.append(keep_blocks_of(*args)) or kept[-1])
+    prompts = [row.ids for row in random_rows(seed) for _ in range(3)]
+    sampler = load_sampler(ModelFlags(model=tiny, precision="fp32"), PromptForm())
+    samples = sampler.sample(prompts, range(len(prompts)), 20, 0.12, stop=range(0, 1400, 12))
+    assert sum(kept) > 5 and not all(kept) and len({len(sample.ids) for sample in samples}) > 2
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    for prompt, sample in zip(prompts, samples, strict=True):
+        positions = range(len(prompt), len(prompt) + len(sample.ids))
+        expected = logprobs_of(plain, prompt + sample.ids, positions, temperature=0.12)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
