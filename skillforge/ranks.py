@@ -35,9 +35,11 @@ def join() -> None:
     import torch
 
     if not torch.distributed.is_initialized():
-        if torch.cuda.is_available():
+        # With fewer GPUs than ranks, they can only be meant for the CPU.
+        has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and torch.cuda.is_available()
+        if has_gpus:
             torch.cuda.set_device(local_rank())
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
         torch.distributed.init_process_group(backend, timeout=timedelta(hours=2))
         # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down by
         # then. Under FSDP2 they outlive destroy_process_group, so give them a moment.
