@@ -12,6 +12,7 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import torch
+import tyro
 
 from skillforge.packing import Pack, Tree
 
@@ -37,8 +38,12 @@ def milliseconds(keep_blocks: bool, rows_end: bool) -> float:
     return 1000 * fmean(times[1:])  # the first pass reads the prompts
 
 
-if __name__ == "__main__":
+def main() -> None:
     torch.set_num_threads(1)
     for rows_end, case in ((False, "no row ends"), (True, "rows end as it goes")):
         kept, anew = milliseconds(True, rows_end), milliseconds(False, rows_end)
         print(f"{case}: {kept:.2f} ms a token, and {anew:.2f} ms if every pass is laid out anew")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
