@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,7 +13,10 @@ if not os.path.exists("/sys/class/net/lo"):
 os.environ.pop("SSL_CERT_FILE", None)  # no test speaks TLS, and each client would read all certificates of a file
 os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
-import pytest
+# A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+import pytest  # noqa: E402
 
 
 @pytest.fixture(scope="session")
