@@ -13,7 +13,6 @@ A variant that changes pre-retirement or SFT first gets a cold start of its own,
 import argparse
 import contextlib
 import functools
-import importlib.util
 import io
 import os
 import re
@@ -28,8 +27,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import tyro
-
+import envs
 import evaluate
 import train_grpo
 from forge import PreRetire
@@ -41,9 +39,11 @@ from skillforge.config import (
     RunFlags,
     check_values,
     launch,
+    overridden,
     plain_errors,
     prompt_form,
     settle,
+    split_line,
 )
 from skillforge.episodes import UserError
 from skillforge.masking import hide_secrets
@@ -119,14 +119,10 @@ def trainer(script: str | None) -> tuple[type[TrainGrpo], Callable[[Any], None]]
     if not script:
         return TrainGrpo, train_grpo.main
     path = Path(script).expanduser().resolve()
-    spec = importlib.util.spec_from_file_location(f"user_script_{path.stem}", path)
-    if not (spec and spec.loader and path.is_file()):
+    module = envs.import_file(path, f"user_script_{path.stem}")
+    if module is None:
         raise UserError(f"there is no script {script}: give --script a .py file, such as examples/ucb.py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the modules beside it
-    spec.loader.exec_module(module)
-    classes = {thing for thing in vars(module).values() if isinstance(thing, type) and thing.__module__ == spec.name}
-    kinds = [kind for kind in classes if issubclass(kind, TrainGrpo)]
+    kinds = envs.subclasses_in(module, TrainGrpo)
     if len(kinds) != 1 or not hasattr(module, "main"):
         raise UserError(f"{script} needs one subclass of train_grpo.TrainGrpo and a main(flags): see examples/ucb.py")
     return kinds[0], module.main
@@ -151,21 +147,11 @@ def as_args(flags: RunFlags) -> list[str]:
     return args
 
 
-def _words(changes: str, where: str) -> list[str]:
-    try:
-        return shlex.split(changes)
-    except ValueError as error:
-        raise UserError(f"cannot read the flags of {where} ({error}): check its quotes") from None
-
-
 def changed(values: dict[str, Any], kind: Any, changes: str = "", where: str = "") -> Any:
     """Flags of this `kind`: those of the values that it has, then a command line on top."""
     flags = kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
     check_values(flags)  # which also turns a stored text into a Path, and a list into a tuple
-    if changes:
-        flags = tyro.cli(kind, args=_words(changes, where), default=flags, prog=where)
-        check_values(flags)
-    return flags
+    return overridden(flags, split_line(changes, f"the flags of {where}"), where) if changes else flags
 
 
 @dataclass
@@ -179,7 +165,7 @@ class _Variant:
         """A flag is GRPO's, unless only pre-retirement or SFT has it. --test-FLAG is the evaluation's."""
         kinds: list[type] = [self.trainer, PreRetire, TrainSft]
         own = []
-        for flag in split_flags(_words(self.changes, f"the variant {self.name}")):
+        for flag in split_flags(split_line(self.changes, f"the flags of the variant {self.name}")):
             takers = [taker for taker in kinds if flag.name in flag_names(taker)]
             asked = flag.name.removeprefix("test-")
             if not takers and asked != flag.name and asked in flag_names(evaluate.Evaluate) - {"seed", "out", "model"}:

@@ -12,6 +12,7 @@ import pkgutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 import tyro
@@ -24,6 +25,7 @@ from skillforge.masking import hide_secrets
 from skillforge.tools import declarations
 
 B = TypeVar("B", bound=Benchmark)
+T = TypeVar("T")
 BUILT_IN = {  # each is imported only when it is asked for
     "smithy": "skillforge.tasks.smithy:Smithy",
     "alfworld": "skillforge.tasks.alfworld.benchmark:ALFWorld",
@@ -35,22 +37,34 @@ BUILT_IN = {  # each is imported only when it is asked for
 }
 
 
+def import_file(path: Path, name: str) -> ModuleType | None:
+    """Run a user's file as the module `name`. None if there is no such .py file."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (spec and spec.loader and path.is_file()):
+        return None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # for the modules beside it
+    spec.loader.exec_module(module)
+    return module
+
+
+def subclasses_in(module: ModuleType, base: type[T]) -> list[type[T]]:
+    """Those that the module defines, and not those that it imports."""
+    classes = {thing for thing in vars(module).values() if isinstance(thing, type)}
+    return [kind for kind in classes if kind.__module__ == module.__name__ and issubclass(kind, base)]
+
+
 def find(name: str) -> type[Benchmark]:
     """A built-in benchmark, or the one subclass of Benchmark in your own .py file."""
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name])
     path = Path(name).expanduser()
-    spec = importlib.util.spec_from_file_location(f"user_env_{path.stem}", path)
-    if not (spec and spec.loader and path.is_file()):
+    module = import_file(path, f"user_env_{path.stem}")
+    if module is None:
         raise UserError(f"there is no benchmark {name!r}: use {', '.join(BUILT_IN)}, or the path of your own .py file")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
-    sys.path.append(str(path.resolve().parent))  # for the modules beside it
-    spec.loader.exec_module(module)
     hide_secrets(path.read_text(errors="replace"), is_code=True)  # so that its keys are known if an error quotes one
 
-    classes = {thing for thing in vars(module).values() if isinstance(thing, type)}
-    benchmarks = [kind for kind in classes if kind.__module__ == spec.name and issubclass(kind, Benchmark)]
+    benchmarks = subclasses_in(module, Benchmark)
     if len(benchmarks) != 1:
         raise UserError(f"{path} defines {len(benchmarks)} subclasses of skillforge.Benchmark: define exactly one")
     if not inspect.signature(benchmarks[0]).parameters:

@@ -13,15 +13,12 @@ The default numbers are the paper's. The method departs from it by default in th
 
 from __future__ import annotations
 
-import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, Literal
-
-import tyro
 
 import envs
 import forge
@@ -40,10 +37,11 @@ from skillforge.config import (
     TeacherFlags,
     TrainingFlags,
     ZeroToOne,
-    check_values,
     launch,
+    overridden,
     prompt_form,
     settle,
+    split_line,
 )
 from skillforge.episodes import Episode, Row, Task, UserError
 from skillforge.prompts import Briefing, Tokens, rows_under
@@ -326,13 +324,8 @@ def reply_figures(episodes: list[Episode]) -> dict[str, float]:
 
 def validation_form(flags: TrainGrpo, form: PromptForm) -> PromptForm:
     """That of training, at the paper's temperature, and then --valid-flags."""
-    try:
-        words = shlex.split(flags.valid_flags)
-    except ValueError as error:
-        raise UserError(f"cannot read --valid-flags ({error}): check its quotes") from None
     default = PromptFlags(**vars(replace(form, temperature=1.0)))
-    asked = tyro.cli(PromptFlags, args=words, default=default, prog="--valid-flags") if words else default
-    check_values(asked)
+    asked = overridden(default, split_line(flags.valid_flags, "--valid-flags"), "--valid-flags")
     if asked.embedder != form.embedder:
         raise UserError("validation retrieves as training does: drop --embedder from --valid-flags")
     return prompt_form(asked, flags.model, flags.env)

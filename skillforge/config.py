@@ -8,13 +8,14 @@ import errno
 import io
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from string import Template
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 import tyro
 from pydantic import Field, TypeAdapter, ValidationError
@@ -25,6 +26,7 @@ from skillforge.masking import hide_secrets
 from skillforge.skills import Library
 from skillforge.text import printable
 
+Flags = TypeVar("Flags")
 AtLeastZero = Annotated[int, Field(ge=0)]
 AtLeastOne = Annotated[int, Field(ge=1)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -316,6 +318,22 @@ def check_values(flags: Any) -> None:
             remedy = error.errors()[-1]["msg"].replace("Input", "it")
             raise UserError(f"--{field.name.replace('_', '-')} is {value}: {remedy}") from None
         setattr(flags, field.name, Path(os.path.expanduser(checked)) if isinstance(checked, Path) else checked)
+
+
+def split_line(line: str, what: str) -> list[str]:
+    """The words of flags that were given as one text."""
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise UserError(f"cannot read {what} ({error}): check its quotes") from None
+
+
+def overridden(flags: Flags, words: list[str], where: str) -> Flags:
+    """The flags with a command line on top, checked. `where` names that line in an error."""
+    if words:
+        flags = tyro.cli(type(flags), args=words, default=flags, prog=where)
+    check_values(flags)
+    return flags
 
 
 def settle(flags: ModelFlags, other_model: str | None = None) -> None:
