@@ -106,6 +106,21 @@ def describe_episode(episode: Episode, room: int = 0) -> str:
     return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode, room)}"
 
 
+def _unnumbered(action: str) -> str:
+    return re.sub(r"\s+\d+\b", "", action)
+
+
+def _above_the_mean(comparisons: Iterable[list[tuple[str, float]]]) -> dict[str, float]:
+    """Each action's worth beyond the mean of its comparison, summed. One that holds a single action says nothing."""
+    gains: dict[str, float] = defaultdict(float)
+    for tries in comparisons:
+        if len({action for action, _ in tries}) > 1:
+            mean = fmean(worth for _, worth in tries)
+            for action, worth in tries:
+                gains[action] += worth - mean
+    return dict(gains)
+
+
 def _choices(group: Sequence[Episode]) -> dict[str, float]:
     """Where episodes that had done the same went on differently: how much more often each next action then won.
 
@@ -116,14 +131,8 @@ def _choices(group: Sequence[Episode]) -> dict[str, float]:
     for episode in group:
         actions = _actions(episode)
         for number, action in enumerate(actions):
-            forks[tuple(actions[:number])].append((re.sub(r"\s+\d+\b", "", action), episode.outcome))
-    gains: dict[str, float] = defaultdict(float)
-    for branches in forks.values():
-        if len({action for action, _ in branches}) > 1:
-            mean = fmean(success for _, success in branches)
-            for action, success in branches:
-                gains[action] += success - mean
-    return dict(gains)
+            forks[tuple(actions[:number])].append((_unnumbered(action), episode.outcome))
+    return _above_the_mean(forks.values())
 
 
 def _as_case(group: Sequence[Episode]) -> Case:
@@ -449,16 +458,10 @@ def _gains(attempts: Sequence[Attempt]) -> dict[str, float]:
         verbs = _verbs(actions)
         for turn, verb in enumerate(verbs):
             if verb in searching:
-                name = re.sub(r"\s+\d+\b", "", actions[turn])
+                name = _unnumbered(actions[turn])
                 worth = outcome * _DISCOUNT ** (len(actions) - turn)
                 stages[verb, frozenset(verbs[: turn + 1])].append((name, worth))
-    gains: dict[str, float] = defaultdict(float)
-    for tries in stages.values():
-        if len({name for name, _ in tries}) > 1:
-            mean = fmean(worth for _, worth in tries)
-            for name, worth in tries:
-                gains[name] += worth - mean
-    return gains
+    return _above_the_mean(stages.values())
 
 
 def best_tries(cases: Sequence[Case]) -> list[str]:
