@@ -30,6 +30,7 @@ class Benchmark:
 
     name = "custom"
     instructions = ""  # rules and tools, for the prompt
+    prompt_template = ""  # the default of --prompt, if WORDING in config.py does not suit
     tools: Sequence[Mapping[str, Any]] = ()  # functions as OpenAI declares them. An action is then a call, as JSON
     thread_safe = True  # False if its episodes must never be stepped side by side
     max_turns = 10  # the default of --max-turns; the rollout enforces it

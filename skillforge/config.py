@@ -270,8 +270,8 @@ class PromptForm:
     batch_size: int = 128
     reward: str = "success"
 
-    def wording(self) -> Template:
-        template = Template(files.read_text(self.prompt) if self.prompt else WORDING)
+    def wording(self, default: str = WORDING) -> Template:
+        template = Template(files.read_text(self.prompt) if self.prompt else default)
         unknown = set(template.get_identifiers()) - set(FIELDS)
         if unknown:
             raise UserError(f"{self.prompt} has ${min(unknown)}: use ${', $'.join(FIELDS)}, or $$ for a dollar sign")

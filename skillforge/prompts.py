@@ -18,7 +18,7 @@ from jinja2 import TemplateError
 
 from skillforge import saved, tools
 from skillforge.benchmark import Benchmark
-from skillforge.config import PromptForm
+from skillforge.config import WORDING, PromptForm
 from skillforge.episodes import Episode, Messages, Reply, Row, Step, Turn, Unavailable, UserError
 from skillforge.skills import Skill, as_prompt, describe
 from skillforge.text import shorten
@@ -29,7 +29,7 @@ class Briefing:
 
     def __init__(self, benchmark: Benchmark, form: PromptForm, tokens: Tokens | None) -> None:
         self.form = form
-        self.wording = form.wording()
+        self.wording = form.wording(benchmark.prompt_template or WORDING)
         self.system = form.system()
         self.tools = tools.declarations(benchmark)
         self.fields = {"instructions": benchmark.instructions, "format": benchmark.reply_format(form.think)}

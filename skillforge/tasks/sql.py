@@ -106,6 +106,8 @@ class Asking:
 class Sql(Benchmark):
     name = "sql"
     max_turns = 1
+    # The question comes once, and last. Questions that retrieve the same skill then share all the tokens before it.
+    prompt_template = "$instructions\n$format\n\n$skills\n\n$history\n\n$observation"
 
     def __init__(self, data: Path | None = None) -> None:
         super().__init__(data)
