@@ -7,7 +7,8 @@
     python forge.py export FILE_OR_RUN --to {agent-skills,furnace} --out DIR
 
 A skill goes from trial to active to stable, and leaves only from active. train_grpo.py runs `cycle` as it trains.
-The thresholds are flags: `Rules` in skillforge/config.py. Lift and the contest are ours: skillforge/trials.py.
+The thresholds are flags: `Rules` in skillforge/config.py. Lessons, lift and the contest are ours: see
+skillforge/lessons.py and skillforge/trials.py.
 """
 
 import math
@@ -39,27 +40,17 @@ from skillforge.config import (
     prompt_form,
     settle,
 )
-from skillforge.episodes import Episode, UserError
+from skillforge.episodes import Episode, Task, UserError
 from skillforge.frozen import evolve, seed
 from skillforge.journal import Journal
+from skillforge.lessons import Lessons, Practice, child_of
 from skillforge.prompts import Tokens
 from skillforge.rollout import Job, ModelPlayer, require_complete
 from skillforge.runs import Run
 from skillforge.skills import Library, Skill, describe_events, describe_library, describe_winners, warn_of_stray_types
 from skillforge.stages import latest_library, pre_retirement_episodes
 from skillforge.stats import derive_seed, draw_tasks
-from skillforge.teacher import (
-    Case,
-    Evidence,
-    Teacher,
-    cases_about,
-    describe_replies,
-    evidence_request,
-    growth_requests,
-    mutation_request,
-    new_skill_requests,
-    to_correct,
-)
+from skillforge.teacher import Evidence, Teacher, describe_replies, evidence_request, growth_requests, mutation_request
 from skillforge.tools import declarations
 
 Record = dict[str, Any]
@@ -138,37 +129,15 @@ def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Ski
 def mutate(
     library: Library, rules: Rules, step: int, teacher: Teacher, environment: str, evidence: Evidence
 ) -> list[Record]:
-    """The parent stays. Its child starts on trial, or as a contender for its place."""
-    rng = random.Random(derive_seed(teacher.seed, "parents", step))
-    parents = draw_parents(library, rules, rng)
-    if rules.promotion == "contest":
-        if len(library.in_state("contender")) >= rules.contests:
-            return []
-        parents = (to_correct(library, evidence.cases) + parents)[: rules.mutations]
+    """The parent stays, and its child starts on trial."""
     requests = []
-    for parent in parents:
-        cases = cases_about(parent, evidence.cases)
+    for parent in draw_parents(library, rules, random.Random(derive_seed(teacher.seed, "parents", step))):
         if rules.teacher_request == "paper":
             text = mutation_request(environment, parent, fitness(parent, rules), evidence.of_skill.get(parent.id, []))
         else:
-            text = evidence_request(environment, library, evidence, cases, parent, rules.max_failures)
-        requests.append((text, _born_of(parent, cases, rules)))
-    if rules.inventions:
-        asked = new_skill_requests(environment, library, evidence, rules.inventions, rules.max_failures, rng)
-        requests += [(text, _born_of(None, cases, rules)) for text, cases in asked]
+            text = evidence_request(environment, library, evidence, parent, rules.max_failures)
+        requests.append((text, child_of(parent)))
     return teacher.write_skills(library, step, requests, "mutation")
-
-
-def _born_of(parent: Skill | None, cases: list[Case], rules: Rules) -> Record:
-    """A new skill's fields. What the teacher writes then takes the place of its title and condition."""
-    fields: Record = {"title": "Lesson", "generation": 1}
-    if parent:
-        fields = {"title": parent.title, "when_to_apply": parent.when_to_apply, "task_type": parent.task_type}
-        fields |= {"parent": parent.id, "generation": parent.generation + 1}
-        fields["extra"] = {key: value for key, value in parent.extra.items() if key == "examples"}
-    if rules.promotion == "contest":
-        fields |= trials.entry_for(parent, [case["goal"] for case in cases])
-    return fields
 
 
 def cap(library: Library, rules: Rules, step: int) -> None:
@@ -187,6 +156,7 @@ def cycle(
     teacher: Teacher | None = None,
     environment: str = "",
     evidence: Evidence | None = None,
+    practice: Practice | None = None,
 ) -> list[Record]:
     """The six operations, in the paper's order. Returns what the teacher was asked and what came of it."""
     promote(library, rules, step)
@@ -199,11 +169,16 @@ def cycle(
         if rules.retire:
             retire(library, rules, step)
         stabilise(library, rules, step)
-    exchanges = mutate(library, rules, step, teacher, environment, evidence or Evidence()) if teacher else []
+    exchanges = []
+    evidence = evidence or Evidence()
+    if teacher and rules.promotion == "uses":
+        exchanges += mutate(library, rules, step, teacher, environment, evidence)
+    if teacher and rules.lessons:  # ours, and off by default
+        exchanges += Lessons(library, rules, step, teacher, environment, evidence, practice or Practice()).write()
     if rules.retire:
         cap(library, rules, step)
     if rules.promotion == "contest":
-        trials.replace_retired_rivals(library, rules)
+        trials.replace_retired_rivals(library)
     return exchanges
 
 
@@ -223,14 +198,18 @@ def forge_library(
     step: int,
     teacher: Teacher | None,
     benchmark: Benchmark,
+    train: list[Task],
     evidence: Evidence,
     append: bool = False,
 ) -> tuple[Library, dict[str, int]]:
     """One cycle in the course of a run, printed and logged. Returns the library and counts of the teacher's replies."""
     known = len(library.events)
     evidence.instructions = benchmark.instructions
-    operations = append_only if append else cycle
-    exchanges = operations(library, rules, step, teacher, benchmark.name, evidence)
+    if append:
+        exchanges = append_only(library, rules, step, teacher, benchmark.name, evidence)
+    else:
+        practice = Practice.of(benchmark, trials.Goals(train), run.form)
+        exchanges = cycle(library, rules, step, teacher, benchmark.name, evidence, practice)
     for line in describe_events(library, library.events[known:]):
         ranks.say(line)
     if exchanges:
@@ -364,12 +343,15 @@ def run_cycle(flags: Cycle) -> None:
     if flags.out.exists():
         raise UserError(f"--out {flags.out} exists: name a new file")
     evidence = Evidence()
+    practice = Practice()
     if flags.failures_from:
-        evidence.add(pre_retirement_episodes(flags.failures_from), flags.max_failures)
+        episodes = pre_retirement_episodes(flags.failures_from)
+        evidence.add(episodes, flags.max_failures)
+        practice.goals = trials.Goals(list(dict.fromkeys(episode.task for episode in episodes)))
     teacher = connect_teacher(flags, model_flags=flags) if flags.asks_teacher else None
     known = len(library.events)
     step = max((event["step"] for event in library.events), default=0) + 1
-    exchanges = cycle(library, flags, step, teacher, flags.env, evidence)
+    exchanges = cycle(library, flags, step, teacher, flags.env, evidence, practice)
     if exchanges and all(exchange["outcome"] == "failed" for exchange in exchanges):
         raise UserError(f"the teacher has answered no call ({exchanges[-1]['cause']}): check it")
     library.save(flags.out)

@@ -118,7 +118,7 @@ def draw_jobs(train: list[Task], library: Library, step: int, flags: TrainGrpo, 
     """The step's tasks, each with its retrieved skills, as a group of jobs."""
     start = (step - 1) * flags.tasks_per_step
     tasks = stats.draw_tasks(train, start, flags.tasks_per_step, stats.derive_seed(flags.seed, "grpo"))
-    return trials.plan_jobs(library, tasks, flags, top_k, flags.group_size, flags.explore, flags.seed, step)
+    return trials.plan_jobs(library, tasks, train, flags, top_k, flags.group_size, flags.explore, flags.seed, step)
 
 
 def informative(groups: list[list[Episode]], flags: TrainGrpo) -> list[list[Episode]]:
@@ -411,7 +411,7 @@ def main(flags: TrainGrpo) -> None:
                 with meter.phase("forge"):
                     append = flags.library == "append"
                     cycle = partial(
-                        forge.forge_library, run, library, flags, step, teacher, benchmark, evidence, append
+                        forge.forge_library, run, library, flags, step, teacher, benchmark, train, evidence, append
                     )
                     library, counts = ranks.on_first(cycle)
                 metrics |= counts
@@ -432,6 +432,8 @@ def main(flags: TrainGrpo) -> None:
             run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
             report(step, metrics, flags)
             run.end_step(step, learner, library, asdict(evidence), force=step == flags.steps)
+        if forging and flags.promotion == "contest":  # those that were decided since the last cycle
+            trials.settle_contests(library, flags, flags.steps)
         run.save_model("final", learner, library, step=max(done, flags.steps))
 
 

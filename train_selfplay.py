@@ -35,7 +35,7 @@ from skillforge.config import (
     prompt_form,
     settle,
 )
-from skillforge.episodes import Episode, UserError
+from skillforge.episodes import Episode, Task, UserError
 from skillforge.judge import Judge, JudgeFlags, connect_judge
 from skillforge.prompts import Tokens
 from skillforge.rollout import Job, ModelPlayer, Player, play, play_on_all_ranks
@@ -215,16 +215,17 @@ def solve(
     flags: TrainSelfplay,
 ) -> dict[Question, list[Episode]]:
     """Each question's attempts, without those that ended in an error."""
-    pairings = trials.Pairings(bank, form.top_k, flags.contest_rules()) if flags.promotion == "contest" else None
-    rng = random.Random(derive_seed(flags.seed, "contest", step))
+    contests: dict[Task, trials.Group] = {}
+    if flags.promotion == "contest" and form.top_k:  # ours: half of a question's attempts see a new card
+        goals = trials.Goals([question.task() for question in questions])
+        rng = random.Random(derive_seed(flags.seed, "contest", step))
+        rules = flags.contest_rules()
+        drawn = trials.draw_contests(bank, goals, rules, form.top_k, flags.group_size, len(questions) ** 2, rng)
+        contests = dict(reversed(drawn))  # the first to draw a question has it
     jobs: list[Job] = []
     for question in questions:
-        retrieved = bank.nearest(question.text, form.top_k)
-        pairing = pairings.choose(question.task(), retrieved) if pairings else None
-        prompts: trials.Group = [(retrieved, [])] * flags.group_size
-        if pairing:  # ours: half of the attempts see a new card, and half do not
-            contender, place = pairing
-            prompts = trials.contest_group(retrieved, contender, place, flags.group_size, rng)
+        plain: trials.Group = [(bank.nearest(question.text, form.top_k), [])] * flags.group_size
+        prompts = contests.get(question.task(), plain)
         for shown, withheld in prompts:
             jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))
     episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, form)

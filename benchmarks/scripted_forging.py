@@ -54,6 +54,7 @@ class ScriptedForging(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags):
     new_skills: int | None = 1
     max_mutations: int | None = 0
     max_failures: int = 1
+    teacher_tries: int = 0
     teacher_tokens: int = 80
 
 
@@ -100,13 +101,14 @@ def main(flags: ScriptedForging) -> None:
     for step in range(1, flags.steps + 1):
         start = (step - 1) * flags.tasks_per_step
         tasks = stats.draw_tasks(train, start, flags.tasks_per_step, stats.derive_seed(flags.seed, "grpo"))
-        jobs = trials.plan_jobs(library, tasks, flags, form.top_k, flags.group_size, True, flags.seed, step)
+        jobs = trials.plan_jobs(library, tasks, train, flags, form.top_k, flags.group_size, True, flags.seed, step)
         episodes = play_on_all_ranks(benchmark, jobs, player, form)
         trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         evidence.add(episodes, flags.max_failures)
         run.log("metrics.jsonl", step, stats.figures(episodes))
         if step % flags.forge_every == 0:
-            forge.forge_library(run, library, flags, step, teacher if step < flags.steps else None, benchmark, evidence)
+            asked = teacher if step < flags.steps else None
+            forge.forge_library(run, library, flags, step, asked, benchmark, train, evidence)
     after = play_each_once(benchmark, valid, library, player, form, flags.seed, repeats=3)
     print(f"after: {success_by_limit(benchmark, library, form, flags.seed)}")
     print(*describe_winners(library), sep="\n")

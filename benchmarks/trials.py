@@ -2,7 +2,7 @@
 
     python -m benchmarks.trials --model runs/smithy/sft --steps 3 --tasks-per-step 8 --out runs/trials
 
-Every live skill has a contender, and as many play as --contests allows. With --contests 999 every group holds one.
+Every live skill has a contender, and as many play as --contests allows. They fill three quarters of the batch.
 """
 
 import random
@@ -14,19 +14,19 @@ from typing import Any
 import envs
 import train_grpo
 from benchmarks.speed import timed
-from skillforge import stats, trials
+from skillforge import stats
 from skillforge.config import launch, prompt_form, settle
 from skillforge.learner import load_policy
 from skillforge.rollout import ModelPlayer, play_on_all_ranks
 from skillforge.runs import Run
-from skillforge.skills import Library
+from skillforge.skills import Contest, Library
 from train_grpo import TrainGrpo
 
 
 def with_contenders(library: Library) -> Library:
     library = deepcopy(library)
     for parent in random.Random(0).sample(library.live(), len(library.live())):  # the first ones play first
-        entry: dict[str, Any] = trials.entry_for(parent)
+        entry: dict[str, Any] = {"state": "contender", "contest": Contest(rival=parent.id)}
         reworded = f"Remember: {parent.principle}"
         library.add(0, "mutation", title=parent.title, principle=reworded, parent=parent.id, **entry)
     return library

@@ -11,6 +11,7 @@ from skillforge.skills import Skill
 from skillforge.tools import read_action
 
 Expert = Callable[[Step], str]  # sees what a player sees, one step after another, and names the next action
+Attempt = tuple[list[str], float]  # an episode's actions, and its outcome
 
 
 class Slip(str):
@@ -105,6 +106,10 @@ class Benchmark:
     def lessons(self, episode: Episode) -> list[Skill]:
         """What a reader of this episode could note down, for a small curator's warm-up to imitate."""
         raise UserError(f"{self.name} has nothing for a curator to imitate: give the benchmark `lessons`")
+
+    def sum_up(self, tasks: Sequence[Sequence[Attempt]]) -> str:
+        """A request to the teacher about what only many tasks together show. Each of `tasks` is a group with a loss."""
+        return ""
 
     def begin_step(self, step: int) -> None:
         """Told of each training step, for worlds that change."""

@@ -30,6 +30,7 @@ Flags = TypeVar("Flags")
 AtLeastZero = Annotated[int, Field(ge=0)]
 AtLeastOne = Annotated[int, Field(ge=1)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Odds = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Auto = Literal["auto"]
 Switch = tyro.conf.DisallowNone[bool | None]  # --flag, --no-flag, or None if neither is given
@@ -161,7 +162,7 @@ class Rules:
     fitness: Literal["ratio", "average", "lift"] = "ratio"
     """Who leaves. ratio: by the share of a skill's uses that won. average: by its moving one. lift: by its effect."""
     promotion: Literal["uses", "contest"] = "uses"
-    """Who enters. uses: the paper's rule, after --promote-uses. contest: only a child that beats its parent."""
+    """Who enters. uses: the paper's rule, after --promote-uses. contest: only a lesson that wins on other tasks."""
 
     # The paper's thresholds
     min_uses: AtLeastZero = 5
@@ -189,15 +190,18 @@ class Rules:
 
     # What the teacher is asked
     max_mutations: AtLeastZero | None = None
-    """The most children of one cycle. Default: 5, or 2 under lift, where more would spread the evidence too thin."""
+    """The most children of one cycle. Default: 5, or 2 under lift without the contest, to give each enough uses."""
     parents: Literal["weak", "inverse", "uniform", "uses"] = "weak"
     """How parents are drawn. weak: by 1 - fitness. inverse: by 1 / fitness. uses: any live skill, by its uses."""
     new_skills: AtLeastZero | None = None
-    """Requests in a cycle for a new skill, from failures that no skill covers. Default: 0, or 1 with the contest."""
+    """Kinds of failure that one cycle writes a lesson for. The contest adds --max-mutations. Default: 0, there 3."""
+    teacher_tries: AtLeastZero = 2
+    """Times that the teacher plays a task which the agent never won, so that it can write the lesson from a win."""
     max_failures: AtLeastZero = 8
     """Recent failed episodes that the teacher sees, each beside a win of the same task if there was one."""
-    teacher_request: Literal["evidence", "paper"] = "evidence"
-    """evidence: wins beside losses, the other skills and what was tried. paper: analyse failures, answer in JSON."""
+    teacher_request: Literal["evidence", "paper", "example"] = "evidence"
+    """evidence: wins beside losses, the other skills and what was tried. paper: analyse failures, answer in JSON.
+    example: a lesson is the win itself, titled with its task. It suits an agent that is too small to follow a rule."""
 
     # Ours: lift and the contest
     retire_harm: NotNegative = 5.0
@@ -206,28 +210,31 @@ class Rules:
     """Under --fitness lift, an active skill becomes stable when its lift is this many standard errors above zero."""
     demote_z: NotNegative = 1.0
     """Under --fitness lift, a stable skill becomes active when its lift falls below this many standard errors."""
-    contests: AtLeastOne = 4
+    contests: AtLeastOne = 8
     """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
-    admit_odds: AtLeastOne = 20
+    admit_odds: Odds = 20
     """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
-    drop_odds: AtLeastOne = 20
+    drop_odds: Odds = 20
     """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
-    contest_groups: AtLeastOne = 100
+    contest_groups: AtLeastOne = 300
     """A contender that is still undecided after this many groups is given up."""
 
     @property
     def mutations(self) -> int:
-        default = 2 if self.fitness == "lift" else 5
+        default = 2 if self.fitness == "lift" and self.promotion == "uses" else 5
         return default if self.max_mutations is None else self.max_mutations
 
     @property
-    def inventions(self) -> int:
-        default = 1 if self.promotion == "contest" and self.mutations else 0
-        return default if self.new_skills is None else self.new_skills
+    def lessons(self) -> int:
+        """The contest draws no parents: whether a lesson is a child follows from what it says."""
+        if self.promotion == "uses":
+            return self.new_skills or 0
+        default = 3 if self.mutations else 0
+        return self.mutations + (default if self.new_skills is None else self.new_skills)
 
     @property
     def asks_teacher(self) -> bool:
-        return self.mutations + self.inventions > 0
+        return self.mutations + self.lessons > 0
 
 
 @dataclass(kw_only=True)

@@ -75,6 +75,7 @@ class Episode:
     traceback: str = ""  # of the error
     graded: bool = False  # played under --reward score
     metrics: dict[str, float] = field(default_factory=dict)  # the environment's own
+    last_offer: list[str] = field(default_factory=list)  # the admissible actions of its last turn
     seen: list[Step] = field(default_factory=list, compare=False)  # before each turn, to build other prompts from
 
     @property

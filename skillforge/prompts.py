@@ -261,6 +261,12 @@ _TOOLS_IN_WORDS = (
 )
 
 
+def in_words(system: str, declared: list[Any]) -> str:
+    """The system prompt, and after it the tools."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in declared)
+    return f"{system}\n\n{_TOOLS_IN_WORDS}{listed}".strip() if declared else system
+
+
 def _render(tokens: Tokens, messages: list[dict[str, Any]], declared: list[Any], think: bool) -> str:
     """Nothing, if the template refuses such messages."""
     options = {"tools": declared or None, "enable_thinking": think}
@@ -298,8 +304,7 @@ def adapt_template(tokens: Tokens, system: str, declared: list[Any], think: bool
     """
     results = _for_results(tokens, declared, think) if declared else None
     if declared and not results:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in declared)
-        system = f"{system}\n\n{_TOOLS_IN_WORDS}{listed}".strip()
+        system = in_words(system, declared)
     messages = [{"role": "system", "content": "@system@"}] if system else []
     messages.append({"role": "user", "content": "@first@"})
     before = _render(tokens, messages, declared if results else [], think).partition("@first@")[0]

@@ -154,6 +154,7 @@ def act(
         seen = live.dialogue.step
         live.dialogue.record(reply)
         live.episode.seen.append(seen)
+        live.episode.last_offer = seen.actions
         live.episode.turns.append(Turn(seen.observation, reply.text, action, finished=reply.finished))
         if action is None:
             observation = f"{NO_ACTION} {seen.observation.removeprefix(NO_ACTION).lstrip()}"

@@ -345,7 +345,9 @@ class Run:
         outcomes = [exchange["outcome"] for exchange in exchanges]
         if exchanges and all(row["outcome"] == "failed" for row in files.read_jsonl(self.folder / "teacher.jsonl")):
             self._teacher_error = exchanges[-1]["cause"]
-        return {f"teacher_{name}": outcomes.count(name) for name in ("usable", "unusable", "copy", "failed")}
+        counts = {name: outcomes.count(name) for name in ("usable", "merged", "unusable", "copy", "failed")}
+        counts["episodes"] = sum(len(exchange.get("tries", [])) for exchange in exchanges)
+        return {f"teacher_{name}": count for name, count in counts.items()}
 
     def require_teacher(self) -> None:
         """One that fails now and then costs a cycle's children. One that has never answered would cost the run."""

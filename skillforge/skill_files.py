@@ -191,7 +191,7 @@ class Ranking(BaseModel):
 class Retrieval(BaseModel):
     """The keys of a library that say how skills are retrieved from it."""
 
-    retrieval: Any = None  # "relevance": by that alone, as in SkillOS and SESA
+    retrieval: Any = None  # "relevance": by that alone, as in SkillOS and SESA. "cues": only those that fit
     top_k: PositiveInt | None = None
     ranked_by_fitness: Ranking | None = None  # if it was not trained with the default fitness
     retired_types: list[str] | None = None  # of an export, which leaves out the retired skills

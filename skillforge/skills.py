@@ -29,6 +29,8 @@ from skillforge.text import CUT, printable, shorten, terms
 
 TOP_K = 6  # the paper's, for a library that does not say how many skills to retrieve
 EXPLORED_SHARE = 0.2  # of the training tasks, where there is only one place in the prompt
+CUES_KEPT = 32  # of each kind, for one skill
+CUE_SHARE = 0.6
 _RECORDING = threading.Lock()  # the threads of a user's program may share one library
 
 
@@ -55,10 +57,6 @@ class Skill:
             return self.average
         return self.successes / self.uses if self.uses >= max(min_uses, 1) else 0.5
 
-    def tried_elsewhere(self, parent: str | None) -> bool:
-        """A contest for another skill's place, not won, says nothing of how its rule would do in this one."""
-        return self.contest is not None and self.contest.result != "won" and self.parent != parent
-
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Skill:
         """From the checked fields that the readers give."""
@@ -83,6 +81,15 @@ class Skill:
         if not isinstance(entries, list):
             return []
         return [entry for entry in entries if isinstance(entry, dict) and set(entry) == {"task", "answer"}]
+
+    def cues(self, kind: str) -> list[str]:
+        """The words of tasks where it `helped`, or where it `harmed`. Forging notes them, and retrieval heeds them."""
+        cues = self.extra.get(f"{kind}_on")
+        return [cue for cue in cues if isinstance(cue, str)] if isinstance(cues, list) else []
+
+    def note(self, kind: str, cue: str) -> None:
+        if cue and cue not in self.cues(kind) and self.extra.get(f"{kind}_on", []) == self.cues(kind):  # else yours
+            self.extra[f"{kind}_on"] = [*self.cues(kind), cue][-CUES_KEPT:]
 
     @property
     def text(self) -> str:
@@ -239,11 +246,17 @@ class Library:
         return self.extra.get("top_k")
 
     def relevance(self, query: str) -> dict[str, float]:
-        """Of each live skill, by id."""
+        """Of each live skill, by id: the best match of its text or a cue. 0 if a cue where it harmed matches better."""
         live = self.live()
-        texts = [skill.search_text for skill in live]
+        texts = [text for skill in live for text in (skill.search_text, *skill.cues("helped"), *skill.cues("harmed"))]
         scores = similarities(self.embedder, query, texts) if self.embedder else self._match(query, texts)
-        return {skill.id: max(0.0, score) for skill, score in zip(live, scores, strict=True)}
+        score_of = dict(zip(texts, scores, strict=True))
+        relevance = {}
+        for skill in live:
+            best = max(score_of[text] for text in (skill.search_text, *skill.cues("helped")))
+            worst = max((score_of[text] for text in skill.cues("harmed")), default=0.0)
+            relevance[skill.id] = best if best >= max(worst, 0.0) else 0.0
+        return relevance
 
     def _match(self, query: str, texts: list[str]) -> list[float]:
         """BM25. Unlike BM25Okapi, BM25Plus keeps the IDF positive in a small library."""
@@ -259,6 +272,17 @@ class Library:
         """The k most relevant, and nothing else: how SkillOS and SESA retrieve."""
         relevance = self.relevance(query)
         return sorted(self.live(), key=lambda skill: -relevance[skill.id])[:k]
+
+    def _is_cued(self, skill: Skill, goal: str) -> bool:
+        """Does the goal have most of one of its cues? Words that few of the library's cues have count for more."""
+        cues = [set(cue.split()) for other in self.live() for cue in other.cues("helped")]
+        counts = Counter(word for cue in cues for word in cue)
+
+        def weight(words: set[str]) -> float:
+            return math.fsum(math.log(1 + len(cues) / counts[word]) for word in words)
+
+        own = [set(cue.split()) for cue in skill.cues("helped")]
+        return not own or any(weight(cue.intersection(terms(goal))) >= CUE_SHARE * weight(cue) for cue in own)
 
     def rank_by(self, min_uses: int, moving_average: bool) -> None:
         """Which fitness retrieval ranks by. It is saved with the library, so that evaluation ranks as training did."""
@@ -307,6 +331,8 @@ class Library:
             raise UserError(f"cannot retrieve {k} skills: ask for 0 or more")
         if self.extra.get("retrieval") == "relevance":  # a library of SkillOS or SESA says so in its file
             return self.nearest(task.goal, k)
+        if self.extra.get("retrieval") == "cues":  # an agent that copies examples is better off without a wrong one
+            return [skill for skill in self.nearest(task.goal, k) if self._is_cued(skill, task.goal)]
         merits = self.merits(task)
         ranked = sorted(self.candidates(task), key=lambda skill: -merits[skill.id])
         chosen: dict[str, Skill] = {}
@@ -397,17 +423,23 @@ class Lift:
 
 @dataclass
 class Contest:
-    rival: str | None = None  # the skill whose place it plays for. None: it plays against its own absence
-    retrieved_as: str = ""  # its parent's text, or its tasks' words, so that it is shown where it was tried
-    about: str = ""  # words. If there are any, it plays only tasks whose goal has one of them
-    groups: int = 0
-    evidence: float = 0.0  # the log-likelihood ratio of a gain to no gain
+    rival: str | None = None  # the live skill that it replaces if it wins
+    retrieved_as: str = ""  # what retrieval matches, if not its own text
+    about: str = ""  # words. It is tested on the training tasks whose goals are most like them
+    groups: int = 0  # of the confirmation
+    evidence: float = 0.0  # the log of the odds of a gain, in the weaker of its two tests
     wins: int | float = 0  # under --reward score, the sum of the scores
     episodes: int = 0
-    rival_wins: int | float = 0
+    rival_wins: int | float = 0  # of the episodes that went without it
     rival_episodes: int = 0
-    idle: int = 0  # groups that were played since its last one
+    idle: int = 0  # steps in a row in which no task would retrieve it
     result: str = "open"  # then won, lost or undecided
+    # A file of an earlier release has only the fields above.
+    origin: str = ""  # the id of the task that it was written from
+    to_beat: float | None = None  # the outcome of the failure there, until it has passed its screen
+    played: list[str] = field(default_factory=list)  # the ids of the tasks of its groups
+    over_today: list[float] = field(default_factory=list)  # each group's gain over the prompt as it is without it
+    over_nothing: list[float] = field(default_factory=list)  # and over that prompt with its place left empty
 
 
 _CONTEST = TypeAdapter(Contest)
@@ -417,7 +449,7 @@ def _take_contest(extra: dict[str, Any]) -> Contest | None:
     """Anything under `contest` but what forging wrote is a key of the user's own, and stays."""
     with suppress(ValidationError):
         contest = _CONTEST.validate_python(extra.get("contest"))
-        if set(extra["contest"]) == set(vars(contest)):
+        if {"rival", "retrieved_as", "evidence", "result"} <= set(extra["contest"]) <= set(vars(contest)):
             del extra["contest"]
             return contest
     return None
@@ -491,9 +523,8 @@ def describe_library(library: Library) -> list[str]:
 
 
 def describe_contest(contest: Contest) -> str:
-    rival = f"with {contest.rival}" if contest.rival else "without"
     own = f"{round(contest.wins, 1)}/{contest.episodes} wins with it"
-    return f"{own}, {round(contest.rival_wins, 1)}/{contest.rival_episodes} {rival}, in {contest.groups} groups"
+    return f"{own}, {round(contest.rival_wins, 1)}/{contest.rival_episodes} without, in {contest.groups} groups"
 
 
 def describe_winners(library: Library) -> list[str]:

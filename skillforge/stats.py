@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -37,6 +37,17 @@ def success_rate(episodes: Sequence[Episode]) -> float:
 def mean_outcome(episodes: Sequence[Episode]) -> float:
     """The success rate, or under --reward score the mean score."""
     return fmean(episode.outcome for episode in scored(episodes))
+
+
+def above_the_mean(comparisons: Iterable[list[tuple[str, float]]]) -> dict[str, float]:
+    """Each action's worth beyond the mean of its comparison, summed. One that holds a single action says nothing."""
+    gains: dict[str, float] = defaultdict(float)
+    for tries in comparisons:
+        if len({action for action, _ in tries}) > 1:
+            mean = fmean(worth for _, worth in tries)
+            for action, worth in tries:
+                gains[action] += worth - mean
+    return dict(gains)
 
 
 def cut_replies(episodes: Sequence[Episode]) -> float:

@@ -5,7 +5,6 @@ Small models write poor JSON, so the teacher answers in a sentence, with a title
 
 import json
 import math
-import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,15 +16,14 @@ from typing import Any
 from skillforge import ranks
 from skillforge.episodes import Chat, Episode, Messages, Reply, after_thinking, still_thinking
 from skillforge.skills import Library, Skill
-from skillforge.stats import derive_seed, scored
-from skillforge.text import COLON, COLONS, NEGATION, STOPS, shorten, terms, words
+from skillforge.stats import above_the_mean, derive_seed, scored
+from skillforge.text import COLON, COLONS, NEGATION, STOPS, shorten, terms, unnumbered, words
 
 CASES_KEPT = 64
 _ERROR = re.compile(r"(?i)error|exception|traceback|\b(failed|invalid|denied|not found|timed out|unable to)\b")
 _ERRORS_SHOWN = 5  # of one episode, however little room there is
 
-# One lost task, in a form that a checkpoint can hold. Its keys: the task's `goal` and `type`; of one loss its `skills`,
-# its text as a `failure` and its last `action`; the `win` beside it, if any; and the group's `choices` and `attempts`.
+# One lost task, in a form that a checkpoint can hold. `_as_case` lists its keys.
 Case = dict[str, Any]
 
 
@@ -106,21 +104,6 @@ def describe_episode(episode: Episode, room: int = 0) -> str:
     return f"Task: {shorten(episode.task.goal, 1000)}\nStart: {shorten(start, 600)}\n{_course(episode, room)}"
 
 
-def _unnumbered(action: str) -> str:
-    return re.sub(r"\s+\d+\b", "", action)
-
-
-def _above_the_mean(comparisons: Iterable[list[tuple[str, float]]]) -> dict[str, float]:
-    """Each action's worth beyond the mean of its comparison, summed. One that holds a single action says nothing."""
-    gains: dict[str, float] = defaultdict(float)
-    for tries in comparisons:
-        if len({action for action, _ in tries}) > 1:
-            mean = fmean(worth for _, worth in tries)
-            for action, worth in tries:
-                gains[action] += worth - mean
-    return dict(gains)
-
-
 def _choices(group: Sequence[Episode]) -> dict[str, float]:
     """Where episodes that had done the same went on differently: how much more often each next action then won.
 
@@ -131,24 +114,66 @@ def _choices(group: Sequence[Episode]) -> dict[str, float]:
     for episode in group:
         actions = _actions(episode)
         for number, action in enumerate(actions):
-            forks[tuple(actions[:number])].append((_unnumbered(action), episode.outcome))
-    return _above_the_mean(forks.values())
+            forks[tuple(actions[:number])].append((unnumbered(action), episode.outcome))
+    return above_the_mean(forks.values())
+
+
+def _effects(group: Sequence[Episode]) -> dict[str, float]:
+    """Where the group's prompts differed in one place: how much better it did with each skill there than without."""
+    shown = [set(episode.skill_ids) for episode in group]
+    differing = [ids - set.intersection(*shown) for ids in shown]
+    if max(map(len, differing)) > 1:
+        return {}
+    effects = {}
+    for skill_id in sorted(set.union(*differing)):
+        with_it = fmean(episode.outcome for episode in group if skill_id in episode.skill_ids)
+        effects[skill_id] = with_it - fmean(episode.outcome for episode in group if skill_id not in episode.skill_ids)
+    return effects
+
+
+def _ending(episode: Episode) -> str:
+    return shorten(" ".join([*(turn.result for turn in episode.turns[-1:]), episode.feedback]), 1000)
+
+
+def _fork(better: Episode, lost_by: Sequence[str]) -> str:
+    """Its first action that differs from those of the loss."""
+    return next((own for own, other in zip(_actions(better), lost_by, strict=False) if own != other), "")
+
+
+def won_by(win: Episode, lost_by: Sequence[str]) -> Case:
+    """The keys of a case that tell of a win."""
+    solution = "; ".join(" ".join(turn.action.split()) for turn in win.turns if turn.action)
+    return {"win": _course(win), "solution": shorten(solution, 2 * MAX_CHARACTERS), "fork": _fork(win, lost_by)}
+
+
+def _outlasted_by(group: Sequence[Episode], loss: Episode) -> Case:
+    """Where none won: an admissible action with which another episode got past the turn that ended this one."""
+    forks = [_fork(episode, _actions(loss)) for episode in group if len(episode.turns) > len(loss.turns)]
+    return {"win": "", "fork": next((fork for fork in forks if fork in loss.last_offer), "")}
 
 
 def _as_case(group: Sequence[Episode]) -> Case:
-    """Its loss is the worst one that saw the most skills, and its win the best one that took the fewest turns."""
-    loss = min(group, key=lambda episode: (episode.outcome, -len(episode.skill_ids)))
+    """Its loss is the worst that saw the most skills, with the commonest ending. Its win is the best and shortest."""
+    endings = Counter(map(_ending, group))
+    loss = min(group, key=lambda episode: (episode.outcome, -len(episode.skill_ids), -endings[_ending(episode)]))
     win = max(group, key=lambda episode: (episode.outcome, -len(episode.turns)))
     return {
+        "task": str(loss.task.id),
         "goal": shorten(loss.task.goal, 1000),
         "type": loss.task.type,
+        "is_new": True,  # until a lesson has been asked for
+        # Of the loss
         "skills": loss.skill_ids,
         "failure": describe_episode(loss),
-        "action": "".join(_actions(loss)[-1:]),
-        "win": _course(win) if win.outcome > loss.outcome else "",
+        "actions": _actions(loss),
+        "offer": loss.last_offer,
+        "ending": _ending(loss),
+        "outcome": loss.outcome,
+        # Of the group
         "choices": _choices(group),
+        "effects": _effects(group),
         "attempts": [[_actions(episode), episode.outcome] for episode in group],
-    }
+    } | (won_by(win, _actions(loss)) if win.outcome > loss.outcome else _outlasted_by(group, loss))
 
 
 # --- Asking ---
@@ -215,8 +240,7 @@ class Teacher:
 
         def add_skill(defaults: Record, reply: Reply) -> Record:
             fields = defaults | read_skill(reply)
-            known = [skill for skill in library.skills if not skill.tried_elsewhere(fields.get("parent"))]
-            if any(is_near_copy(fields["principle"], skill.principle) for skill in known):
+            if any(is_near_copy(fields["principle"], skill.principle) for skill in library.skills):
                 return {"outcome": "copy"}
             return {"outcome": "usable", "skill": library.add(step, reason, **fields).id}
 
@@ -366,11 +390,8 @@ def mutation_request(environment: str, parent: Skill, fitness: float, failures: 
 
 
 def cases_about(skill: Skill, cases: Sequence[Case]) -> list[Case]:
-    """Those whose goal shares the most words with the skill, if any does. A retired skill was shown in none."""
-    if skill.state == "retired":
-        cases = [case for case in cases if skill.task_type in (None, case["type"])]
-    else:
-        cases = [case for case in cases if skill.id in case["skills"]]
+    """Of those that showed it, the ones whose goal shares the most words with it."""
+    cases = [case for case in cases if skill.id in case["skills"]]
     shared = [len(set(terms(case["goal"])) & set(terms(skill.search_text))) for case in cases]
     return [case for case, count in zip(cases, shared, strict=True) if count == max(shared)]
 
@@ -392,153 +413,38 @@ def _listed(heading: str, skills: Sequence[Skill]) -> list[str]:
     return ["\n".join([heading, *lines])] if skills else []
 
 
-def opening(environment: str, library: Library, evidence: Evidence, cases: Sequence[Case], parent: Skill | None) -> str:
-    """The environment, the other skills that were shown in these cases, and what was tried for this place before."""
-    seen = {skill_id for case in cases for skill_id in case["skills"]}
-    others = [skill for skill in library.live() if skill.id in seen and skill is not parent]
-    siblings = [skill for skill in library.skills if skill.parent == (parent.id if parent else None)]
+def opening(environment: str, evidence: Evidence, others: Sequence[Skill], tried: Sequence[Skill]) -> str:
     paragraphs = [f"An agent plays {environment}. {evidence.instructions}".strip()]
     paragraphs += _listed("It already has these rules:", others)
-    paragraphs += _listed(
-        "These were tried, and did not help:", [skill for skill in siblings if skill.state == "retired"]
-    )
+    paragraphs += _listed("These were tried, and did not help:", tried)
     return "\n\n".join(paragraphs)
 
 
-def evidence_request(
-    environment: str, library: Library, evidence: Evidence, cases: Sequence[Case], parent: Skill | None, most: int
-) -> str:
-    """For a child of `parent`, or a new skill. It shows the last `most` cases, those with a win first."""
+def describe_case(case: Case) -> str:
+    return case["failure"] + (f"\nAnother attempt at the same task won.\n{case['win']}" if case["win"] else "")
+
+
+def evidence_request(environment: str, library: Library, evidence: Evidence, parent: Skill, most: int) -> str:
+    """For a child of `parent`. It shows the last `most` cases, those with a win first."""
+    cases = cases_about(parent, evidence.cases)
     shown = sorted(cases, key=lambda case: bool(case["win"]))[::-1][:most]
-    paragraphs = [opening(environment, library, evidence, shown, parent)]
-    if parent:
-        paragraphs.append(_describe_parent(parent, parent.fitness()))
-        in_a_case = [case["failure"] for case in shown]
-        further = [failure for failure in evidence.of_skill.get(parent.id, []) if failure not in in_a_case]
-        paragraphs += further[::-1][: most - len(shown)]
-    for case in reversed(shown):
-        win = f"\nAnother attempt at the same task won.\n{case['win']}" if case["win"] else ""
-        paragraphs.append(case["failure"] + win)
-    paragraphs.append(f"{ASK} {FORM}")
-    choices = better_choices(cases if parent else shown)
+    seen = {skill_id for case in shown for skill_id in case["skills"]}
+    others = [skill for skill in library.live() if skill.id in seen and skill is not parent]
+    tried = [skill for skill in library.in_state("retired") if skill.parent == parent.id]
+    paragraphs = [opening(environment, evidence, others, tried), _describe_parent(parent, parent.fitness())]
+    in_a_case = [case["failure"] for case in shown]
+    further = [failure for failure in evidence.of_skill.get(parent.id, []) if failure not in in_a_case]
+    paragraphs += [*further[::-1][: most - len(shown)], *map(describe_case, reversed(shown)), f"{ASK} {FORM}"]
+    choices = better_choices(cases)
     if choices:  # last, since a small teacher writes about what it has just read
-        subject = parent.title if parent else "these tasks"
-        paragraphs.append(f"For {subject}, the agent won more often when it chose to {' or '.join(choices)}.")
+        paragraphs.append(f"For {parent.title}, the agent won more often when it chose to {' or '.join(choices)}.")
     return "\n\n".join(paragraphs)
 
 
-# --- Where an agent tries one thing after another: which tries pay, over many tasks ---
-
-
-Attempt = tuple[list[str], float]  # an episode's actions, and its outcome
-
-_DISCOUNT = 0.9  # for each turn between a try and the win: the last tries of a search are those that found something
-_CLEAR = 0.7  # standard errors. A wrong try in the list costs a turn, and a right one left out can cost the task
-_LISTED = 8
-
-
-def _verbs(actions: Sequence[str]) -> list[str]:
-    return [action.partition(" ")[0] for action in actions]
-
-
-def _searching_verbs(attempts: Sequence[Attempt]) -> set[str]:
-    """Those that even a win had to use more than once."""
-    wins = [Counter(_verbs(actions)) for actions, outcome in attempts if outcome > 0]
-    return {verb for uses in wins for verb in uses if uses[verb] > 1}
-
-
-def _gains(attempts: Sequence[Attempt]) -> dict[str, float]:
-    """For one task: how much better each try did than the others of its stage. Numbers are left out of its name.
-
-    A stage lasts until a new verb is used. So the steps that only follow from finding are not compared with the search.
-    """
-    searching = _searching_verbs(attempts)
-    stages = defaultdict(list)  # a verb, and all verbs so far -> each try and its worth
-    for actions, outcome in attempts:
-        verbs = _verbs(actions)
-        for turn, verb in enumerate(verbs):
-            if verb in searching:
-                name = _unnumbered(actions[turn])
-                worth = outcome * _DISCOUNT ** (len(actions) - turn)
-                stages[verb, frozenset(verbs[: turn + 1])].append((name, worth))
-    return _above_the_mean(stages.values())
-
-
-def best_tries(cases: Sequence[Case]) -> list[str]:
-    """The best first. A try that paid in one task alone says nothing of the others."""
-    gains = defaultdict(list)
-    for case in cases:
-        for name, gain in _gains(case.get("attempts", [])).items():
-            gains[name].append(gain)
-    clear = [name for name, own in gains.items() if len(own) > 1 and sum(own) > _CLEAR * math.hypot(*own)]
-    return sorted(clear, key=lambda name: -sum(gains[name]))[:_LISTED]
-
-
-# --- Requests for a skill that has no live parent ---
+# --- Requests of --library append ---
 
 
 _PER_TYPE = 3  # SkillRL's limit of new skills for a task type, in one cycle
-_MANY_CASES = 8
-_CORRECTIONS = 4  # the most that are tried for one skill
-_FOUND_WANTING = ("pre-retirement", "low fitness", "harmful lift")  # reasons for a retirement
-
-
-def uncovered(library: Library, cases: Sequence[Case]) -> list[Case]:
-    """The cases in which no skill that was shown speaks both of the goal and of the last action."""
-    terms_of = {skill.id: set(terms(skill.text)) for skill in library.live()}
-
-    def is_covered(case: Case) -> bool:
-        shown = [terms_of[skill_id] for skill_id in case["skills"] if skill_id in terms_of]
-        return any(own.intersection(terms(case["goal"])) and own.intersection(terms(case["action"])) for own in shown)
-
-    return [case for case in cases if not is_covered(case)]
-
-
-def _search_request(environment: str, evidence: Evidence, tries: Sequence[str]) -> str:
-    """It shows no episode and no other rule: a small teacher would write about that one task, or copy that rule."""
-    opening = f"An agent plays {environment}. {evidence.instructions}".strip()
-    found = f"In many tasks, it won more often when it chose one of these actions: {'; '.join(tries)}."
-    ask = f"Write one rule for the agent, as one sentence that tells it to prefer all of those actions. {FORM}"
-    return "\n\n".join([opening, found, ask])
-
-
-def new_skill_requests(
-    environment: str, library: Library, evidence: Evidence, count: int, most: int, rng: random.Random
-) -> list[tuple[str, list[Case]]]:
-    """From the failures that no skill covers. Each request shows other ones, `most` at a time.
-
-    Once many searches have been seen, the first request holds the tries that paid instead. It comes with the cases that
-    it sums up, since its rule is meant for all tasks like those.
-    """
-    cases = uncovered(library, evidence.cases)
-    if not cases:
-        return []
-    requests: list[tuple[str, list[Case]]] = []
-    tries = best_tries(evidence.cases)
-    if tries and sum(bool(case["win"]) for case in evidence.cases) >= _MANY_CASES:
-        requests.append((_search_request(environment, evidence, tries), evidence.cases))
-    while len(requests) < count:
-        shuffled = rng.sample(cases, len(cases))
-        requests.append((evidence_request(environment, library, evidence, shuffled, None, most), []))
-    return requests
-
-
-def to_correct(library: Library, cases: Sequence[Case]) -> list[Skill]:
-    """Skills that were retired for doing badly, and have no heir yet, on whose tasks the agent both wins and loses.
-
-    While the cases are few, a skill waits for a goal that shares a word with it, or its tries would go to other tasks.
-    """
-    goal_words = set(terms(" ".join(case["goal"] for case in cases)))
-    wanting = {event["skill"] for event in library.events if event["reason"] in _FOUND_WANTING}
-    found = []
-    for skill in library.in_state("retired"):
-        children = [child for child in library.skills if child.parent == skill.id]
-        all_lost = all(child.contest and child.contest.result in ("lost", "undecided") for child in children)
-        is_due = skill.id in wanting and all_lost and len(children) < _CORRECTIONS
-        has_its_tasks = len(cases) >= CASES_KEPT or not goal_words.isdisjoint(terms(skill.search_text))
-        if is_due and has_its_tasks and any(case["win"] for case in cases_about(skill, cases)):
-            found.append(skill)
-    return found
 
 
 def growth_request(environment: str, task_type: str | None, failures: Sequence[str]) -> str:

@@ -21,6 +21,11 @@ def terms(text: str) -> list[str]:
     return [word for word in WORD.findall(spaced) if word not in STOP_WORDS]
 
 
+def unnumbered(text: str) -> str:
+    """So that "go to desk 1" and "go to desk 2" count as one."""
+    return regex.sub(r"\s+\d+\b", "", text)
+
+
 def shorten(text: str, length: int) -> str:
     """At most about `length` characters, with the cut in the middle marked."""
     if len(text) <= length:

@@ -1,16 +1,17 @@
 """Lift and the contest (ours): two uses of one randomised trial, at no extra episodes.
 
 A GRPO group plays one task several times. Give its two halves different skills, and the difference in their success
-says what those skills do. Lift asks that of the live skills, and the contest of a new skill against its parent.
-docs/trials.md has the formulas.
+says what those skills do. Lift asks that of the live skills, and the contest of a new one, which lessons.py has
+written. docs/trials.md has the formulas.
 """
 
+import functools
 import math
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, cycle, islice, zip_longest
 from statistics import fmean
 
 from skillforge.config import Rules
@@ -18,11 +19,8 @@ from skillforge.episodes import Episode, Task
 from skillforge.rollout import Job
 from skillforge.skills import Contest, Library, Lift, Skill
 from skillforge.stats import derive_seed
-from skillforge.teacher import is_near_copy
-from skillforge.text import terms
+from skillforge.text import shorten, terms
 
-GAIN = 0.8  # in log-odds, what the test is quickest to find: from 40% to 60% is that much
-MAX_IDLE = 200  # groups. A contender that has played in none of them fits no task
 SUSPECT_HARM = 1.5  # past this evidence of harm, a skill is retrieved more often in training
 LIFT_DECAY = 0.97  # the share of the evidence about a skill's lift that is kept from one step to the next
 
@@ -30,23 +28,34 @@ Group = list[tuple[list[Skill], list[str]]]  # for each episode: the skills that
 
 
 def plan_jobs(
-    library: Library, tasks: list[Task], rules: Rules, top_k: int, group_size: int, explore: bool, seed: int, step: int
+    library: Library,
+    tasks: list[Task],
+    train: list[Task],
+    rules: Rules,
+    top_k: int,
+    group_size: int,
+    explore: bool,
+    seed: int,
+    step: int,
 ) -> list[Job]:
-    """Retrieve skills for each task, and make a group of jobs for it. Without a trial they differ only in the seed."""
+    """Retrieve skills for each task, and make a group of jobs for it. Without a trial they differ only in the seed.
+
+    Contests choose their own tasks from `train`. They leave a quarter of the batch, in which new failures can show.
+    """
     library.rank_by(rules.min_uses, moving_average=rules.fitness == "average")
+    rng = random.Random(derive_seed(seed, "withhold", step))
+    groups = []
+    if rules.promotion == "contest" and top_k:
+        places = len(tasks) - len(tasks) // 4
+        groups = draw_contests(library, Goals(train), rules, top_k, group_size, places, rng)
+    tasks = tasks[len(groups) :]
     suspected = suspects(library.live(), rules) if rules.fitness == "lift" else set()
     retrieved = library.retrieve_for_training(tasks, top_k, group_size, suspected, explore)
-    pairings = Pairings(library, top_k, rules) if rules.promotion == "contest" else None
-    rng = random.Random(derive_seed(seed, "withhold", step))
+    for task, skills in zip(tasks, retrieved, strict=True):
+        is_split = rules.fitness == "lift"
+        groups.append((task, lift_group(skills, group_size, rng) if is_split else [(skills, [])] * group_size))
     jobs = []
-    for number, (task, skills) in enumerate(zip(tasks, retrieved, strict=True)):
-        pairing = pairings.choose(task, skills) if pairings else None
-        if pairing:
-            group = contest_group(skills, *pairing, group_size, rng)
-        elif rules.fitness == "lift":
-            group = lift_group(skills, group_size, rng)
-        else:
-            group = [(skills, [])] * group_size
+    for number, (task, group) in enumerate(groups):
         for member, (shown, withheld) in enumerate(group):
             jobs.append(Job(task, shown, derive_seed(seed, "grpo", step, number, member), withheld))
     return jobs
@@ -55,20 +64,12 @@ def plan_jobs(
 def credit(library: Library, groups: list[list[Episode]], rules: Rules) -> None:
     """Count each outcome for the skills that were shown, and for the trials that the groups held."""
     library.credit(chain(*groups))
-    if rules.fitness == "lift":
-        measure_lift(library.live(), groups)
+    if rules.fitness == "lift":  # the rest of a contest's group is a trial of the skill that would be pushed out
+        contenders = {skill.id for skill in library.in_state("contender")}
+        rests = [[episode for episode in group if contenders.isdisjoint(episode.skill_ids)] for group in groups]
+        measure_lift(library.live(), rests)
     if rules.promotion == "contest":
         measure_contests(library, groups, rules)
-
-
-def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
-    """What one group says of a skill that only some of its episodes were shown."""
-    success = fmean(episode.outcome for episode in group)
-    between_0_and_1 = fmean(episode.outcome * (1 - episode.outcome) for episode in group)  # such scores vary less
-    variance = max(success * (1 - success) - between_0_and_1, 0) * len(group) / max(len(group) - 1, 1)
-    with_skill = [episode.outcome for episode in group if skill_id in episode.skill_ids]
-    weight = len(with_skill) * (1 - len(with_skill) / len(group))
-    return Lift(sum(with_skill) - len(with_skill) * success, weight, weight * variance)
 
 
 # --- Lift: how much more often a skill's tasks are won with it than without it ---
@@ -88,12 +89,19 @@ def lift_group(skills: list[Skill], size: int, rng: random.Random) -> Group:
     return [halves[member % 2] for member in range(size)]
 
 
-def measure_lift(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]]) -> None:
-    """Add one step's groups to the lift of each of `skills`.
+def group_sums(group: Sequence[Episode], skill_id: str) -> Lift:
+    """What one group says of a skill that only some of its episodes were shown.
 
     Halves also differ by their other skills. For a useless skill the coin sets only the sign of its extra wins, so
     their square is their variance.
     """
+    with_skill = [episode.outcome for episode in group if skill_id in episode.skill_ids]
+    extra_wins = sum(with_skill) - len(with_skill) * fmean(episode.outcome for episode in group)
+    return Lift(extra_wins, len(with_skill) * (1 - len(with_skill) / len(group)), extra_wins**2)
+
+
+def measure_lift(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]]) -> None:
+    """Add one step's groups to the lift of each of `skills`."""
     samples = defaultdict(list)
     for group in groups:
         withheld = {skill_id for episode in group for skill_id in episode.withheld_ids}
@@ -102,144 +110,237 @@ def measure_lift(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]]) -
     for skill in skills:
         extra_wins = sum(sample.extra_wins for sample in samples[skill.id])
         weight = sum(sample.weight for sample in samples[skill.id])
-        variance = sum(sample.extra_wins**2 for sample in samples[skill.id])
+        variance = sum(sample.variance for sample in samples[skill.id])
         skill.lift.add(extra_wins, weight, variance, LIFT_DECAY)
 
 
-# --- The contest: a new skill gets in only by beating its parent, or its own absence ---
+# --- Which training tasks are alike ---
 
 
-def entry_for(parent: Skill | None, goals: Sequence[str] = ()) -> dict[str, object]:
-    """The fields that make a new skill a contender. `goals` are those of the tasks that it was written from.
+INDEXED = 5000  # of a larger split, this many stand for all
 
-    A narrow skill also fills spare places in prompts that it has nothing to do with. Those groups would drown its gain,
-    so a child plays only tasks that have a word which its parent shares with these goals, if there is such a word.
-    A skill without a parent is retrieved by the goals' words, since advice for all tasks has few of those itself.
+
+@functools.lru_cache(maxsize=2 * INDEXED)
+def goal_words(goal: str) -> frozenset[str]:
+    return frozenset(terms(shorten(goal, 1000)))
+
+
+class Goals:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.by_id = {str(task.id): task for task in tasks}
+        self.tasks = random.Random(0).sample(tasks, min(len(tasks), INDEXED))
+        self.counts = Counter(word for task in self.tasks for word in goal_words(task.goal))
+
+    def telling(self, words: Iterable[str]) -> set[str]:
+        """Those that mark a kind of task: several goals have them, but at most half."""
+        return {word for word in words if 2 <= self.counts[word] <= len(self.tasks) / 2}
+
+    def weight(self, words: Set[str]) -> float:
+        return math.fsum(math.log((len(self.tasks) + 1) / self.counts[word]) for word in words if self.counts[word])
+
+    def likeness(self, words: Set[str], others: Set[str]) -> float:
+        """From 0 to 1: how much of `words` the `others` have, and how little else.
+
+        A rare word that is missing counts for more. A rare word too many does not, since it is mostly a task's value.
+        """
+        shared = words & others
+        if not self.weight(shared):
+            return 0.0
+        return round(self.weight(shared) / self.weight(words) * math.sqrt(len(shared) / len(others)), 9)
+
+
+# --- The contest: a new skill gets in only by beating what is shown today, and by beating nothing ---
+
+
+SCREEN = 8  # episodes, of which one must do better than the failure that the contender came from
+STAKES = (0.55, 1.0)  # a bold bet proves a large gain soon, and a careful one outlasts the noise around a small one
+GAIN = 0.2  # a contender that gains this much is lost at most once in --drop-odds, in each of its two tests
+NEAREST = 200  # tasks that are looked at for one contender
+MAX_IDLE = 10  # steps
+
+
+def odds(gains: Iterable[float]) -> float:
+    """Bet a share of your money on each gain, from -1 to 1. This is by how much the money grows.
+
+    If the gains average 0 or less, it ever grows N-fold at most once in N, however tasks differ. So we may look at it
+    after every group.
     """
-    goal_words = set(terms(" ".join(goals)))
-    contest = Contest(retrieved_as=" ".join(sorted(goal_words)))
-    if parent:
-        contest.rival = None if parent.state == "retired" else parent.id
-        contest.retrieved_as = replace(parent, extra={}).search_text  # the child has the examples itself
-        contest.about = " ".join(sorted(set(terms(parent.search_text)) & goal_words))
-    return {"state": "contender", "contest": contest}
-
-
-def _open_contests(library: Library) -> list[tuple[Skill, Contest]]:
-    return [(skill, skill.contest) for skill in library.in_state("contender") if skill.contest]
+    gains = list(gains)
+    return fmean(math.prod(1 + stake * gain for gain in gains) for stake in STAKES)
 
 
 def result_of(contest: Contest, rules: Rules) -> str:
-    """Wald's sequential test. If there is no gain, the odds are a fair bet, so they may be looked at after any step."""
-    if contest.evidence >= math.log(rules.admit_odds):
+    tests = (contest.over_today, contest.over_nothing)
+    if all(_is_proven(gains, rules) for gains in tests):
         return "won"
-    if contest.evidence <= -math.log(rules.drop_odds):
+    shortfalls = ([min((GAIN - gain) / (1 - GAIN), 1) for gain in gains] for gains in tests)
+    if contest.result == "lost" or any(each and odds(each) >= rules.drop_odds for each in shortfalls):
         return "lost"
     return "undecided" if contest.groups >= rules.contest_groups or contest.idle >= MAX_IDLE else "open"
 
 
+def _is_proven(gains: list[float], rules: Rules) -> bool:
+    return bool(gains) and odds(gains) >= rules.admit_odds
+
+
+def contests_of(library: Library) -> list[tuple[Skill, Contest]]:
+    """The most promising first: by their evidence, and then by the number of tasks that they are known to fit."""
+    contests = [(skill, skill.contest) for skill in library.in_state("contender") if skill.contest]
+    return sorted(contests, key=lambda pair: (-pair[1].evidence, -len(pair[0].cues("helped"))))
+
+
 def _playing(library: Library, rules: Rules) -> list[tuple[Skill, Contest]]:
-    """The oldest that are still open. The others wait."""
-    undecided = [(skill, contest) for skill, contest in _open_contests(library) if result_of(contest, rules) == "open"]
-    return undecided[: rules.contests]
+    """The others wait."""
+    return [pair for pair in contests_of(library) if result_of(pair[1], rules) == "open"][: rules.contests]
 
 
-class Pairings:
-    """Decides, for one batch, which contender each group plays."""
+def _tasks_like(skill: Skill, contest: Contest, goals: Goals, rng: random.Random) -> list[Task]:
+    """Those that it has played least come first, and of them the most alike. Never the one that it came from."""
 
-    def __init__(self, library: Library, top_k: int, rules: Rules) -> None:
-        self.top_k = top_k
-        self.playing = _playing(library, rules)
-        self.groups = {skill.id: contest.groups for skill, contest in self.playing}  # with those of this batch
-        self.as_if_admitted = {}  # for each contender without a rival, the library that would have it
-        for skill, contest in self.playing:
-            if contest.rival is None:
-                others = [other for other in library.skills if other is not skill]
-                self.as_if_admitted[skill.id] = replace(library, skills=[*others, replace(skill, state="active")])
+    def problem(task: Task) -> str:
+        return str(task.family or task.id)
 
-    def _place_for(self, contender: Skill, contest: Contest, task: Task, skills: list[Skill]) -> int | None:
-        """Where in `skills` it would stand: in its rival's place, in that of the one it pushes out, or at the end."""
-        if contest.about and set(contest.about.split()).isdisjoint(terms(task.goal)):
-            return None
-        ids = [skill.id for skill in skills]
-        if contest.rival is not None:
-            return ids.index(contest.rival) if contest.rival in ids else None
-        with_it = [skill.id for skill in self.as_if_admitted[contender.id].retrieve(task, self.top_k)]
-        if contender.id not in with_it:
-            return None
-        if len(skills) < self.top_k:
-            return len(skills)
-        return max(place for place, skill_id in enumerate(ids) if skill_id not in with_it)
-
-    def choose(self, task: Task, skills: list[Skill]) -> tuple[Skill, int] | None:
-        """Of the contenders that fit this task, the one that has played least, and its place in the prompt."""
-        for contender, contest in sorted(self.playing, key=lambda pair: self.groups[pair[0].id]):
-            place = self._place_for(contender, contest, task, skills)
-            if place is not None:
-                self.groups[contender.id] += 1
-                return contender, place
-        return None
+    known = [goals.by_id[name] for name in (contest.origin, *contest.played) if name in goals.by_id]
+    played = Counter(map(problem, known))
+    own = problem(goals.by_id[contest.origin]) if contest.origin in goals.by_id else None
+    about = set(contest.about.split()) or set(terms(skill.search_text))
+    others = [task for task in rng.sample(goals.tasks, len(goals.tasks)) if problem(task) != own]
+    likeness = {task: goals.likeness(about, goal_words(task.goal)) for task in others}
+    least = max(likeness.values(), default=0) / 2
+    alike = sorted((task for task in others if likeness[task] >= least), key=lambda task: -likeness[task])
+    turns = {}
+    for task in alike[:NEAREST]:
+        turns[task] = played[problem(task)]
+        played[problem(task)] += 1
+    return sorted(turns, key=lambda task: turns[task])
 
 
-def contest_group(skills: list[Skill], contender: Skill, place: int, size: int, rng: random.Random) -> Group:
-    """The halves differ in `place` alone."""
-    with_contender = [*skills[:place], contender, *skills[place + 1 :]]
-    halves: Group = [(with_contender, []), (skills, [contender.id])]
-    return rng.sample(halves * ((size + 1) // 2), size)  # in a group of odd size, either side may be one short
+def _place_for(contest: Contest, today: list[Skill], admitted: list[Skill], top_k: int) -> int:
+    """In its rival's place, else in that of the last skill that it pushes out, else at the end."""
+    ids = [skill.id for skill in today]
+    if contest.rival in ids:
+        return ids.index(contest.rival)
+    pushed_out = [place for place, skill in enumerate(today) if skill not in admitted]
+    return max(pushed_out, default=top_k - 1) if len(today) == top_k else len(today)
+
+
+def contest_group(
+    today: list[Skill], contender: Skill, contest: Contest, place: int, size: int, rules: Rules, rng: random.Random
+) -> Group:
+    """Half of it sees the contender in `place`. The others see what it has yet to beat there."""
+    before, after = today[:place], today[place + 1 :]
+    others: Group = []
+    if place == len(today) or not _is_proven(contest.over_today, rules):
+        others.append((today, [contender.id]))
+    if place < len(today) and not _is_proven(contest.over_nothing, rules):
+        others.append((before + after, [contender.id, today[place].id]))
+    rng.shuffle(others)
+    with_contender: Group = [([*before, contender, *after], [])] * ((size + 1) // 2)
+    return with_contender + list(islice(cycle(others), size // 2))
+
+
+def _groups_for(
+    skill: Skill, contest: Contest, library: Library, goals: Goals, rules: Rules, top_k: int, size: int, seed: float
+) -> Iterator[tuple[Task, Group]]:
+    """Its screen, or else its confirmation on the tasks that would retrieve it."""
+    rng = random.Random(seed)
+    if contest.to_beat is not None and contest.origin in goals.by_id:
+        task = goals.by_id[contest.origin]
+        today = library.retrieve(task, top_k)
+        place = _place_for(contest, today, today, top_k)
+        yield task, [([*today[:place], skill, *today[place + 1 :]], [])] * size
+        return
+    winner = replace(skill, state="active")
+    kept = [replace(other, state="retired") if other.id == contest.rival else other for other in library.skills]
+    as_if_won = replace(library, skills=[winner if other is skill else other for other in kept])
+    for task in _tasks_like(skill, contest, goals, rng):
+        today = library.retrieve(task, top_k)
+        admitted = as_if_won.retrieve(task, top_k)
+        if contest.rival in [other.id for other in today] if contest.rival else winner in admitted:
+            place = _place_for(contest, today, admitted, top_k)
+            yield task, contest_group(today, skill, contest, place, size, rules, rng)
+
+
+def draw_contests(
+    library: Library, goals: Goals, rules: Rules, top_k: int, size: int, places: int, rng: random.Random
+) -> list[tuple[Task, Group]]:
+    """Up to `places` groups, dealt to the contenders in turn. Each at most doubles its count: it may end soon."""
+    queues = []
+    for skill, contest in _playing(library, rules):
+        most = min(max(3, contest.groups), rules.contest_groups - contest.groups, places)
+        queues.append(list(islice(_groups_for(skill, contest, library, goals, rules, top_k, size, rng.random()), most)))
+        contest.idle = 0 if queues[-1] else contest.idle + 1
+    return [group for group in chain(*zip_longest(*queues)) if group][:places]
+
+
+def _screen(skill: Skill, contest: Contest, outcomes: list[float], to_beat: float) -> None:
+    """A win on its own task is no evidence for it. But one that cannot win even there is dropped cheaply."""
+    if max(outcomes) > to_beat:
+        contest.to_beat = None
+    elif skill.uses >= SCREEN:
+        contest.result = "lost"
+
+
+def _confirm(skill: Skill, contest: Contest, own: list[Episode], others: list[Episode], rules: Rules) -> None:
+    """Only differences within a group count, so hard tasks cost no side. A test that it has passed is over."""
+    today = [episode for episode in others if episode.withheld_ids == [skill.id]]
+    nothing = [episode for episode in others if set(episode.skill_ids) <= set(own[0].skill_ids)]
+    for gains, rivals in ((contest.over_today, today), (contest.over_nothing, nothing)):
+        if rivals and not _is_proven(gains, rules):
+            gain = fmean(episode.outcome for episode in own) - fmean(episode.outcome for episode in rivals)
+            gains.append(round(gain, 4))
+    contest.evidence = math.log(min(odds(contest.over_today), odds(contest.over_nothing)) or 1e-300)
+    contest.played.append(str(own[0].task.id))
+    contest.groups += 1
+    contest.wins += sum(episode.outcome for episode in own)
+    contest.episodes += len(own)
+    contest.rival_wins += sum(episode.outcome for episode in others)
+    contest.rival_episodes += len(others)
 
 
 def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rules: Rules) -> None:
-    """Add one step's groups to the contests. Only differences within a group count, so hard tasks cost no side."""
-    playing = _playing(library, rules)
+    """Add one step's groups to the contests."""
+    contests = contests_of(library)
     for group in groups:
-        for skill, contest in playing:
-            own = [episode.outcome for episode in group if skill.id in episode.skill_ids]
-            rivals = [episode.outcome for episode in group if skill.id in episode.withheld_ids]
-            if not (own and rivals):
-                contest.idle += 1
-                continue
-            sums = group_sums(group, skill.id)
-            contest.evidence += GAIN * sums.extra_wins - GAIN**2 / 2 * sums.variance
-            contest.groups += 1
-            contest.idle = 0
-            contest.wins += sum(own)
-            contest.episodes += len(own)
-            contest.rival_wins += sum(rivals)
-            contest.rival_episodes += len(rivals)
+        for skill, contest in contests:
+            own = [episode for episode in group if skill.id in episode.skill_ids]
+            others = [episode for episode in group if skill.id in episode.withheld_ids]
+            if own and others:
+                _confirm(skill, contest, own, others, rules)
+            elif own and contest.to_beat is not None:
+                _screen(skill, contest, [episode.outcome for episode in own], contest.to_beat)
+            elif any(skill.id in episode.dropped_ids for episode in group):  # it does not fit the prompt
+                contest.groups += 1
 
 
 def settle_contests(library: Library, rules: Rules, step: int) -> None:
-    """A winner takes its rival's place, and the others that wanted it start again, against the winner."""
-    by_id = {skill.id: skill for skill in library.skills}
-    for skill, contest in sorted(_open_contests(library), key=lambda pair: -pair[1].evidence):
-        if skill.contest is not contest:  # it has just been started again
-            continue
+    """A winner takes its rival's place. Those that wanted the same place start again: one gain must not admit two."""
+    for skill, contest in contests_of(library):
         contest.result = result_of(contest, rules)
         if contest.result == "won":
             library.move(skill, "active", step, "won its contest")
-            if rules.retire and contest.rival in by_id and by_id[contest.rival].state != "retired":
-                library.move(by_id[contest.rival], "retired", step, f"lost its place to {skill.id}")
-            for sibling, other in _open_contests(library):
+            for rival in library.live():
+                if rival.id == contest.rival and rules.retire:
+                    library.move(rival, "retired", step, f"lost its place to {skill.id}")
+            for sibling, other in contests_of(library):
                 same_parent = skill.parent and sibling.parent == skill.parent
-                if same_parent or (other.rival and other.rival == contest.rival):
-                    _start_again(sibling, other, skill.id if sibling.parent else None, rules)
-                elif is_near_copy(sibling.principle, skill.principle):  # its gain may be the winner's, counted twice
-                    _start_again(sibling, other, other.rival, rules)
-        elif contest.result != "open":
-            library.move(
-                skill, "retired", step, "lost its contest" if contest.result == "lost" else "contest undecided"
-            )
+                if same_parent or (other.about and other.about == contest.about):
+                    other.over_today = []
+                    other.evidence = 0.0
+                    other.rival = skill.id if same_parent else other.rival
+        elif contest.result == "lost":
+            library.move(skill, "retired", step, "lost its contest" if contest.groups else "failed its screen")
+        elif contest.result == "undecided":
+            library.move(skill, "retired", step, "contest undecided")
+        if contest.result != "open":
+            contest.origin = ""  # an id may be the user's data, which an export must not carry
+            contest.played = []
 
 
-def _start_again(skill: Skill, contest: Contest, rival: str | None, rules: Rules) -> None:
-    """What it showed against another prompt no longer counts for it. One that is beaten already stays so."""
-    if result_of(contest, rules) in ("open", "won"):
-        skill.contest = Contest(rival, contest.retrieved_as, contest.about)
-
-
-def replace_retired_rivals(library: Library, rules: Rules) -> None:
-    """A contender whose rival has been retired meanwhile plays against its own absence."""
+def replace_retired_rivals(library: Library) -> None:
+    """Once its rival is gone, a contender's gain over that rival says nothing."""
     live = {skill.id for skill in library.live()}
-    for skill, contest in _open_contests(library):
+    for _, contest in contests_of(library):
         if contest.rival is not None and contest.rival not in live:
-            _start_again(skill, contest, None, rules)
+            contest.rival = None
+            contest.over_today = list(contest.over_nothing)

@@ -1,6 +1,8 @@
 """Made-up data for each benchmark, so easy that a tiny model learns to win it in a few seconds."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 from alfworld_games import SPLITS, write_game
 
@@ -58,4 +60,14 @@ def write_reasoning(folder):
     write_questions(folder / "sums.jsonl", "What is 7 + {0} - {0}?", "7")
 
 
+def write_sql(folder):
+    with closing(sqlite3.connect(folder / "mills.sqlite")) as database:
+        database.executescript("CREATE TABLE mill (crop); INSERT INTO mill VALUES ('barley')")
+    for split in ("train", "valid", "test"):
+        write_lines(
+            folder / f"{split}.jsonl", [{"question": f"Mill {n}?", "sql": "SELECT crop FROM mill"} for n in range(4)]
+        )
+
+
 WRITERS = {"alfworld": write_alfworld, "webshop": write_webshop, "search": write_search, "reasoning": write_reasoning}
+WRITERS["sql"] = write_sql

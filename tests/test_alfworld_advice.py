@@ -8,9 +8,14 @@ import pytest
 from alfworld_games import write_games
 
 import envs
-from skillforge import Skill, Step
+import forge
+from skillforge import Episode, Library, Reply, Skill, Step, Task, Turn, trials
+from skillforge.config import Rules
+from skillforge.lessons import Practice
 from skillforge.tasks.alfworld.drills import order_of_search, read_advice, write_advice
 from skillforge.tasks.alfworld.expert import treatment_in
+from skillforge.tasks.alfworld.searches import best_tries, sum_up
+from skillforge.teacher import Evidence, Teacher
 
 ROOM = ["cabinet 1", "cabinet 2", "desk 1", "diningtable 1", "shelf 1", "toilet 1", "toiletpaperhanger 1"]
 PLACES = sorted({name.split()[0] for name in ROOM})
@@ -71,3 +76,37 @@ def test_it_wins_its_drills_from_the_text_alone_and_starts_where_it_is_told(tmp_
             assert actions[0].startswith(f"go to {advised[0]} ")
             obeyed += 1
     assert obeyed > 20
+
+
+def searched(games):
+    """Things lie on the shelf. Every attempt starts at the rug, and goes to the bin once it has found its thing."""
+    lost = (["go rug", "go box 1", "go box 2", "go bed"], 0)
+    return [[(["go rug", f"go shelf {number}", "grab it", "go bin"], 1), lost] for number in range(games)]
+
+
+def test_the_best_tries_of_a_search_leave_out_what_only_follows_from_finding():
+    assert best_tries(searched(2)) == ["go shelf", "go rug"]
+    assert best_tries(searched(1)) == []
+
+
+def test_tries_are_compared_though_no_two_searches_began_alike():
+    orders = [("go rug", "go bed"), ("go bed", "go rug")]
+    assert best_tries([[([first, "go shelf"], 1), ([second, "go box"], 0)] for first, second in orders]) == ["go shelf"]
+
+
+@pytest.mark.parametrize("games", [7, 8])
+def test_after_many_searches_the_first_request_holds_only_the_tries_that_paid(games):
+    tasks = [Task(str(number), f"find the {'cup' if number % 2 else 'pen'}") for number in range(games)]
+    evidence = Evidence()
+    for task, attempts in zip(tasks, searched(games), strict=True):
+        played = [([Turn("A room.", action, action) for action in actions], won) for actions, won in attempts]
+        evidence.add([Episode(task, turns=turns, success=bool(won)) for turns, won in played], keep=8)
+    library = Library([Skill("s1", "Cats", "To find cats, call."), Skill("s2", "Dogs", "To find dogs, whistle.")])
+    rules = Rules(promotion="contest", max_mutations=0, new_skills=1)
+    practice = Practice(trials.Goals(tasks), sum_up=sum_up)
+    teacher = Teacher(lambda *_: [Reply("Prefer a shelf.")])
+    (exchange,) = forge.cycle(library, rules, 1, teacher, "tag", evidence, practice)
+    assert ("these actions: go shelf; go rug." in exchange["request"]) == ("Task:" not in exchange["request"])
+    assert ("Task:" in exchange["request"]) == (games == 7)
+    library.skills[-1].state = "active"  # it has none of the goals' words, and is retrieved by them all the same
+    assert library.retrieve(tasks[-1], 1) == [library.skills[-1]] or games == 7

@@ -1,7 +1,6 @@
-"""A child gets in only by beating its parent."""
+"""A new skill gets in only by passing its screen, and then by winning on other tasks."""
 
 import itertools
-import math
 import random
 from collections import Counter
 from pathlib import Path
@@ -14,10 +13,11 @@ from helpers import SMALL, credit, episode, grpo_flags, jobs_of, rows_of
 import forge
 import report
 import train_grpo
-from skillforge import Episode, Library, Reply, Skill, Task, UserError, files, trials
+from skillforge import Episode, Library, Skill, Task, UserError, files, trials
 from skillforge.frozen.evolve import Evolve
 from skillforge.reporting import export
-from skillforge.teacher import Evidence, Teacher, to_correct
+from skillforge.skills import Contest
+from skillforge.teacher import Teacher
 
 TASKS = [Task(f"t{number}", "polish the silver") for number in range(8)]
 
@@ -33,9 +33,10 @@ def seeds():
     return Library([Skill(f"s{number}", "Seed", text, uses=40, successes=20) for number, text in enumerate(texts, 1)])
 
 
-def enter(library, principle, parent=None):
-    entry = trials.entry_for(parent)
-    return library.add(0, "mutation", title="New", principle=principle, parent=parent and parent.id, **entry)
+def enter(library, principle, parent=None, **fields):
+    contest = Contest(parent and parent.id, parent.text if parent else "", **fields)
+    born = {"parent": parent and parent.id, "state": "contender", "contest": contest}
+    return library.add(0, "mutation", title="New", principle=principle, **born)
 
 
 def prompts(library, flags, step=1):
@@ -55,37 +56,67 @@ def play(library, flags, wins, steps=10):
 
 
 @pytest.mark.parametrize("fitness", ["ratio", "lift"])
-def test_half_of_a_group_sees_the_child_in_its_parents_place_with_the_same_other_skills(fitness):
+def test_a_group_sees_the_child_its_parent_or_neither_beside_the_same_other_skills(fitness):
     library = seeds()
     child = enter(library, "Rub it with chalk.", library.skills[0])
-    groups = [group for group in prompts(library, forging(fitness=fitness)) if any("s1" in ids for ids in group)]
-    assert groups
-    for group in groups:
-        with_child = [ids for ids in group if child.id in ids]
-        with_parent = [ids for ids in group if "s1" in ids]
-        assert len(with_child) == len(with_parent) == 4 and not set(with_child) & set(with_parent)
-        assert Counter(tuple("s1" if name == child.id else name for name in ids) for ids in with_child) == Counter(
-            with_parent
-        )
+    *contests, plain = prompts(library, forging(fitness=fitness))
+    assert not any(child.id in ids for ids in plain)  # a quarter of the batch is left to find new failures
+    for group in contests:
+        assert Counter(frozenset(ids) - {"s2", "s3"} for ids in group) == {
+            frozenset([child.id]): 4,
+            frozenset(["s1"]): 2,
+            frozenset(): 2,
+        }
 
 
-def test_a_new_skill_plays_against_its_absence_or_the_skill_that_it_pushes_out():
+def test_a_new_skill_plays_against_its_absence_and_the_skill_that_it_pushes_out():
     library = seeds()
     new = enter(library, "Polish the silver, all silver.")
-    for group in prompts(library, forging(top_k=6)):
-        assert sorted(map(len, group)) == [4] * 4 + [5] * 4
-    for group in prompts(library, forging(top_k=2)):
-        assert set(map(len, group)) == {2} and sum(new.id in ids for ids in group) == 4
+    assert sorted(map(len, prompts(library, forging(top_k=6))[0])) == [4] * 4 + [5] * 4
+    group = prompts(library, forging(top_k=2))[0]
+    assert sorted(map(len, group)) == [1] * 2 + [2] * 6 and sum(new.id in ids for ids in group) == 4
 
 
-def test_a_narrow_child_plays_only_the_tasks_that_its_parent_speaks_of():
+def test_a_test_that_is_passed_leaves_the_whole_half_to_the_other():
     library = seeds()
-    entry = trials.entry_for(library.skills[0], ["melt the silver", "cast the silver"])
-    child = library.add(0, "mutation", title="New", principle="Rub it with chalk.", **entry)
-    tasks = [Task("a", "sell the silver"), Task("b", "sell the gold")]
-    jobs = jobs_of(tasks, library, 1, forging(top_k=4))
-    assert Counter(job.task.id for job in jobs if child in job.skills) == {"a": 8}
-    assert all(library.skills[0] in job.skills for job in jobs if job.task.id == "b")
+    enter(library, "Rub it with chalk.", library.skills[0], over_today=[1.0] * 5)
+    assert sorted(map(len, prompts(library, forging())[0])) == [2] * 4 + [3] * 4
+
+
+def test_its_tasks_are_drawn_on_purpose_and_never_the_one_that_it_came_from():
+    library = seeds()
+    tasks = [Task(str(number), "sell the gold") for number in range(100)]
+    tasks += [Task(f"own {number}", "sell the tin", family="own") for number in range(3)]
+    tasks += [Task(f"other {number}", "sell the tin") for number in range(3)]
+    new = enter(library, "Tin sells on Mondays.", about="tin", origin="own 0")
+    jobs = jobs_of(tasks, library, 1, forging())
+    assert Counter(job.task.id for job in jobs if new in job.skills) == {f"other {number}": 4 for number in range(3)}
+
+
+@pytest.mark.parametrize("group_size", [2, 8])
+@pytest.mark.parametrize("helps", [False, True])
+def test_the_screen_plays_its_own_task_and_is_no_evidence(helps, group_size):
+    library = seeds()
+    new = enter(library, "Rub the silver with chalk.", origin="t3", to_beat=0.0)
+    flags = forging(group_size=group_size, retire=False)
+    assert {job.task.id for job in jobs_of(TASKS, library, 1, flags) if new in job.skills} == {"t3"}
+    play(library, flags, lambda ids: helps and new.id in ids, steps=1 if helps else trials.SCREEN // group_size)
+    assert (new.contest.groups, new.contest.evidence, new.contest.to_beat is None) == (0, 0, helps)
+    assert library.events[-1]["reason"] == ("mutation" if helps else "failed its screen")
+
+
+def test_a_placebo_does_not_win_by_pushing_out_a_false_parent():
+    library = seeds()
+    placebo = enter(library, "Bananas are yellow.", library.skills[0])
+    play(library, forging(retire=False), lambda ids: "s1" not in ids)
+    assert trials.odds(placebo.contest.over_today) >= 20 and placebo.contest.result == "lost"
+
+
+def test_under_lift_the_rest_of_its_groups_measures_the_parent():
+    library = seeds()
+    enter(library, "Bananas are yellow.", library.skills[0])
+    play(library, forging(fitness="lift", tasks_per_step=3), lambda ids: "s1" not in ids, steps=1)
+    assert library.skills[0].lift.interval()[0] == -1
 
 
 def test_a_contender_is_hidden_until_it_wins_and_then_stands_where_its_parent_stood(tmp_path):
@@ -103,25 +134,19 @@ def test_a_contender_is_hidden_until_it_wins_and_then_stands_where_its_parent_st
 
 
 @pytest.mark.parametrize(("wins", "result"), [(lambda ids: "s5" not in ids, "lost"), (lambda ids: True, "undecided")])
-def test_a_child_that_does_not_win_is_retired_and_the_teacher_hears_of_it(wins, result):
+def test_a_child_that_does_not_win_is_retired(wins, result):
     library = seeds()
     child = enter(library, "Rub it with chalk.", library.skills[0])
-    flags = forging(contest_groups=12, retire=False, stable_above=1.0)
-    play(library, flags, wins)
+    play(library, forging(contest_groups=12, retire=False, stable_above=1.0), wins)
     assert (child.state, child.contest.result) == ("retired", result) and library.skills[0].state != "retired"
-    library.skills[0].state, library.skills[0].successes = "active", library.skills[0].uses // 2
-    exchanges = forge.cycle(library, flags, 11, Teacher(lambda asked, *_: [Reply("Rub it with chalk!")] * len(asked)))
-    (exchange,) = [exchange for exchange in exchanges if exchange["parent"] == "s1"]
-    assert "did not help:\n- Rub it with chalk." in exchange["request"] and exchange["outcome"] == "copy"
-    assert {other["outcome"] for other in exchanges if other is not exchange} <= {"usable"}  # for other places
 
 
 def test_a_second_child_must_beat_the_winner_and_not_the_old_parent():
     library = seeds()
     twins = [enter(library, text, library.skills[0]) for text in ("Rub it with chalk.", "Chalk is the thing.")]
-    play(library, forging(retire=False, contest_groups=12), lambda ids: any(twin.id in ids for twin in twins), 20)
+    play(library, forging(retire=False), lambda ids: any(twin.id in ids for twin in twins), 20)
     winner, other = sorted(twins, key=lambda twin: twin.state == "retired")
-    assert (winner.contest.result, other.contest.result, other.contest.rival) == ("won", "undecided", winner.id)
+    assert (winner.contest.result, other.contest.result, other.contest.rival) == ("won", "lost", winner.id)
 
 
 def test_under_no_retire_a_winner_enters_and_its_parent_stays():
@@ -131,34 +156,32 @@ def test_under_no_retire_a_winner_enters_and_its_parent_stays():
     assert child.contest.result == "won" and len(library.live()) == 5
 
 
-def test_a_winner_without_a_parent_resets_only_its_near_copy():
+def test_a_winner_without_a_parent_resets_only_those_that_are_about_the_same():
     library = seeds()
-    texts = ("Rub it with chalk.", "Dry the spoons first.", "Always rub it with chalk!")
-    winner, unrelated, copy = (enter(library, text) for text in texts)
-    winner.contest.evidence, unrelated.contest.evidence, copy.contest.evidence = 9.0, 2.0, 2.0
+    gains = {"over_today": [1.0] * 2, "over_nothing": [1.0] * 2}
+    winner = enter(library, "Rub it with chalk.", about="silver", over_today=[1.0] * 5, over_nothing=[1.0] * 5)
+    unrelated = enter(library, "Dry the spoons first.", about="spoons", **gains)
+    twin = enter(library, "Chalk is the thing.", about="silver", **gains)
     forge.cycle(library, forging(), 1)
-    assert (winner.contest.result, unrelated.contest.evidence, copy.contest.evidence) == ("won", 2.0, 0)
+    assert (winner.contest.result, unrelated.contest.over_today, twin.contest.over_today) == ("won", [1, 1], [])
 
 
 def test_a_child_outlives_a_parent_that_is_retired_meanwhile():
     library = seeds()
-    child = enter(library, "Rub it with chalk.", library.skills[0])
-    child.contest.evidence = 2.0
+    child = enter(library, "Rub it with chalk.", library.skills[0], over_today=[1.0] * 5, over_nothing=[0.5])
     library.skills[0].uses = 1000
     forge.cycle(library, forging(), 1)
-    assert library.skills[0].state == "retired" and (child.contest.rival, child.contest.evidence) == (None, 0)
+    assert library.skills[0].state == "retired" and (child.contest.rival, child.contest.over_today) == (None, [0.5])
     assert any(child.id in ids for ids in prompts(library, forging())[0])
 
 
 def test_few_contests_at_a_time_and_none_blocks_its_place_for_ever():
     library = seeds()
     unfit = enter(library, "Feed the horse.")
-    unfit.task_type = "stable"
-    library.skills[3].task_type = "silver"
     waiting = enter(library, "Rub it with chalk.", library.skills[0])
     flags = forging(contests=1, retire=False, top_k=2)
     assert forge.cycle(library, flags, 0, Teacher(lambda *_: 1 / 0)) == []  # the teacher is not asked
-    play(library, flags, lambda ids: True, steps=trials.MAX_IDLE // 4)
+    play(library, flags, lambda ids: True, steps=trials.MAX_IDLE)
     assert (unfit.contest.result, unfit.contest.groups, waiting.contest.groups) == ("undecided", 0, 0)
     assert any(waiting.id in ids for group in prompts(library, flags) for ids in group)
 
@@ -172,45 +195,29 @@ def test_an_error_is_no_loss_for_either_side():
     assert (child.contest.groups, child.contest.evidence) == (0, 0)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 5, 8, 12])
-def test_without_a_gain_the_odds_are_a_fair_bet_whatever_the_task(size):
-    """Exactly, over all ways to deal a group's wins to its halves. This is what lets every step look at the odds."""
-    for wins in range(size + 1):
-        by_half = []
-        for half in {size // 2, (size + 1) // 2}:
-            odds = []
-            for shown in itertools.combinations(range(size), half):
-                group = [Episode(TASKS[0], ["c"] * (member in shown), success=member < wins) for member in range(size)]
-                sums = trials.group_sums(group, "c")
-                odds.append(math.exp(trials.GAIN * sums.extra_wins - trials.GAIN**2 / 2 * sums.variance))
-            by_half.append(fmean(odds))
-        assert fmean(by_half) <= 1 + 1e-9
+@pytest.mark.parametrize("gains", [(-1, 1), (-0.25, 0, 0.25), (-0.5, -0.5, 1)])
+def test_without_a_mean_gain_the_odds_are_a_fair_bet_however_the_tasks_differ(gains):
+    assert fmean(map(trials.odds, itertools.product(gains, repeat=5))) == pytest.approx(1)
 
 
-def test_in_a_group_of_odd_size_either_side_may_be_short():
-    library = seeds()
-    child = enter(library, "Rub it with chalk.", library.skills[0])
-    plans = [trials.contest_group(library.skills[:2], child, 0, 3, random.Random(seed)) for seed in range(400)]
-    assert fmean(sum(child in shown for shown, _ in plan) for plan in plans) == pytest.approx(1.5, abs=0.06)
+@pytest.mark.parametrize(
+    ("effects", "least", "most"),
+    [((0.2, 0), 0.9, 1), ((0, 0), 0, 0.05), ((0, -0.4), 0, 0.05), ((0, 0, 0.5), 0, 0.05)],
+    ids=["gains 20", "gains nothing", "a placebo for a false parent", "helps here and harms there"],
+)
+def test_planted_effects_over_200_seeds(effects, least, most):
+    assert least <= fmean(contest_of(seed, *effects).result == "won" for seed in range(200)) <= most
 
 
-@pytest.mark.parametrize(("effect", "least", "most"), [(0.2, 0.9, 1), (0, 0, 0.05), (-0.2, 0, 0.05)])
-def test_planted_effects_over_200_seeds(effect, least, most):
-    assert least <= fmean(contest_of(seed, effect).result == "won" for seed in range(200)) <= most
-
-
-def test_a_false_skill_that_was_retired_gets_a_correction_and_a_gap_gets_a_new_skill():
-    library = seeds()
-    library.move(library.skills[0], "retired", 0, "pre-retirement")
-    evidence = Evidence()
-    played = [episode(True, turns=2), episode(False)]
-    for attempt in played:
-        attempt.task = TASKS[0]
-    evidence.add(played, keep=8)
-    replies = [Reply("Rub it with chalk."), Reply("Dry it well afterwards.")]
-    forge.cycle(library, forging(max_mutations=1), 1, Teacher(lambda *_: replies), "the shop", evidence)
-    entered = [(skill.parent, skill.contest.rival) for skill in library.in_state("contender")]
-    assert entered == [("s1", None), (None, None)]
+def test_a_contest_of_an_earlier_release_opens_whole_and_goes_on(tmp_path):
+    stored = {"rival": "s1", "retrieved_as": "Polish silver", "about": "silver", "groups": 4, "evidence": 1.5}
+    stored |= {"wins": 9, "episodes": 16, "rival_wins": 5, "rival_episodes": 16, "idle": 30, "result": "open"}
+    contender = {"title": "New", "principle": "Rub it with chalk.", "state": "contender", "contest": stored}
+    files.write_json(tmp_path / "old.json", [*(skill.record() for skill in seeds().skills), contender])
+    library = Library.load(tmp_path / "old.json")
+    assert stored.items() <= library.skills[-1].record()["contest"].items()
+    play(library, forging(retire_below=0.0), lambda ids: "s5" in ids)
+    assert library.skills[-1].contest.result == "won"
 
 
 def test_a_key_of_your_own_called_contest_is_kept_and_a_contender_needs_ours(tmp_path):
@@ -228,7 +235,7 @@ def test_training_with_contests_resumes_to_the_same_library_and_validates_withou
     for steps in (2, 4):
         train_grpo.main(grpo_flags(warm, tmp_path / "broken", steps=steps, **settings))
     whole, broken = (Library.load(tmp_path / name / "final/skills.json") for name in ("whole", "broken"))
-    assert whole == broken and any(skill.contest.groups for skill in whole.in_state("contender"))
+    assert whole == broken and any(skill.contest and skill.uses for skill in whole.skills)
     assert {row["skills"] for row in rows_of(tmp_path / "whole/metrics.jsonl")} == {18}
 
 
@@ -238,8 +245,7 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     def answer(messages):
         text = messages[0]["content"]
         if "Write one better rule" in text:
-            choice = text.partition("when it chose to ")[2].rstrip(".").split(" or ")[0]
-            return f"Rule: For bronze, {choice}." if "Bronze" in text else "Rule: no"
+            return f"Rule: For bronze, {text.rpartition('the agent should ')[2]}"
         if len(messages) < 5:
             return "heat" if len(messages) == 1 else "use hammer"
         advised = [bath for bath in ("oil", "water", "brine", "sand") if f"in {bath}." in text]
@@ -250,7 +256,7 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     (tmp_path / "bronze.py").write_text(BRONZE)
     Library([Skill("s1", "Bronze", "Quench bronze in oil.")]).save(tmp_path / "seeds.json")
     where = {"env": str(tmp_path / "bronze.py"), "skills": tmp_path / "seeds.json", "out": tmp_path / "out"}
-    sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 3, "concurrency": 1}
+    sizes = {"steps": 12, "tasks_per_step": 4, "forge_every": 1, "concurrency": 1, "teacher_tries": 0}
     forge.run_evolve(Evolve(model=api.url, **SMALL | where | sizes))
     compared = files.read_json(tmp_path / "out/comparison.json")
     assert (compared["before"]["success"], compared["after"]["success"]) == (0, 1)
@@ -268,11 +274,3 @@ class Bronze(smithy.Smithy):
     def tasks(self, split):
         return [self.order(0, "bronze", "sword", customer) for customer in smithy.CUSTOMERS]
 """
-
-
-def test_a_retired_skill_waits_for_its_own_tasks_until_the_cases_are_many():
-    library = Library([Skill("s1", "Bell", "Shape the bell with the file.")])
-    library.move(library.skills[0], "retired", 0, "pre-retirement")
-    other, own = ({"goal": f"Make one {item}.", "type": None, "win": "Actions: heat"} for item in ("axe", "bell"))
-    assert to_correct(library, [other] * 8) == []
-    assert to_correct(library, [other, own]) == to_correct(library, [other] * 64) == library.skills

@@ -106,7 +106,17 @@ def test_each_recipe_is_of_a_method_that_is_tested_here():
     assert {*recipes_of(SkillForge), *recipes_of(SkillOS), *recipes_of(Sesa)} == set(RECIPES)
 
 
-@pytest.mark.parametrize("name", recipes_of(SkillForge))
+def test_a_recipe_without_a_cold_start_trains_the_model_as_it_is(shallow, data_of, api, tmp_path, capsys):
+    api.answer = lambda messages: "SELECT crop FROM mill"
+    flags = {"model": shallow, "data": data_of("sql"), "teacher": api.url, "steps": 3}
+    assert run_recipe("sql-cpu", tmp_path, capsys, **flags) == ["grpo", "test-untrained", "test-grpo"]
+    assert sizes_in_table(tmp_path) == {"untrained": 2, "grpo": 2}
+    assert stages_with(tmp_path, "model", str(shallow)) == {"grpo", "test-untrained"}
+    (skill,) = files.read_json(tmp_path / "grpo/final/skills.json")["skills"]
+    assert skill["principle"] == "SELECT crop FROM mill" and skill["contest"]["groups"] > 0
+
+
+@pytest.mark.parametrize("name", [name for name in recipes_of(SkillForge) if RECIPES[name].cold_start])
 def test_a_skillforge_recipe(name, data_of, winner_of, request, tmp_path, capsys):
     env = env_of(name)
     flags = {"top_k": 0, "max_turns": 5, "epochs": 1, "repeats": 1, "valid_limit": 2, "teacher": "policy"}

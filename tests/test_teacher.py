@@ -1,6 +1,5 @@
 """What the teacher is shown, and how its rules are read."""
 
-import random
 import re
 
 import pytest
@@ -9,17 +8,7 @@ from helpers import ROOT, episode
 import forge
 from skillforge import Episode, Library, Reply, Skill, Task, Turn
 from skillforge.config import Rules
-from skillforge.teacher import (
-    JSON_FORM,
-    Evidence,
-    Teacher,
-    best_tries,
-    describe_episode,
-    is_near_copy,
-    new_skill_requests,
-    read_skill,
-    uncovered,
-)
+from skillforge.teacher import JSON_FORM, Evidence, Teacher, describe_episode, is_near_copy, read_skill
 
 
 def attempt(task, actions, success, skill_ids=("s1", "s2")):
@@ -68,17 +57,6 @@ def test_the_papers_request_shows_failures_and_asks_for_json():
     request, first_words = (message["content"] for message in asked(evidence, teacher_request="paper"))
     assert "Analyse" in request and "go box" in request and "go shelf" not in request
     assert request.endswith(JSON_FORM) and first_words == "{"
-
-
-def test_only_a_failure_that_no_skill_covers_asks_for_a_new_one():
-    evidence = Evidence()
-    evidence.add([attempt("cat", "go box", False), attempt("dog", "go box", False)], keep=8)
-    skills = Library([Skill("s1", "Cat", "A cat is never in a box.")])
-    assert [case["goal"] for case in uncovered(skills, evidence.cases)] == ["find the dog"]
-    rules = Rules(new_skills=1, max_mutations=0)
-    (exchange,) = forge.cycle(skills, rules, 1, Teacher(lambda *_: [Reply("A dog lies on the rug.")]), "tag", evidence)
-    assert "find the cat" not in exchange["request"]
-    assert (skills.skills[-1].state, skills.skills[-1].parent) == ("trial", None)
 
 
 def test_evidence_stays_bounded():
@@ -132,57 +110,6 @@ def test_labels_on_the_rules_own_line_are_read_as_labels():
     assert read_skill(reply) == expected
 
 
-def searched(tasks):
-    """Things lie on the shelf. Every attempt starts at the rug, and goes to the bin once it has found its thing."""
-    evidence = Evidence()
-    for number in range(tasks):
-        won = attempt(f"thing{number}", f"go rug; go shelf {number}; grab it; go bin", True)
-        lost = attempt(f"thing{number}", "go rug; go box 1; go box 2; go bed", False)
-        evidence.add([won, lost], keep=8)
-    return evidence
-
-
-def test_the_best_tries_of_a_search_leave_out_what_only_follows_from_finding():
-    assert best_tries(searched(2).cases) == ["go shelf", "go rug"]
-    assert best_tries(searched(1).cases) == []
-
-
-def test_tries_are_compared_though_no_two_searches_began_alike():
-    evidence = Evidence()
-    for number, (first, second) in enumerate([("rug", "bed"), ("bed", "rug")]):
-        won = attempt(f"thing{number}", f"go {first}; go shelf", True)
-        evidence.add([won, attempt(f"thing{number}", f"go {second}; go box", False)], keep=8)
-    assert best_tries(evidence.cases) == ["go shelf"]
-
-
-def test_after_many_searches_the_first_request_for_a_new_skill_holds_only_the_tries_that_paid():
-    (summed, cases), (full, _) = new_skill_requests("tag", library(), searched(8), 2, 1, random.Random(0))
-    assert "these actions: go shelf; go rug." in summed and len(cases) == 8
-    assert "Task:" not in summed and "Sit down" not in summed and full.count("Task:") == 1
-    ((early, _),) = new_skill_requests("tag", library(), searched(7), 1, 1, random.Random(0))
-    assert early.count("Task:") == 1
-
-
-@pytest.mark.parametrize("is_older_checkpoint", [False, True])
-def test_answers_of_one_turn_are_not_summed_up_as_a_search(is_older_checkpoint):
-    evidence = Evidence()
-    for number in range(8):
-        evidence.add([attempt(f"thing{number}", "say yes", True), attempt(f"thing{number}", "say no", False)], keep=8)
-    if is_older_checkpoint:
-        for case in evidence.cases:
-            del case["attempts"]
-    ((request, _),) = new_skill_requests("tag", library(), evidence, 1, 1, random.Random(0))
-    assert request.count("Task:") == 1
-
-
-def test_a_rule_for_all_searches_is_retrieved_by_their_goals_though_it_has_none_of_their_words():
-    skills = Library([Skill("s1", "Cats", "To find cats, call."), Skill("s2", "Dogs", "To find dogs, whistle.")])
-    rules = Rules(promotion="contest", max_mutations=0, new_skills=1)
-    forge.cycle(skills, rules, 1, Teacher(lambda *_: [Reply("Prefer a shelf.")]), "tag", searched(8))
-    skills.skills[-1].state = "active"
-    assert skills.retrieve("find the thing3", 1) == [skills.skills[-1]]
-
-
 def test_a_rule_that_only_announces_its_steps_is_none():
     with pytest.raises(ValueError, match="no rule"):
         read_skill(Reply("Rule: Follow these simple steps:"))
@@ -205,5 +132,6 @@ def test_a_rewording_is_a_near_copy_and_a_correction_is_not(text, is_copy):
 
 
 def test_the_teachers_code_knows_no_benchmark():
-    code = "".join((ROOT / "skillforge" / name).read_text() for name in ("teacher.py", "trials.py", "skills.py"))
-    assert not re.findall(r"(?i)alfworld|smithy|webshop|receptacle|quench", code)
+    names = ("teacher.py", "lessons.py", "trials.py", "skills.py")
+    code = "".join((ROOT / "skillforge" / name).read_text() for name in names)
+    assert not re.findall(r"(?i)alfworld|smithy|webshop|receptacle|quench|sql|select|geoquery", code)

@@ -2,7 +2,7 @@
 
     python forge.py evolve --env my_env.py --model URL --skills runs/seed/skills.json --out runs/evolve
 
-It is the loop of train_grpo.py without the update. seed.py writes a library to start from.
+It is the loop of train_grpo.py without the update. It can start from no skills.
 """
 
 import sys
@@ -47,18 +47,18 @@ class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, Limits):
     fitness: Literal["ratio", "average", "lift"] = "lift"
     """lift: each skill's effect. ratio: the paper's share of a skill's uses that succeeded. average: its moving one."""
     promotion: Literal["uses", "contest"] = "contest"
-    """How a new skill gets in. contest: only by beating its parent. uses: the paper's rule, after --promote-uses."""
+    """How a new skill gets in. contest: by winning on other tasks. uses: the paper's rule, after --promote-uses."""
     steps: AtLeastOne = 40
     """Batches to play. Fewer are played if the budget would not leave enough for the comparison."""
-    tasks_per_step: AtLeastOne = 8
+    tasks_per_step: AtLeastOne = 16
     """Tasks in a batch. Each is played by one group."""
-    group_size: AtLeastOne = 8
-    """Episodes in a group, which all play the same task."""
+    group_size: AtLeastOne = 4
+    """Episodes in a group, which all play the same task. Many small groups decide a contest sooner."""
     library: Literal["forge", "fixed", "append"] = "forge"
     """forge: the forging cycle. fixed: the skills stay as they are, and are only measured. append: SkillRL's growth."""
     explore: bool = True
     """While forging, one of the --top-k places goes to the least-used skill. --no-explore fills them all by rank."""
-    forge_every: AtLeastOne = 5
+    forge_every: AtLeastOne = 2
     """Steps between forging cycles."""
     cap: AtLeastZero = 100
     """The teacher is not asked while the library has grown by this many live skills. No skill leaves to make room."""
@@ -98,7 +98,7 @@ def _forge_within_budget(
         start = (step - 1) * flags.tasks_per_step
         tasks = stats.draw_tasks(train, start, flags.tasks_per_step, stats.derive_seed(flags.seed, "grpo"))
         jobs = trials.plan_jobs(
-            library, tasks, flags, run.form.top_k, flags.group_size, flags.explore, flags.seed, step
+            library, tasks, train, flags, run.form.top_k, flags.group_size, flags.explore, flags.seed, step
         )
         episodes = journal.play(benchmark, jobs, models.player, run.form)
         trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
@@ -108,7 +108,7 @@ def _forge_within_budget(
             # A child of the last step would be compared untried.
             asks = flags.asks_teacher and step < flags.steps and len(library.live()) < given + flags.cap
             teacher = models.teacher if asks else None
-            _, counts = forge(run, library, rules, step, teacher, benchmark, evidence, flags.library == "append")
+            _, counts = forge(run, library, rules, step, teacher, benchmark, train, evidence, flags.library == "append")
             run.require_teacher()
             metrics |= counts
             evidence.outcomes.clear()
@@ -120,6 +120,9 @@ def _forge_within_budget(
         journal.clear()
         result = f"{flags.reward} {metrics[flags.reward]:4.0%}  cut {metrics['cut_replies']:4.0%}"
         print(f"step {step:>3}/{flags.steps}  {result}  skills {metrics['skills']}  {budget}")
+    if flags.library == "forge" and flags.promotion == "contest":  # those that were decided since the last cycle
+        trials.settle_contests(library, rules, step)
+        library.save(run.folder / saved.FORGED)
     return step
 
 
@@ -172,8 +175,8 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     test = choose_tasks(benchmark, split, flags.limit)
     checkpoint, _ = run.last_checkpoint()
     library = run.load_library(benchmark, checkpoint)
-    if not library.skills:
-        raise UserError("there are no skills to improve: give --skills, or write some with `forge.py seed`")
+    if not library.skills and (flags.library == "fixed" or not flags.asks_teacher):
+        raise UserError("there are no skills, and no teacher is asked for any: give --skills, or let it write them")
     library.extra["top_k"] = form.top_k or None
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     warn_of_stray_types(library, train)
@@ -201,7 +204,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     before = evaluate("before", test, given)
     valid_before = evaluate("valid-before", valid, given)
     evaluation_cost = budget.spent()
-    no_skills = evaluate("no-skills", test, Library())
+    no_skills = evaluate("no-skills", test, Library()) if given.live() else before
     if not checkpoint:
         played = len(test) if valid == test else len(test) + len(valid)
         step_cost = [spent * flags.tasks_per_step * flags.group_size / played for spent in evaluation_cost]

@@ -29,6 +29,8 @@ class Recipe:
 class SkillForge(Recipe):
     warm_up: str = ""
     """train_sft.py on an expert's episodes, for a model that is too small ever to win. Empty: no such stage."""
+    cold_start: bool = True
+    """Pre-retire, and fine-tune on those episodes. False: GRPO starts from the model as it is."""
     pre_retire: str = ""
     """forge.py pre-retire."""
     sft: str = ""
@@ -65,6 +67,7 @@ class Sesa(Recipe):
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_TEACHER = f"--teacher {SMALL_MODEL} --teacher-tokens 40"
+FEW_LESSONS = "--promotion contest --teacher-tries 0 --new-skills 1"  # that teacher would win nothing
 MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
@@ -77,7 +80,8 @@ ADVICE = """--env-options warm_up=advice --expert-episodes 1000 --epochs 1 --epi
     --frozen-share 0.5"""
 # Small groups, since each task shows only where its own things lie.
 CONTEST = """--group-size 4 --kl 0 --frozen-share 0.67 --valid-every 0 --promotion contest --forge-every 4 --contests 1
-    --drop-odds 5 --new-skills 1 --max-mutations 0 --no-retire --max-failures 1 --teacher-tokens 80"""
+    --drop-odds 5 --new-skills 1 --max-mutations 0 --no-retire --max-failures 1 --teacher-tokens 80
+    --teacher-tries 0"""
 
 DEFAULT = "smithy"
 RECIPES: dict[str, Recipe] = {
@@ -103,6 +107,19 @@ RECIPES: dict[str, Recipe] = {
         minutes={"warm-up": 3.4, "pre-retire": 1, "sft": 0.9, "grpo": 7.1}
         | {"test-warm-up": 0.4, "test-sft": 0.4, "test-grpo": 1.4},
     ),
+    "sql-cpu": SkillForge(
+        about="SkillForge on GeoQuery's text-to-SQL, from an untouched model and no skills, on a CPU",
+        model=MIDDLE_MODEL,
+        shared="--env sql --no-think --top-k 1 --max-reply-tokens 32",
+        cold_start=False,
+        # This model cannot follow a rule in prose, but it can adapt an example.
+        # An example has won a task already, and the run is short. So one clear gain on another task admits it.
+        grpo=f"""--steps 9 --tasks-per-step 32 --group-size 4 --lr 5e-5 --temperature 0.7 --kl 0 --frozen-share 0.5
+            --valid-every 0 --no-explore --no-retire --forge-every 2 --max-mutations 0 --new-skills 20
+            --teacher {LARGER_MODEL} --teacher-tokens 32 --teacher-tries 3 --teacher-request example
+            --promotion contest --contests 24 --admit-odds 1.4 --drop-odds 2 --contest-groups 3""",
+        evaluate="--temperature 0",
+    ),
     "alfworld-cpu": SkillForge(
         about="SkillForge on ALFWorld, on a CPU",
         model=SMALL_MODEL,
@@ -111,7 +128,7 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 48 --max-turns 25 --temperature 0.4",
         sft="--epochs 1 --lr 5e-6 --episodes-per-step 8",
         grpo=f"""--steps 10 --tasks-per-step 4 --group-size 4 --lr 3e-6 --max-turns 25 --valid-every 0
-            --promotion contest --forge-every 5 {SMALL_TEACHER} --max-failures 3""",
+            {FEW_LESSONS} --forge-every 5 {SMALL_TEACHER} --max-failures 3""",
         evaluate="--temperature 0.4 --max-turns 50 --repeats 3 --batch-size 144",
     ),
     "alfworld-forge": SkillForge(
@@ -132,7 +149,7 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 32 --temperature 0.7",
         sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
         grpo=f"""--steps 2 --tasks-per-step 2 --group-size 4 --lr 5e-6 --valid-every 0
-            --promotion contest --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+            {FEW_LESSONS} --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
         evaluate="--temperature 0.4 --limit 30",
     ),
     "search-cpu": SkillForge(
@@ -144,7 +161,7 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 48 --temperature 0.7",
         sft="--epochs 1 --lr 2e-5 --episodes-per-step 4",
         grpo=f"""--steps 2 --tasks-per-step 4 --group-size 4 --lr 5e-6 --valid-every 0
-            --promotion contest --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
+            {FEW_LESSONS} --forge-every 2 {SMALL_TEACHER} --max-failures 2 --max-mutations 2""",
         evaluate="--temperature 0 --limit 50",
     ),
     "alfworld-t4": SkillForge(

@@ -371,26 +371,29 @@ def _skillforge(recipe: SkillForge, request: Request, router: Router) -> Plan:
 
     pre_retire = Stage("pre-retire", "forge.py pre-retire", "pre-retirement", start, recipe.pre_retire)
     sft = Stage("sft", "train_sft.py", "cold start", start, recipe.sft).given("--from", f"{out}/pre-retire")
-    trainer = Stage("grpo", "train_grpo.py", "trainer", f"{out}/sft", recipe.grpo)
+    cold_start = [pre_retire, sft] if recipe.cold_start else []
+    trainer = Stage("grpo", "train_grpo.py", "trainer", f"{out}/sft" if recipe.cold_start else start, recipe.grpo)
     test = Stage("test", "evaluate.py", "evaluation", request.model, recipe.evaluate)
     if request.ablate:
         trainer = _as_ablation(trainer, test, request, router)
 
     # The earlier stages have not made their models yet, so each dry run is given the first model and library.
     dry_runs = []
-    for stage in (test, pre_retire, sft, trainer):
+    for stage in (test, *cold_start, trainer):
         dry_runs.append(replace(stage.given(*request.skills), model=request.model))
 
-    stages = [warm_up, pre_retire, sft, trainer] if warms_up else [pre_retire, sft, trainer]
+    stages = [warm_up, *cold_start, trainer] if warms_up else [*cold_start, trainer]
     stages[0] = stages[0].given(*request.skills)
     if request.ablate:
         return Plan(stages, dry_runs, report=f"{out}/ablation")
 
-    rows = ["warm-up", "sft", "grpo"] if warms_up else ["sft", "grpo"]
-    for row in rows:
+    models = {stage.folder: f"{out}/{stage.folder}" for stage in stages if stage.role != "pre-retirement"}
+    if list(models) == ["grpo"]:
+        models = {"untrained": request.model} | models
+    for row, model in models.items():
         settings = recipe.evaluate if row == "grpo" else f"{recipe.evaluate} {recipe.evaluate_start}"
-        stages.append(replace(test, folder=f"test-{row}", model=f"{out}/{row}", settings=settings))
-    return Plan(stages, dry_runs, report=out, table=rows, winners_in=f"{out}/grpo")
+        stages.append(replace(test, folder=f"test-{row}", model=model, settings=settings))
+    return Plan(stages, dry_runs, report=out, table=list(models), winners_in=f"{out}/grpo")
 
 
 def _as_ablation(grpo: Stage, test: Stage, request: Request, router: Router) -> Stage:

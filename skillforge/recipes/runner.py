@@ -46,6 +46,7 @@ from skillforge.skills import Library, describe_winners
 from skillforge.stages import latest_library
 from skillforge.summary import summarise
 from skillforge.tasks.alfworld.benchmark import GAMES_URL
+from skillforge.tasks.sql import GEOQUERY_URL
 from skillforge.text import printable
 
 _SECONDS_TO_SAVE = 1800  # after a signal, before torchrun kills the ranks
@@ -298,6 +299,8 @@ class Runner:
             rows.append(("the skills", catalogue.SKILLRL_URL))
         if value_of(self.flags, "env") == "alfworld" and not self.splits:
             rows.append(("the games", GAMES_URL))
+        if value_of(self.flags, "env") == "sql" and not self.splits:
+            rows.append(("GeoQuery", GEOQUERY_URL))
         print(f"\nDownloads, which `./run.sh setup {self.request.name}` makes unless they are here already:")
         print(tabulate(rows, tablefmt="plain") if rows else "none")
 
@@ -334,7 +337,7 @@ class Runner:
         env = value_of(self.flags, "env") or "smithy"
         data = words_of([flag for flag in self.flags if flag.name == "data"])
         options = words_of([flag for flag in self.flags if flag.name == "env-options"])
-        if env == "alfworld":
+        if env in ("alfworld", "sql"):
             execute(self.command("envs.py download", env, *data))
         # Starting one task builds the benchmark's index, or says how to get its data.
         execute(self.command("envs.py play", "--env", env, *data, *options), capture=True)

@@ -102,7 +102,9 @@ def _inputs(stage: Stage) -> fingerprints.Inputs:
 def _idle_flags(flags: dict[str, Any]) -> dict[str, str]:
     """The flags of train_grpo.py that have no effect beside these others, each with what it would need."""
     rules = Rules(**{field.name: flags[field.name] for field in fields(Rules) if field.name in flags})
-    teacher = "parents max_failures teacher_request " + " ".join(field.name for field in fields(TeacherFlags))
+    teacher = "parents max_failures teacher_request teacher_tries " + " ".join(
+        field.name for field in fields(TeacherFlags)
+    )
     cycle = f"""{teacher} forge_every promote_uses demote_below retire retire_below retire_seed_uses retire_child_uses
         max_retirements stable_above stable_uses cap max_mutations new_skills stable_z demote_z"""
     several_steps = flags.get("mini_batches", 1) * flags.get("updates_per_batch", 1) > 1
@@ -113,6 +115,8 @@ def _idle_flags(flags: dict[str, Any]) -> dict[str, str]:
         ("retire_harm stable_z demote_z", "--fitness lift", rules.fitness == "lift"),
         ("demote_below stable_above retire_seed_uses retire_child_uses", "no --fitness lift", rules.fitness != "lift"),
         ("contests admit_odds drop_odds contest_groups", "--promotion contest", rules.promotion == "contest"),
+        ("parents", "--promotion uses", rules.promotion == "uses"),
+        ("teacher_tries", "--promotion contest, or --new-skills above 0", rules.lessons),
         ("cap max_retirements retire_seed_uses retire_child_uses", "--retire", rules.retire),
         (teacher, "--max-mutations or --new-skills above 0", rules.asks_teacher),
         (cycle, "a library that is not fixed", flags.get("library") != "fixed"),

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from skillforge import trials
-from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, Rules
+from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, Odds, Rules
 from skillforge.episodes import Episode, Reply, after_thinking
 from skillforge.sesa import posing
-from skillforge.skills import Library, Skill, describe, similarities
+from skillforge.skills import Contest, Library, Skill, describe, similarities
 from skillforge.stats import derive_seed
 from skillforge.tasks.search.retrievers import Retriever
 from skillforge.teacher import MAX_CHARACTERS, Request, Teacher, read_skill
@@ -60,9 +59,9 @@ class CardRules:
     """With more live cards than this, the distilled ones that helped least are retired. Seed cards stay."""
     contests: AtLeastOne = Rules.contests
     """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
-    admit_odds: AtLeastOne = Rules.admit_odds
+    admit_odds: Odds = Rules.admit_odds
     """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
-    drop_odds: AtLeastOne = Rules.drop_odds
+    drop_odds: Odds = Rules.drop_odds
     """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
     contest_groups: AtLeastOne = Rules.contest_groups
     """A contender that is still undecided after this many groups is given up."""
@@ -213,7 +212,9 @@ def distil(bank: Library, queue: list[Failure], teacher: Teacher, rules: CardRul
         card = read_card(reply, failure, rules.mask_names)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
-        entry: dict[str, Any] = trials.entry_for(None) if rules.promotion == "contest" else {"state": "active"}
+        entry: dict[str, Any] = {"state": "active"}
+        if rules.promotion == "contest":
+            entry = {"state": "contender", "contest": Contest()}
         added = bank.add(step, "distilled", extra={"distilled": True}, **entry | card)
         return {"outcome": "usable", "skill": added.id}
 

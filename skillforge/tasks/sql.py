@@ -15,7 +15,7 @@ from typing import Any
 
 from skillforge import files, ranks
 from skillforge.benchmark import Benchmark
-from skillforge.episodes import Step, Task, UserError, after_thinking
+from skillforge.episodes import Step, Task, Unavailable, UserError, after_thinking
 from skillforge.tasks.tables import SUFFIXES, as_text, read_records
 from skillforge.text import shorten
 
@@ -125,7 +125,7 @@ class Sql(Benchmark):
         found = [path for path in self.folder.glob("[!.]*") if path.suffix.lower() in suffixes]
         found = [path for path in found if stem in ("*", path.stem.lower())]
         if len(found) != 1:
-            raise UserError(
+            raise (UserError if self.folder.exists() else Unavailable)(
                 f"{self.folder} must hold one {what} ({', '.join(suffixes)}), and has {len(found)}: "
                 "give your folder as --data, or run `python envs.py download --env sql`"
             )

@@ -22,9 +22,10 @@ from typing import Any
 import pooch
 
 from skillforge import files
-from skillforge.benchmark import Benchmark, Expert
+from skillforge.benchmark import Attempt, Benchmark, Expert
 from skillforge.episodes import Task, Unavailable, UserError
 from skillforge.skills import Skill
+from skillforge.tasks.alfworld import searches
 from skillforge.tasks.alfworld.drills import Follower, Sweeper, drill, hide_on_the_way, write_advice
 from skillforge.tasks.alfworld.expert import Odds, Searcher, kind
 from skillforge.tasks.alfworld.game import Game, Problem, read_problem, read_sentence, read_wording
@@ -191,6 +192,9 @@ class ALFWorld(Benchmark):
             receptacles = [receptacle for receptacle, _ in facts["receptacleatlocation"]]
             odds.count_room(receptacles, facts["inreceptacle"])
         return odds
+
+    def sum_up(self, tasks: Sequence[Sequence[Attempt]]) -> str:
+        return searches.sum_up(tasks)
 
     def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
         seeded = DRILL.fullmatch(task.id)
