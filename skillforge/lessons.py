@@ -24,7 +24,6 @@ from skillforge.teacher import (
     FIRST_WORDS,
     FORM,
     MAX_CHARACTERS,
-    TEMPERATURE,
     Case,
     Evidence,
     Record,
@@ -43,7 +42,8 @@ from skillforge.trials import Goals, contests_of, goal_words
 CLEAR_EFFECT = 0.75  # within one group. A smaller difference is too often luck to say where a skill applies
 SAME_GOAL = 0.8  # of likeness
 FEW_ACTIONS = 6  # a longer list of those that are left says nothing
-CHANCES = 2  # the contests that one lesson may lose
+VARIED = 1.0  # the temperature of the teacher's tries. One win is enough, so they should differ
+CHANCES = 3  # the contests that one lesson may lose
 
 Kind = list[Case]  # the first one stands for all
 
@@ -83,9 +83,9 @@ class Lessons:
     # --- When a skill applies ---
 
     def subject(self, case: Case) -> set[str]:
-        """The telling words of its goal. If the failure's ending has some of them, it is about those."""
+        """The telling words of its goal. If some of them were on show where it went wrong, it is about those."""
         telling = self.goals.telling(goal_words(case["goal"]))
-        return telling.intersection(terms(case["ending"])) or telling
+        return telling.intersection(terms(case["scene"] or case["ending"])) or telling
 
     def cue(self, case: Case, rule: str = "") -> set[str]:
         """The words that say what kind of task this is. If a rule names some of them, it is about those.
@@ -140,11 +140,12 @@ class Lessons:
         return any(self.goals.likeness(set(cue.split()), words) >= SAME_GOAL for cue in skill.cues("helped"))
 
     def is_due(self, case: Case) -> bool:
-        """Not if a skill for it was missing from the prompt: one that was withheld, or has only just won its place."""
+        """Not if the group mostly won. Nor if a skill for it was withheld, or has only just won its place."""
+        if not case["is_new"] or fmean(outcome < 1 for _, outcome in case["attempts"]) < 0.5:
+            return False
         task = self.goals.by_id.get(case["task"])
-        retrieved = self.library.retrieve(task, self.practice.top_k) if task and case["is_new"] else []
-        missing = [skill for skill in retrieved if skill.id not in case["skills"]]
-        return case["is_new"] and not any(self.is_for(skill, case) for skill in missing)
+        retrieved = self.library.retrieve(task, self.practice.top_k) if task else []
+        return not any(self.is_for(skill, case) for skill in retrieved if skill.id not in case["skills"])
 
     def kinds(self, cases: Sequence[Case]) -> list[Kind]:
         """Those with a new failure, and no contender yet. The most at stake comes first."""
@@ -240,7 +241,7 @@ class Lessons:
         for place, skill in enumerate(self.library.skills):
             theirs = set(terms(skill.principle))
             was_in_use = not skill.contest or skill.contest.result == "won"
-            same_tasks = theirs & subject and not self.goals.telling(theirs - own)
+            same_tasks = (theirs & subject or not subject) and not self.goals.telling(theirs - own)
             if was_in_use and same_tasks and (len(own & theirs) >= len(theirs) / 2 or theirs & mistake):
                 shares[place] = (skill.state != "retired", len(own & theirs) / len(own | theirs))
         return self.library.skills[max(shares, key=lambda place: shares[place])] if shares else None
@@ -273,7 +274,7 @@ class Lessons:
         if parent:
             born = child_of(parent)
         if self.by_contest:
-            contest = Contest(about=about, origin=case["task"], to_beat=case["outcome"])
+            contest = Contest(about=about, origin=case["task"], to_beat=case["outcome"], turns=len(case["actions"]))
             if parent and parent.state != "retired":
                 contest.rival = parent.id
             if self.by_example:  # it needs no screen, since it is a win of that task
@@ -365,7 +366,7 @@ class _TeacherPlayer:
     def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
         texts = [f"{self.preface}\n\n{live.dialogue.messages[-1]['content']}".strip() for live in batch]
         conversations = [[{"role": "user", "content": text}] for text in texts]
-        return self.teacher.chat(conversations, [live.seed() for live in batch], self.teacher.max_tokens, TEMPERATURE)
+        return self.teacher.chat(conversations, [live.seed() for live in batch], self.teacher.max_tokens, VARIED)
 
 
 def _teacher_plays(benchmark: Benchmark, form: PromptForm, teacher: Teacher, jobs: list[Job]) -> list[Episode]:

@@ -432,11 +432,12 @@ class Contest:
     episodes: int = 0
     rival_wins: int | float = 0  # of the episodes that went without it
     rival_episodes: int = 0
-    idle: int = 0  # steps in a row in which no task would retrieve it
+    idle: int = 0  # groups that were open to it since a task last retrieved it
     result: str = "open"  # then won, lost or undecided
     # A file of an earlier release has only the fields above.
     origin: str = ""  # the id of the task that it was written from
     to_beat: float | None = None  # the outcome of the failure there, until it has passed its screen
+    turns: int = 0  # of that failure
     played: list[str] = field(default_factory=list)  # the ids of the tasks of its groups
     over_today: list[float] = field(default_factory=list)  # each group's gain over the prompt as it is without it
     over_nothing: list[float] = field(default_factory=list)  # and over that prompt with its place left empty

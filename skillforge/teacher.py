@@ -140,6 +140,12 @@ def _fork(better: Episode, lost_by: Sequence[str]) -> str:
     return next((own for own, other in zip(_actions(better), lost_by, strict=False) if own != other), "")
 
 
+def _scene(win: Episode, loss: Episode) -> str:
+    """What the loss saw where it parted from the win, if that was before its last turn."""
+    pairs = zip(win.turns, loss.turns[:-1], strict=False)
+    return shorten(next((lost.observation for won, lost in pairs if won.action != lost.action), ""), 1000)
+
+
 def won_by(win: Episode, lost_by: Sequence[str]) -> Case:
     """The keys of a case that tell of a win."""
     solution = "; ".join(" ".join(turn.action.split()) for turn in win.turns if turn.action)
@@ -168,6 +174,7 @@ def _as_case(group: Sequence[Episode]) -> Case:
         "actions": _actions(loss),
         "offer": loss.last_offer,
         "ending": _ending(loss),
+        "scene": _scene(win, loss) if win.outcome > loss.outcome else "",
         "outcome": loss.outcome,
         # Of the group
         "choices": _choices(group),

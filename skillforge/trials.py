@@ -156,7 +156,7 @@ SCREEN = 8  # episodes, of which one must do better than the failure that the co
 STAKES = (0.55, 1.0)  # a bold bet proves a large gain soon, and a careful one outlasts the noise around a small one
 GAIN = 0.2  # a contender that gains this much is lost at most once in --drop-odds, in each of its two tests
 NEAREST = 200  # tasks that are looked at for one contender
-MAX_IDLE = 10  # steps
+MAX_IDLE = 100  # groups
 
 
 def odds(gains: Iterable[float]) -> float:
@@ -269,13 +269,14 @@ def draw_contests(
     for skill, contest in _playing(library, rules):
         most = min(max(3, contest.groups), rules.contest_groups - contest.groups, places)
         queues.append(list(islice(_groups_for(skill, contest, library, goals, rules, top_k, size, rng.random()), most)))
-        contest.idle = 0 if queues[-1] else contest.idle + 1
+        contest.idle = 0 if queues[-1] else contest.idle + places
     return [group for group in chain(*zip_longest(*queues)) if group][:places]
 
 
-def _screen(skill: Skill, contest: Contest, outcomes: list[float], to_beat: float) -> None:
-    """A win on its own task is no evidence for it. But one that cannot win even there is dropped cheaply."""
-    if max(outcomes) > to_beat:
+def _screen(skill: Skill, contest: Contest, own: list[Episode], to_beat: float) -> None:
+    """A win on its own task is no evidence for it. But one that still fails there, at the same turn, is dropped."""
+    fails_elsewhere = fmean(len(episode.turns) != contest.turns for episode in own) > 0.5
+    if fails_elsewhere or any(episode.outcome > to_beat for episode in own):
         contest.to_beat = None
     elif skill.uses >= SCREEN:
         contest.result = "lost"
@@ -308,7 +309,7 @@ def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rule
             if own and others:
                 _confirm(skill, contest, own, others, rules)
             elif own and contest.to_beat is not None:
-                _screen(skill, contest, [episode.outcome for episode in own], contest.to_beat)
+                _screen(skill, contest, own, contest.to_beat)
             elif any(skill.id in episode.dropped_ids for episode in group):  # it does not fit the prompt
                 contest.groups += 1
 

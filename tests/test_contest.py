@@ -105,6 +105,13 @@ def test_the_screen_plays_its_own_task_and_is_no_evidence(helps, group_size):
     assert library.events[-1]["reason"] == ("mutation" if helps else "failed its screen")
 
 
+def test_the_screen_does_not_blame_it_for_a_failure_at_another_turn():
+    library = seeds()
+    new = enter(library, "Rub the silver with chalk.", origin="t3", to_beat=0.0, turns=3)
+    play(library, forging(retire=False), lambda _: False, steps=1)
+    assert (new.state, new.contest.to_beat) == ("contender", None)
+
+
 def test_a_placebo_does_not_win_by_pushing_out_a_false_parent():
     library = seeds()
     placebo = enter(library, "Bananas are yellow.", library.skills[0])

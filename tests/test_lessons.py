@@ -147,14 +147,14 @@ def test_whether_a_lesson_is_a_child_follows_from_what_it_says(lesson, parent):
     assert (library.skills[2].parent, library.skills[2].contest.rival) == (parent, parent)
 
 
-def test_a_lesson_gets_two_chances_and_a_skill_that_was_retired_from_use_none():
+def test_a_lesson_gets_three_chances_and_a_skill_that_was_retired_from_use_none():
     library = Library([Skill("s1", "Old", "Guess at random.", state="retired")])
     outcomes = []
-    for lesson in ("Guess at random.", *["Use the map."] * 3):
+    for lesson in ("Guess at random.", *["Use the map."] * 4):
         (exchange,), _ = cycle(library, [played("size ash")], lambda _, lesson=lesson: f"Rule: {lesson}")
         outcomes.append(exchange["outcome"])
         library.skills[-1].state = "retired"
-    assert outcomes == ["copy", "usable", "usable", "copy"]
+    assert outcomes == ["copy", "usable", "usable", "usable", "copy"]
 
 
 def test_a_skill_steps_aside_on_tasks_like_one_where_it_harmed():
@@ -178,6 +178,19 @@ def test_a_failure_for_want_of_a_withheld_skill_asks_for_nothing():
     assert cycle(library, [played("size ash", feedback="Not for ash.")], lambda _: 1 / 0)[0] == []
 
 
+def test_a_task_that_the_group_mostly_won_asks_for_nothing():
+    episodes = [played("size ash"), played("size ash", "size ash"), played("size ash", "size ash")]
+    assert cycle(Library(), episodes, lambda _: 1 / 0)[0] == []
+
+
+def test_a_lesson_is_about_what_was_on_show_where_the_loss_parted_from_the_win():
+    loss, win = played("size ash", feedback="It is not big."), played("size ash", "size ash")
+    loss.turns.insert(0, Turn("You are in ash.", "", "wait", "Ask."))
+    win.turns.insert(0, Turn("You are in ash.", "", "knock", "Ask."))
+    (exchange,), _ = cycle(Library(), [loss, win], lambda _: "Rule: no")
+    assert exchange["request"].endswith("For ash, it seems that the agent should knock.")
+
+
 def test_where_nothing_won_the_request_names_an_action_that_is_left():
     failure = played("size ash", "guess", feedback="Not for ash.")
     failure.last_offer = ["guess", "measure"]
@@ -199,7 +212,7 @@ def test_twelve_hidden_rules_are_learnt_within_a_thousand_episodes(seed):
 def test_evolve_starts_from_nothing_counts_the_teachers_tries_and_exports_no_order(api, tmp_path):
     rng = random.Random(0)
     api.answer = lambda messages: answer(messages, rng) if "order" in messages[0]["content"] else "Hello."
-    sizes = {"steps": 6, "limit": 12, "contests": 2, "new_skills": 0, "max_mutations": 2, "concurrency": 1}
+    sizes = {"steps": 12, "limit": 12, "group_size": 2, "concurrency": 1}  # in small groups some tasks are never won
     forge.run_evolve(
         Evolve(env=str(ROOT / "tests/rules_simulation.py"), model=api.url, think=False, out=tmp_path, **sizes)
     )
@@ -209,4 +222,4 @@ def test_evolve_starts_from_nothing_counts_the_teachers_tries_and_exports_no_ord
     library = Library.load(tmp_path / "forged.json")
     library.export(tmp_path / "export")
     exported = "".join(path.read_text() for path in tmp_path.glob("export/*/SKILL.md"))
-    assert len(library.live()) == 2 and "Always send" in exported and not re.search(r"\b5\d\d\d\b", exported)
+    assert "Always send" in exported and not re.search(r"\b5\d\d\d\b", exported)

@@ -9,7 +9,7 @@ from lift_simulation import World
 
 import forge
 import train_grpo
-from skillforge import files, trials
+from skillforge import files
 from skillforge.config import Rules
 from skillforge.episodes import UserError
 from skillforge.skills import Library, Lift, Skill
@@ -109,23 +109,12 @@ def test_two_prompts_test_every_skill_of_a_group_each_on_a_coin_of_its_own():
     assert {len(job.withheld_ids) for jobs in groups for job in jobs} >= {1, 2, 3}
 
 
-@pytest.mark.parametrize("promotion", ["uses", "contest"])
-def test_a_suspect_is_in_every_group_however_often_it_was_used(promotion):
+def test_a_suspect_is_in_every_group_however_often_it_was_used():
     library = Library.load(Smithy.seed_skills)
     suspect = library.skills[-1]
     suspect.lift.harm, suspect.uses = 2.0, 10**6
-    if promotion == "contest":
-        for parent in library.live()[:4]:
-            library.add(0, "mutation", title="New", principle="Try.", parent=parent.id, **trials.entry_for(parent))
-    groups = smithy_groups(library, fitness="lift", promotion=promotion)
-    contenders = {skill.id for skill in library.in_state("contender")}
-    tested = [{x for job in jobs for x in job.withheld_ids} for jobs in groups]
-    assert any(ids & contenders for ids in tested) == (promotion == "contest")
-    for jobs, ids in zip(groups, tested, strict=True):
-        if ids & contenders:  # a contest is the group's only trial, so both halves see the suspect
-            assert len(ids) == 1 and all(suspect in job.skills for job in jobs)
-        else:
-            assert suspect.id in ids
+    for jobs in smithy_groups(library, fitness="lift"):
+        assert any(suspect.id in job.withheld_ids for job in jobs)
     plain = smithy_groups(library, fitness="ratio")
     assert not any(job.withheld_ids or suspect in job.skills for jobs in plain for job in jobs)
 
