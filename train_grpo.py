@@ -407,6 +407,8 @@ def main(flags: TrainGrpo) -> None:
                 sampler.sync(learner.weights())
 
             # Forge. Rank 0 does it, and all ranks take its library.
+            if forging:
+                trials.decide_contests(library, flags, step)
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
                     append = flags.library == "append"
@@ -432,8 +434,6 @@ def main(flags: TrainGrpo) -> None:
             run.log("samples.jsonl", step, *(episode.readable() for episode in groups[0][:2]))
             report(step, metrics, flags)
             run.end_step(step, learner, library, asdict(evidence), force=step == flags.steps)
-        if forging and flags.promotion == "contest":  # those that were decided since the last cycle
-            trials.settle_contests(library, flags, flags.steps)
         run.save_model("final", learner, library, step=max(done, flags.steps))
 
 

@@ -141,7 +141,7 @@ def _update(learner: Learner, batch: list[Episode]) -> dict[str, float]:
     return {"loss": sum(ranks.gather(loss)), "grad_norm": learner.step()}
 
 
-def _train(run: Run, flags: TrainSft, episodes: list[Episode], library: Library, tokens: Tokens, lr: float) -> None:
+def train(run: Run, flags: TrainSft, episodes: list[Episode], library: Library, tokens: Tokens, lr: float) -> None:
     from skillforge.learner import Learner, check_room
     from skillforge.model import describe_device
 
@@ -208,7 +208,7 @@ def main(flags: TrainSft) -> None:
     run.start()
     ranks.on_first(lambda: files.write_jsonl(run.folder / "episodes.jsonl", map(Episode.readable, kept)))
     ranks.on_first(lambda: files.write_json(run.folder / "summary.json", {"played": len(played), "kept": per_type}))
-    _train(run, flags, kept, library, tokens, default_lr if flags.lr is None else flags.lr)
+    train(run, flags, kept, library, tokens, default_lr if flags.lr is None else flags.lr)
 
 
 if __name__ == "__main__":

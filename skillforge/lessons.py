@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 from statistics import fmean
 
 from skillforge import ranks
 from skillforge.benchmark import Attempt, Benchmark
 from skillforge.config import PromptForm, Rules
-from skillforge.episodes import Episode, Reply
+from skillforge.episodes import Episode, Messages, Reply, Task
 from skillforge.prompts import in_words
 from skillforge.rollout import Job, RunningEpisode, play
 from skillforge.skills import Contest, Library, Skill
@@ -24,6 +25,7 @@ from skillforge.teacher import (
     FIRST_WORDS,
     FORM,
     MAX_CHARACTERS,
+    TEMPERATURE,
     Case,
     Evidence,
     Record,
@@ -42,7 +44,6 @@ from skillforge.trials import Goals, contests_of, goal_words
 CLEAR_EFFECT = 0.75  # within one group. A smaller difference is too often luck to say where a skill applies
 SAME_GOAL = 0.8  # of likeness
 FEW_ACTIONS = 6  # a longer list of those that are left says nothing
-VARIED = 1.0  # the temperature of the teacher's tries. One win is enough, so they should differ
 CHANCES = 3  # the contests that one lesson may lose
 
 Kind = list[Case]  # the first one stands for all
@@ -54,7 +55,7 @@ class Practice:
 
     goals: Goals = field(default_factory=lambda: Goals([]))
     top_k: int = 1
-    play: Callable[[Teacher, list[Job]], list[Episode]] | None = None  # lets the teacher try
+    play: Callable[[Teacher, list[Job], bool], list[Episode]] | None = None  # lets the teacher try
     sum_up: Callable[[Sequence[Sequence[Attempt]]], str] = Benchmark().sum_up
 
     @classmethod
@@ -126,11 +127,9 @@ class Lessons:
         return ended_alike and bool(self.goals.telling(own & theirs) or not self.goals.telling(own | theirs))
 
     def stake(self, kind: Kind) -> float:
-        """How much a lesson could win: the kind's losses, times the training goals that differ by a word at most."""
+        """How much a lesson could win: the kind's losses, times the training goals of its shape."""
         losses = sum(1 - fmean(outcome for _, outcome in case["attempts"]) for case in kind)
-        own = goal_words(kind[-1]["goal"])
-        goals = (goal_words(task.goal) for task in self.goals.tasks)
-        return losses * max(1, sum(len(own - other) <= 1 and len(other - own) <= 1 for other in goals))
+        return losses * max(1, *(self.goals.shapes[self.goals.shape(case["goal"])] for case in kind))
 
     def is_for(self, skill: Skill, case: Case) -> bool:
         """Has it been written for such a failure, or helped with one?"""
@@ -168,21 +167,25 @@ class Lessons:
 
     # --- The teacher tries, and writes ---
 
-    def try_tasks(self, cases: Sequence[Case]) -> dict[str, list[Episode]]:
-        """By the task's id. A case whose task the teacher wins gets that win.
-
-        The teacher sees the contenders too. They are unproven, but each came from a win or from feedback.
-        """
+    def shown_to_teacher(self, task: Task) -> list[Skill]:
+        """Contenders too: each came from a win or from feedback. Short examples keep its own replies simple."""
         skills = [replace(skill, state="active") for skill in self.library.skills if skill.state != "retired"]
         known = replace(self.library, skills=skills)
+        if not self.by_example:
+            return known.retrieve(task, self.practice.top_k)
+        shortest = sorted(skills, key=lambda skill: len(skill.principle))[:3]
+        return shortest + [skill for skill in reversed(known.nearest(task.goal, 2)) if skill not in shortest]
+
+    def try_tasks(self, cases: Sequence[Case]) -> dict[str, list[Episode]]:
+        """By the task's id. A case whose task the teacher wins gets that win."""
         jobs = []
         for case in cases:
             task = self.goals.by_id.get(case["task"])
             if task and (self.by_example or not case["win"]):  # a weak agent's rare win is often a fluke
-                skills = known.retrieve(task, max(self.practice.top_k, 2))
+                skills = self.shown_to_teacher(task)
                 for number in range(self.rules.teacher_tries):
                     jobs.append(Job(task, skills, derive_seed(self.teacher.seed, "try", self.step, task.id, number)))
-        episodes = self.practice.play(self.teacher, jobs) if self.practice.play and jobs else []
+        episodes = self.practice.play(self.teacher, jobs, self.by_example) if self.practice.play and jobs else []
         errors = [episode.error for episode in episodes if episode.error]
         if errors:
             ranks.say(f"warning: {len(errors)} of the teacher's {len(episodes)} tries ended in an error: {errors[0]}")
@@ -361,16 +364,29 @@ def child_of(parent: Skill) -> Record:
 class _TeacherPlayer:
     teacher: Teacher
     preface: str  # the agent's system prompt and tools, since a teacher takes plain messages alone
+    examples_as_turns: bool
     tokens: None = None
 
+    def conversation(self, live: RunningEpisode) -> Messages:
+        """A small teacher wins several times as often if the examples seem to be its own earlier replies."""
+        texts = [live.dialogue.messages[-1]["content"]]
+        if self.examples_as_turns and live.job.skills:
+            goal, observation = live.job.task.goal, live.dialogue.step.observation
+            texts = [text for example in live.job.skills for text in (example.title, example.principle)]
+            texts[0] = "\n".join(live.dialogue.briefing.fields.values()) + f"\n\n{texts[0]}"
+            texts.append(goal if observation.endswith(goal) else f"{goal}\n{observation}")
+        texts[0] = f"{self.preface}\n\n{texts[0]}".strip()
+        return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+
     def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
-        texts = [f"{self.preface}\n\n{live.dialogue.messages[-1]['content']}".strip() for live in batch]
-        conversations = [[{"role": "user", "content": text}] for text in texts]
-        return self.teacher.chat(conversations, [live.seed() for live in batch], self.teacher.max_tokens, VARIED)
+        seeds = [live.seed() for live in batch]
+        return self.teacher.chat(list(map(self.conversation, batch)), seeds, self.teacher.max_tokens, TEMPERATURE)
 
 
-def _teacher_plays(benchmark: Benchmark, form: PromptForm, teacher: Teacher, jobs: list[Job]) -> list[Episode]:
-    """It was not trained on the task, so it is always shown the admissible actions."""
-    player = _TeacherPlayer(teacher, in_words(form.system(), declarations(benchmark)))
-    history = form.max_turns or benchmark.max_turns
-    return play(benchmark, jobs, player, replace(form, history=history, show_actions=True))
+def _teacher_plays(
+    benchmark: Benchmark, form: PromptForm, teacher: Teacher, jobs: list[Job], by_example: bool
+) -> list[Episode]:
+    """It was not trained on the task, so it is always shown the admissible actions, and all that it has done."""
+    turns = form.max_turns or benchmark.max_turns
+    player = _TeacherPlayer(teacher, in_words(form.system(), declarations(benchmark)), by_example and turns == 1)
+    return play(benchmark, jobs, player, replace(form, history=turns, show_actions=True))

@@ -14,10 +14,11 @@ from dataclasses import replace
 from itertools import chain, cycle, islice, zip_longest
 from statistics import fmean
 
+from skillforge import ranks
 from skillforge.config import Rules
 from skillforge.episodes import Episode, Task
 from skillforge.rollout import Job
-from skillforge.skills import Contest, Library, Lift, Skill
+from skillforge.skills import Contest, Library, Lift, Skill, describe_events
 from skillforge.stats import derive_seed
 from skillforge.text import shorten, terms
 
@@ -130,6 +131,14 @@ class Goals:
         self.by_id = {str(task.id): task for task in tasks}
         self.tasks = random.Random(0).sample(tasks, min(len(tasks), INDEXED))
         self.counts = Counter(word for task in self.tasks for word in goal_words(task.goal))
+
+    def shape(self, goal: str) -> frozenset[str]:
+        """Its words but the rarest, which is mostly a value such as a name."""
+        return frozenset(sorted(goal_words(goal), key=lambda word: (self.counts[word], word))[1:])
+
+    @functools.cached_property
+    def shapes(self) -> Counter[frozenset[str]]:
+        return Counter(self.shape(task.goal) for task in self.tasks)
 
     def telling(self, words: Iterable[str]) -> set[str]:
         """Those that mark a kind of task: several goals have them, but at most half."""
@@ -336,6 +345,15 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
         if contest.result != "open":
             contest.origin = ""  # an id may be the user's data, which an export must not carry
             contest.played = []
+
+
+def decide_contests(library: Library, rules: Rules, step: int) -> None:
+    """After every step, and printed: a winner need not wait for the next cycle."""
+    known = len(library.events)
+    if rules.promotion == "contest":
+        settle_contests(library, rules, step)
+    for line in describe_events(library, library.events[known:]):
+        ranks.say(line)
 
 
 def replace_retired_rivals(library: Library) -> None:

@@ -88,10 +88,10 @@ def learn(seed, episodes=1000, top_k=6, **changes):
         played = play(depot, jobs, Agent(), form)
         trials.credit(library, stats.into_groups(played, flags.group_size), flags)
         evidence.add(played, flags.max_failures)
+        trials.settle_contests(library, flags, step)
         if step % flags.forge_every == 0:
             exchanges = forge.cycle(library, flags, step, Teacher(teach, seed=seed), "a depot", evidence, practice)
             episodes -= sum(len(exchange["tries"]) for exchange in exchanges)
-    trials.settle_contests(library, flags, step)
     return library, stats.success_rate(play_each_once(depot, depot.tasks("test"), library, Agent(), form, seed))
 
 

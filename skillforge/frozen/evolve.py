@@ -104,6 +104,8 @@ def _forge_within_budget(
         trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         evidence.add(episodes, flags.max_failures)
         metrics = stats.figures(episodes)
+        if flags.library != "fixed":
+            trials.decide_contests(library, rules, step)
         if flags.library != "fixed" and step % flags.forge_every == 0:
             # A child of the last step would be compared untried.
             asks = flags.asks_teacher and step < flags.steps and len(library.live()) < given + flags.cap
@@ -120,9 +122,6 @@ def _forge_within_budget(
         journal.clear()
         result = f"{flags.reward} {metrics[flags.reward]:4.0%}  cut {metrics['cut_replies']:4.0%}"
         print(f"step {step:>3}/{flags.steps}  {result}  skills {metrics['skills']}  {budget}")
-    if flags.library == "forge" and flags.promotion == "contest":  # those that were decided since the last cycle
-        trials.settle_contests(library, rules, step)
-        library.save(run.folder / saved.FORGED)
     return step
 
 

@@ -70,6 +70,7 @@ SMALL_TEACHER = f"--teacher {SMALL_MODEL} --teacher-tokens 40"
 FEW_LESSONS = "--promotion contest --teacher-tries 0 --new-skills 1"  # that teacher would win nothing
 MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LARGEST_MODEL = "HuggingFaceTB/SmolLM3-3B"
 CHEAP_PROMPTS = "--history all --no-think --no-show-actions"
 QWEN3 = "--no-think"  # its own thinking would not end within a reply of 512 tokens
 
@@ -94,14 +95,14 @@ RECIPES: dict[str, Recipe] = {
         pre_retire="--episodes 160",
         sft="--epochs 1 --frozen-share 0.5",
         # At a higher rate the policy learns a rule before the skill that states it can win its contest.
-        # A cold start may win under 40%, and the paper's --retire-below would then retire the true skills too.
-        # A call of the teacher costs as much as a step, so true skills become stable early, which spares them a child.
+        # Lift, since the paper's fitness calls a useless skill stable, and after a weak cold start retires true ones.
+        # The teacher would win no order, so it writes from the agent's episodes alone.
         # An order takes three turns. In training, the few episodes that need more would take many passes of their own.
         # Training success is flat by the last steps. A validation costs two of them, and has not chosen an earlier one.
-        grpo=f"""--steps 28 --tasks-per-step 8 --group-size 16 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
-            --valid-every 0 --save-every 14 --promotion contest --forge-every 2 --contests 8
-            --drop-odds 5 --retire-seed-uses 100 --retire-below 0.25 --stable-above 0.55
-            --max-mutations 2 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL} --teacher-tokens 32""",
+        grpo=f"""--steps 24 --tasks-per-step 12 --group-size 8 --lr 2e-5 --kl 0 --frozen-share 0.67 --max-turns 3
+            --valid-every 0 --save-every 12 --fitness lift --promotion contest --forge-every 1 --admit-odds 5
+            --drop-odds 3 --max-mutations 4 --new-skills 0 --max-failures 1 --teacher {MIDDLE_MODEL}
+            --teacher-tokens 12 --teacher-tries 0""",
         evaluate="--temperature 1 --max-turns 5",
         evaluate_start="--limit 48",
         minutes={"warm-up": 3.4, "pre-retire": 1, "sft": 0.9, "grpo": 7.1}
@@ -110,13 +111,14 @@ RECIPES: dict[str, Recipe] = {
     "sql-cpu": SkillForge(
         about="SkillForge on GeoQuery's text-to-SQL, from an untouched model and no skills, on a CPU",
         model=MIDDLE_MODEL,
-        shared="--env sql --no-think --top-k 1 --max-reply-tokens 32",
+        shared="--env sql --no-think --top-k 1 --max-reply-tokens 40",
         cold_start=False,
         # This model cannot follow a rule in prose, but it can adapt an example.
         # An example has won a task already, and the run is short. So one clear gain on another task admits it.
-        grpo=f"""--steps 9 --tasks-per-step 32 --group-size 4 --lr 5e-5 --temperature 0.7 --kl 0 --frozen-share 0.5
-            --valid-every 0 --no-explore --no-retire --forge-every 2 --max-mutations 0 --new-skills 20
-            --teacher {LARGER_MODEL} --teacher-tokens 32 --teacher-tries 3 --teacher-request example
+        # A 1.7B teacher seldom wins the commonest questions, even in eight tries.
+        grpo=f"""--steps 11 --tasks-per-step 32 --group-size 4 --lr 5e-5 --temperature 0.7 --kl 0 --frozen-share 0.5
+            --valid-every 0 --no-explore --no-retire --forge-every 2 --max-mutations 0 --new-skills 16
+            --teacher {LARGEST_MODEL} --teacher-tokens 40 --teacher-tries 3 --teacher-request example
             --promotion contest --contests 24 --admit-odds 1.4 --drop-odds 2 --contest-groups 3""",
         evaluate="--temperature 0",
     ),

@@ -132,10 +132,10 @@ def points(stage: Stage, key: str) -> list[tuple[int, float]]:
 
 
 def episodes_played(stage: Stage) -> dict[int, int]:
-    """By the end of each step of training, lost and dropped ones too. Nothing if a step does not say."""
+    """By the end of each step of training, the teacher's and dropped ones too. Nothing if a step does not say."""
     if not all("n" in row for row in stage.metrics):
         return {}
-    played = accumulate(row["n"] + row.get("errors", 0) for row in stage.metrics)
+    played = accumulate(row["n"] + row.get("errors", 0) + row.get("teacher_episodes", 0) for row in stage.metrics)
     return dict(zip((row["step"] for row in stage.metrics), played, strict=True))
 
 
