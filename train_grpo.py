@@ -408,7 +408,7 @@ def main(flags: TrainGrpo) -> None:
 
             # Forge. Rank 0 does it, and all ranks take its library.
             if forging:
-                trials.decide_contests(library, flags, step)
+                run.log("events.jsonl", step, *trials.decide_contests(library, flags, step))
             if forging and step % flags.forge_every == 0:
                 with meter.phase("forge"):
                     append = flags.library == "append"

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import chain, cycle, islice, zip_longest
 from statistics import fmean
+from typing import Any
 
 from skillforge import ranks
 from skillforge.config import Rules
@@ -347,13 +348,14 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
             contest.played = []
 
 
-def decide_contests(library: Library, rules: Rules, step: int) -> None:
-    """After every step, and printed: a winner need not wait for the next cycle."""
+def decide_contests(library: Library, rules: Rules, step: int) -> list[dict[str, Any]]:
+    """After every step, so that a winner need not wait for the next cycle. Prints and returns the events."""
     known = len(library.events)
     if rules.promotion == "contest":
         settle_contests(library, rules, step)
     for line in describe_events(library, library.events[known:]):
         ranks.say(line)
+    return library.events[known:]
 
 
 def replace_retired_rivals(library: Library) -> None:

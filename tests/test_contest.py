@@ -267,6 +267,7 @@ def test_evolve_finds_the_smithys_corrections_and_shows_them(api, tmp_path, caps
     forge.run_evolve(Evolve(model=api.url, **SMALL | where | sizes))
     compared = files.read_json(tmp_path / "out/comparison.json")
     assert (compared["before"]["success"], compared["after"]["success"]) == (0, 1)
+    assert rows_of(tmp_path / "out/events.jsonl") == Library.load(tmp_path / "out").events
     capsys.readouterr()
     forge.run_show(forge.Show(tmp_path / "out"))
     assert "  was: Bronze: Quench bronze in oil.\n  now: Bronze: For bronze, quench in " in capsys.readouterr().out

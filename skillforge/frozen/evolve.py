@@ -105,7 +105,7 @@ def _forge_within_budget(
         evidence.add(episodes, flags.max_failures)
         metrics = stats.figures(episodes)
         if flags.library != "fixed":
-            trials.decide_contests(library, rules, step)
+            run.log("events.jsonl", step, *trials.decide_contests(library, rules, step))
         if flags.library != "fixed" and step % flags.forge_every == 0:
             # A child of the last step would be compared untried.
             asks = flags.asks_teacher and step < flags.steps and len(library.live()) < given + flags.cap
