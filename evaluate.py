@@ -42,7 +42,7 @@ class Evaluate(RunFlags, ModelFlags, PromptFlags, JudgeFlags):
     repeats: AtLeastOne = 1
     """Play each task under this many sampling seeds, from --seed up."""
     judge: str | None = None
-    """A local model or a URL. It judges a stream's attempts in place of --model, or else inexact search answers."""
+    """A local model or a URL. It judges a stream's attempts in place of --model, or else inexact free answers."""
 
     # SkillOS's streams
     memory: Literal["library", "none", "curator", "reasoningbank", "memp"] = "library"
@@ -193,9 +193,11 @@ def main(flags: Evaluate) -> None:
     library = run.load_library(benchmark)
     if flags.limit is None and not streaming:
         warn_of_stray_types(library, tasks)
-    judges_answers = bool(flags.judge) and not streaming and benchmark.name == "search"
+    judges_answers = bool(flags.judge) and not streaming and (benchmark.name == "search" or benchmark.takes_a_judge)
     if flags.judge and not (streaming or judges_answers):
-        ranks.say("warning: --judge is not asked: it judges search answers, or the attempts of a --memory stream")
+        ranks.say(
+            "warning: --judge is not asked: it judges search or free answers, or the attempts of a --memory stream"
+        )
     evaluated = {
         "env": benchmark.name,
         "settings": without_secrets(dict(benchmark.settings)),
@@ -212,13 +214,15 @@ def main(flags: Evaluate) -> None:
         return
     precision = None if flags.dry_run else agent_precision(flags)  # it loads torch, which a dry run does not wait for
     evaluated["precision"] = precision
-    about = [run.model_step, run.numbers()]
+    about = [run.model_step, run.numbers(), *(["judged"] if judges_answers and benchmark.takes_a_judge else [])]
     journal = Journal(run.folder, about=[*about, precision] if precision else about)  # one result, one precision
     curator = None
     if flags.curator:
         settings = (flags.curator_tokens, form.temperature, flags.curator_key_variable)
         curator = connect(Role("curator", flags.curator, flags.curator_model, *settings), flags, form.think, journal)
     judge = connect_judge(flags, model_flags=flags)
+    if judge and judges_answers:
+        benchmark.use_judge(judge.ask)
     if flags.dry_run:
         return
 
@@ -231,7 +235,7 @@ def main(flags: Evaluate) -> None:
         episodes, more["stream"] = play_as_streams(benchmark, tasks, player, curator, judge, flags, form, journal)
     else:
         episodes = play_each_once(benchmark, tasks, library, player, form, flags.seed, flags.repeats, journal.play)
-    if judge and judges_answers:
+    if judge and judges_answers and not benchmark.takes_a_judge:
         from skillforge.sesa import posing
 
         more |= posing.judge_answers(benchmark, episodes, judge)

@@ -89,20 +89,6 @@ def stabilise(library: Library, rules: Rules, step: int) -> None:
             library.move(skill, "stable", step, "stabilised")
 
 
-def judge_by_lift(library: Library, rules: Rules, step: int) -> None:
-    """Ours, in place of demote, retire and stabilise. A stable skill that harms is demoted and retired at once."""
-    harmful = [skill for skill in library.live() if skill.state != "trial" and skill.lift.harm > rules.retire_harm]
-    for skill in library.in_state("stable"):
-        if skill.lift.z < rules.demote_z or skill in harmful:
-            library.move(skill, "active", step, "demoted")
-    if rules.retire:
-        for skill in sorted(harmful, key=lambda skill: -skill.lift.harm)[: rules.max_retirements]:
-            library.move(skill, "retired", step, "harmful lift")
-    for skill in library.in_state("active"):
-        if skill.lift.z > rules.stable_z and skill not in harmful:
-            library.move(skill, "stable", step, "stabilised")
-
-
 def draw_parents(library: Library, rules: Rules, rng: random.Random) -> list[Skill]:
     """Distinct skills of middling fitness, or under lift those that stay undecided. The weaker ones more often."""
 
@@ -163,7 +149,7 @@ def cycle(
     if rules.promotion == "contest":
         trials.settle_contests(library, rules, step)
     if rules.fitness == "lift":
-        judge_by_lift(library, rules, step)
+        trials.judge_by_lift(library, rules, step)
     else:
         demote(library, rules, step)
         if rules.retire:

@@ -7,6 +7,7 @@ the other fields under `metadata`, so that it reads back as it was. Skills are p
 import json
 import math
 import re
+import shutil
 import sys
 import zlib
 from collections import Counter
@@ -16,14 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel, ValidationError
 from slugify import slugify
 
-from skillforge import files
+from skillforge import files, ranks
 from skillforge.episodes import UserError
 from skillforge.skill_files import TEXTS, Contents, Record, SkillFields, checked_fields, checked_retrieval
 
 FILE = "SKILL.md"
 PREFIX = "skillforge-"  # of our keys in `metadata`, where every value must be a string
+ORIGINS = "skill_folders"  # a library's key: by id, where each skill was read from
 MAX_NAME = 64  # the specification's limits, in characters
 MAX_DESCRIPTION = 1024
 OPTIONAL = {"license": math.inf, "compatibility": 500, "allowed-tools": math.inf}  # its other keys, with their limits
@@ -130,10 +133,20 @@ def _files_in(path: Path) -> list[Path]:
     return sorted(file for file in found if file.name.lower() == FILE.lower())
 
 
+def _origin(file: Path, top: Path, name: str) -> Record:
+    """A SKILL.md that lies loose in a folder of another name owns none of the files beside it."""
+    folder = file.parent.absolute()
+    if top.is_dir() and file.parent != top:
+        return {"name": name, "place": file.parent.relative_to(top).as_posix(), "files": str(folder)}
+    is_its_own = folder.resolve().name == name
+    return {"name": name, "place": unique_names([name])[0], "files": str(folder) if is_its_own else ""}
+
+
 def read_folder(path: Path) -> Contents:
     """In the order of their export. Skills that people added follow, by folder name. A copy counts once."""
     found: dict[str, tuple[int, Path, Record]] = {}  # by id
     settings: Record = {}
+    folders = {}
     for file in _files_in(path):
         text = files.read_text(file)
         try:
@@ -145,9 +158,12 @@ def read_folder(path: Path) -> Contents:
             clash = f"{first_file} has the id {record['id']!r} too, but is another skill"
             raise UserError(f"{file}: {clash}; change one's `{PREFIX}id`, else its name")
         settings |= own_settings
+        is_a_bare_export = place < sys.maxsize and len(list(file.parent.iterdir())) == 1
+        if first_file == file and not is_a_bare_export:
+            folders[record["id"]] = _origin(file, path, split(text, lenient=True)[0]["name"].strip())
     if not found:
         raise UserError(f"{path} has no {FILE} at any depth: name a skills file or an Agent Skills folder")
-    return [record for _, _, record in sorted(found.values())], [], settings
+    return [record for _, _, record in sorted(found.values())], [], settings | ({ORIGINS: folders} if folders else {})
 
 
 # --- Writing ---
@@ -183,9 +199,9 @@ def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-def _description(skill: Record) -> str:
+def _description(skill: Record, is_the_users: bool) -> str:
     """The specification asks for both what a skill does and when to use it: an agent chooses by this alone."""
-    if skill["id"] == skill["title"] and skill["when_to_apply"]:  # it came from a SKILL.md, with its author's words
+    if (is_the_users or skill["id"] == skill["title"]) and skill["when_to_apply"]:  # its author's words
         return _cut(portable(skill["when_to_apply"]), MAX_DESCRIPTION)
     what = " ".join(f"{skill['title']}: {skill['principle']}".split())
     when = skill["when_to_apply"] or (f"In tasks of the type {skill['task_type']}." if skill["task_type"] else "")
@@ -206,11 +222,11 @@ def _take_metadata(extra: Record) -> Record:
     return shown
 
 
-def render(skill: Record, name: str, place: int, settings: Record) -> str:
+def render(skill: Record, name: str, place: int, settings: Record, is_the_users: bool = False) -> str:
     """The text of a SKILL.md. Each has its library's `settings`, since people copy single folders."""
     ours = {key: value for key, value in skill.items() if key in SkillFields.model_fields}
     extra = {key: value for key, value in skill.items() if key not in ours}
-    shown = {"when_to_apply": _description(skill), "principle": portable(skill["principle"])}
+    shown = {"when_to_apply": _description(skill, is_the_users), "principle": portable(skill["principle"])}
     originals = {}  # where the file shows another text, the original counts for as long as nobody edits what is shown
     for key, text in shown.items():
         original = ours.pop(key)
@@ -231,7 +247,50 @@ def render(skill: Record, name: str, place: int, settings: Record) -> str:
     return f"---\n{lines}---\n\n{shown['principle']}\n"
 
 
-def write_folder(skills: list[Record], settings: Record, folder: Path) -> None:
-    names = unique_names(skill["title"] for skill in skills)
-    for place, (skill, name) in enumerate(zip(skills, names, strict=True)):
-        files.write_text(folder / name / FILE, render(skill, name, place, settings))
+class Origin(BaseModel):
+    name: str
+    place: str  # of its folder, below the one that was read
+    files: str  # the path of that folder
+
+
+def _checked_origin(record: Any) -> Origin:
+    with suppress(ValidationError):
+        origin = Origin.model_validate(record)
+        place = Path(origin.place)
+        if place.parts and not place.is_absolute() and ".." not in place.parts:
+            return origin
+    raise UserError(f"`{ORIGINS}` holds {record!r:.80}, which is no place of a skill: fix it, or remove it")
+
+
+def _copy_side_files(source: Path, target: Path, top: Path) -> None:
+    """Hidden files stay behind, since they may hold keys. So do the skills inside it, and what links point to."""
+
+    def is_skill(folder: Path) -> bool:
+        return folder.is_dir() and any(path.name.lower() == FILE.lower() for path in folder.iterdir())
+
+    def skipped(parent: str, names: list[str]) -> list[str]:
+        unwanted = [name for name in names if name.startswith(".") or name.lower() in (FILE.lower(), *_NOT_SKILLS)]
+        paths = [Path(parent, name) for name in names]
+        return unwanted + [path.name for path in paths if is_skill(path) or path.resolve() == top.resolve()]
+
+    if not is_skill(source):
+        ranks.say(f"warning: the skill's folder {source} is gone, so its other files are not exported")
+    elif source.resolve() != target.resolve():
+        with files.writing(target):
+            shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
+
+
+def write_folder(skills: list[Record], settings: Record, folder: Path, origins: Record) -> None:
+    """A skill with an origin, by its id, keeps that name and folder, and the other files in it."""
+    kept = {skill_id: _checked_origin(origin) for skill_id, origin in origins.items()}
+    taken = sorted({Path(origin.place).parts[0] for origin in kept.values()})
+    new_names = iter(
+        unique_names([*taken, *(each["title"] for each in skills if each["id"] not in kept)])[len(taken) :]
+    )
+    for number, skill in enumerate(skills):
+        origin = kept.get(skill["id"])
+        name = origin.name if origin else next(new_names)
+        target = folder / (origin.place if origin else name)
+        if origin and origin.files:
+            _copy_side_files(Path(origin.files), target, folder)
+        files.write_text(target / FILE, render(skill, name, number, settings, is_the_users=bool(origin)))

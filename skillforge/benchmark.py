@@ -41,6 +41,7 @@ class Benchmark:
     seed_skills: Path | None = None  # the default of --skills
     score_name = "score"  # what Step.score is called in tables
     shows_reward = False  # True if the last observation gives the score away, so that a self-judge must not see it
+    takes_a_judge = False  # True if it has a use for `use_judge`
     settings: Mapping[str, Any] = MappingProxyType({})  # the choices that a result depends on, for results.json
 
     def __init__(self, data: Path | None = None) -> None:
@@ -110,6 +111,9 @@ class Benchmark:
     def sum_up(self, tasks: Sequence[Sequence[Attempt]]) -> str:
         """A request to the teacher about what only many tasks together show. Each of `tasks` is a group with a loss."""
         return ""
+
+    def use_judge(self, ask: Callable[[Sequence[str]], list[bool | None]]) -> None:
+        """Under --judge, it is given a function that answers questions with yes, no or None."""
 
     def begin_step(self, step: int) -> None:
         """Told of each training step, for worlds that change."""

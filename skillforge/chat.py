@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from skillforge.sampler import Sampler
 
 
-def connect(role: Role, flags: ModelFlags, think: bool = False, keeper: Keeper | None = None) -> Chat:
+def connect(
+    role: Role, flags: ModelFlags, think: bool = False, keeper: Keeper | None = None, meter: Meter | None = None
+) -> Chat:
     if saved.is_url(role.source):
-        return Api(role, flags, keeper)
+        return Api(role, flags, keeper, meter)
     return local_chat(role.source, flags, think, scored=role.name in ("curator", "executor"))
 
 

@@ -38,6 +38,15 @@ class Step:
 
 
 @dataclass
+class Outcome:
+    """What your own agent returns to `skillforge.measure` and `skillforge.evolve`."""
+
+    score: float  # a bool, or from 0 to 1
+    trace: str | list[dict[str, Any]] = ""  # what it did, as text or chat messages. The teacher reads it
+    feedback: str = ""  # why it went as it did
+
+
+@dataclass
 class Turn:
     observation: str  # what the agent saw
     reply: str

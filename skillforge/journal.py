@@ -21,9 +21,9 @@ from skillforge.skills import as_prompt
 
 
 class Journal:
-    def __init__(self, run: Path, about: Any = None, with_rows: bool = False) -> None:
+    def __init__(self, run: Path, about: Any = None, with_rows: bool = False, name: str = "unfinished") -> None:
         """What was kept under another `about`, such as an older checkpoint of the model, is not used."""
-        self.folder = run / "unfinished"
+        self.folder = run / name
         self.about = about
         self.with_rows = with_rows
         self.file = self.folder / f"{uuid.uuid4().hex}.jsonl"  # one for each process, so that no two lines mix
@@ -62,20 +62,25 @@ class Journal:
     def keep_reply(self, request: dict[str, Any], reply: Reply) -> None:
         self._write(self._key(request), {"text": reply.text, "finished": reply.finished, "message": reply.message})
 
-    def keep_episode(self, job: Job, episode: Episode) -> None:
-        """One that ended in an error is played again."""
-        if episode.error is None:
+    def keep_episode(self, job: Job, episode: Episode, even_an_error: bool = False) -> None:
+        """Else one that ended in an error is played again."""
+        if episode.error is None or even_an_error:
             rows = [vars(row) for row in episode.rows] if self.with_rows else []
             self._write(self._key_of(job), episode.readable() | {"rows": rows})
+
+    def episode_of(self, job: Job) -> Episode | None:
+        """If an earlier process kept it."""
+        record = self.kept.get(self._key_of(job)) if self.kept else None
+        return Episode.from_json(record) if record else None
 
     def play_here(
         self, benchmark: Benchmark, jobs: Sequence[Job], player: Player, form: PromptForm, label: str | None = None
     ) -> list[Episode]:
         """As `play` in rollout.py, but only what is missing."""
-        records = [self.kept.get(self._key_of(job)) if self.kept else None for job in jobs]
-        missing = [job for job, record in zip(jobs, records, strict=True) if record is None]
+        kept = [self.episode_of(job) for job in jobs]
+        missing = [job for job, episode in zip(jobs, kept, strict=True) if episode is None]
         played = iter(play(benchmark, missing, player, form, label, self.keep_episode))
-        return [Episode.from_json(record) if record else next(played) for record in records]
+        return [episode or next(played) for episode in kept]
 
     def play(
         self, benchmark: Benchmark, jobs: list[Job], player: Player, form: PromptForm, label: str | None = None

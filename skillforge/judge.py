@@ -1,11 +1,11 @@
-"""A judge is a model that is asked questions whose answer is yes or no. SkillOS, SESA and evaluate.py use one."""
+"""A judge is a model that is asked questions whose answer is yes or no. SkillOS, SESA and free answers use one."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skillforge import ranks
-from skillforge.api import Role
+from skillforge.api import Keeper, Meter, Role
 from skillforge.chat import ask_all, connect
 from skillforge.config import AtLeastOne, ModelFlags
 from skillforge.episodes import Chat, after_thinking, final_answer
@@ -53,11 +53,13 @@ class Judge:
         return verdicts
 
 
-def connect_judge(flags: JudgeFlags, model_flags: ModelFlags) -> Judge | None:
+def connect_judge(
+    flags: JudgeFlags, model_flags: ModelFlags, keeper: Keeper | None = None, meter: Meter | None = None
+) -> Judge | None:
     if not flags.judge:
         return None
     role = Role("judge", flags.judge, flags.judge_model, flags.judge_tokens, 0.0, flags.judge_key_variable)
-    return Judge(connect(role, model_flags), flags.judge_tokens, model_flags.seed)
+    return Judge(connect(role, model_flags, keeper=keeper, meter=meter), flags.judge_tokens, model_flags.seed)
 
 
 def verdict(reply: str) -> bool | None:

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import cycle
 from statistics import fmean
 
-from skillforge import ranks
+from skillforge import edits, ranks
 from skillforge.benchmark import Attempt, Benchmark
 from skillforge.config import PromptForm, Rules
 from skillforge.episodes import Episode, Messages, Reply, Task
@@ -31,6 +31,7 @@ from skillforge.teacher import (
     Record,
     Request,
     Teacher,
+    answer_in,
     describe_case,
     is_near_copy,
     opening,
@@ -123,8 +124,11 @@ class Lessons:
         own, theirs = self.cue(case), self.cue(other)
         if self.by_example:
             return self.goals.likeness(own, theirs) >= SAME_GOAL
-        ended_alike = unnumbered(case["ending"]) == unnumbered(other["ending"])
-        return ended_alike and bool(self.goals.telling(own & theirs) or not self.goals.telling(own | theirs))
+        if unnumbered(case["ending"]) != unnumbered(other["ending"]):
+            return False
+        own |= self.subject(case).intersection(terms(case["ending"]))
+        theirs |= self.subject(other).intersection(terms(other["ending"]))
+        return bool(self.goals.telling(own & theirs) or not self.goals.telling(own | theirs))
 
     def stake(self, kind: Kind) -> float:
         """How much a lesson could win: the kind's losses, times the training goals of its shape."""
@@ -134,7 +138,7 @@ class Lessons:
     def is_for(self, skill: Skill, case: Case) -> bool:
         """Has it been written for such a failure, or helped with one?"""
         words = self.cue(case) if self.by_example else self.subject(case)
-        if not self.by_example and words and words <= set(terms(skill.text)):
+        if not self.by_example and not edits.is_long(skill) and words and words <= set(terms(skill.text)):
             return True
         return any(self.goals.likeness(set(cue.split()), words) >= SAME_GOAL for cue in skill.cues("helped"))
 
@@ -206,6 +210,11 @@ class Lessons:
         tried = [skill for skill in self.library.in_state("retired") if self.is_for(skill, case)]
         paragraphs = [opening(self.environment, self.evidence, shown, tried)]
         paragraphs += [*map(describe_case, reversed(kind[: self.rules.max_failures])), f"{ASK} {FORM}"]
+        skill, places = self.to_edit(case)
+        if skill:
+            lines = "\n".join(skill.principle.split("\n")[place] for place in places)
+            ask = "If one of them is wrong, add a line `Remove: ` that quotes it."
+            paragraphs.insert(-1, f'Its skill "{skill.title}" has these lines:\n{lines}\n{ask}')
 
         name = f"For {min(subject) if len(subject) == 1 else 'these tasks'},"
         lost_by = {action for other in kind for action in other["actions"][-1:]}
@@ -245,9 +254,26 @@ class Lessons:
             theirs = set(terms(skill.principle))
             was_in_use = not skill.contest or skill.contest.result == "won"
             same_tasks = (theirs & subject or not subject) and not self.goals.telling(theirs - own)
-            if was_in_use and same_tasks and (len(own & theirs) >= len(theirs) / 2 or theirs & mistake):
+            if (
+                was_in_use
+                and same_tasks
+                and not edits.is_long(skill)
+                and (len(own & theirs) >= len(theirs) / 2 or theirs & mistake)
+            ):
                 shares[place] = (skill.state != "retired", len(own & theirs) / len(own | theirs))
         return self.library.skills[max(shares, key=lambda place: shares[place])] if shares else None
+
+    def to_edit(self, case: Case) -> tuple[Skill | None, list[int]]:
+        """A long skill that was shown in this failure and speaks of it, with the places of those lines."""
+        goal = goal_words(case["goal"])
+        evidence = goal.union(terms(" ".join([*case["actions"][-1:], case["ending"]])))
+        of_other_tasks = self.goals.telling(self.goals.counts) - goal
+        for skill in self.library.live():
+            if self.by_contest and skill.id in case["skills"] and edits.is_long(skill):
+                places = edits.touched(skill.principle, evidence, of_other_tasks)
+                if places:
+                    return skill, places
+        return None, []
 
     def merge(self, lesson: str, case: Case) -> Record | None:
         """None if the library has no such lesson, or if it deserves another contest."""
@@ -262,18 +288,20 @@ class Lessons:
         was_in_use = any(not twin.contest or twin.contest.result == "won" for twin in twins)
         return {"outcome": "copy"} if was_in_use or len(twins) >= CHANCES else None
 
-    def add(self, fields: Record, case: Case) -> Record:
-        known = self.merge(fields["principle"], case)
+    def add(self, fields: Record, case: Case, edited: Skill | None = None) -> Record:
+        known = None if edited else self.merge(fields["principle"], case)
         if known:
             return known
-        cue = self.cue(case, " ".join(fields.values()))
+        cue = self.cue(case, "" if edited else " ".join(fields.values()))
         about = " ".join(sorted(cue))
         named = sorted(cue.intersection(terms(fields["principle"])))
         born: Record = {
             "title": " ".join(self.goals.telling(named) and named).capitalize() or "Lesson",
             "generation": 1,
         }
-        parent = None if self.by_example or not self.by_contest else self.parent_of(fields["principle"], case)
+        parent = edited
+        if self.by_contest and not (edited or self.by_example):
+            parent = self.parent_of(fields["principle"], case)
         if parent:
             born = child_of(parent)
         if self.by_contest:
@@ -289,7 +317,19 @@ class Lessons:
         return {"outcome": "usable", "skill": skill.id, "parent": skill.parent}
 
     def add_rule(self, case: Case, reply: Reply) -> Record:
-        return self.add(read_skill(reply), case)
+        skill, places = self.to_edit(case)
+        rest = replace(reply, text=edits.REMOVE.sub("", reply.text).strip())
+        if not skill:
+            return self.add(read_skill(rest), case)
+        unwanted = edits.REMOVE.findall(answer_in(reply))
+        rule = read_skill(rest)["principle"] if rest.text or not unwanted else ""
+        if any(is_near_copy(rule, line) for line in skill.principle.splitlines() if line.strip()):
+            rule = ""
+        text = edits.edited(skill.principle, rule, places, unwanted)
+        tried = [other.state for other in self.library.skills if other.principle == text]
+        if set(tried) - {"retired"} or len(tried) >= CHANCES:
+            return {"outcome": "copy"}
+        return self.add({"principle": text}, case, skill)
 
     def add_example(self, case: Case, tries: Sequence[Episode]) -> Record:
         if tries and not scored(tries) and not case["win"]:
@@ -354,6 +394,8 @@ def child_of(parent: Skill) -> Record:
     """A child's fields. What the teacher writes then takes the place of its title and condition."""
     fields: Record = {"title": parent.title, "when_to_apply": parent.when_to_apply, "task_type": parent.task_type}
     fields["extra"] = {key: value for key, value in parent.extra.items() if key in ("examples", "helped_on")}
+    if edits.is_long(parent):  # an edit keeps all the user's keys
+        fields["extra"] = dict(parent.extra)
     return fields | {"parent": parent.id, "generation": parent.generation + 1}
 
 

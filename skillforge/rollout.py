@@ -49,6 +49,13 @@ class Job:
         return Episode(self.task, [skill.id for skill in self.skills], withheld_ids=self.withheld_ids, graded=graded)
 
 
+def note_error(episode: Episode, error: Exception) -> None:
+    calls = _QUOTED_SOURCE.sub(r"\1", "".join(traceback.format_exception(error)))
+    episode.error = hide_known_secrets(f"{type(error).__name__}: {error}")
+    episode.traceback = hide_known_secrets(calls)
+    episode.success = False
+
+
 @dataclass
 class RunningEpisode:
     job: Job
@@ -69,10 +76,7 @@ class RunningEpisode:
         except UserError:  # not this episode's accident: a dead retriever, say
             raise
         except Exception as error:
-            calls = _QUOTED_SOURCE.sub(r"\1", "".join(traceback.format_exception(error)))
-            self.episode.error = hide_known_secrets(f"{type(error).__name__}: {error}")
-            self.episode.traceback = hide_known_secrets(calls)
-            self.episode.success = False
+            note_error(self.episode, error)
             self.close()
 
     def close(self) -> None:

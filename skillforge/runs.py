@@ -51,6 +51,9 @@ MAY_CHANGE = {  # on --resume: how long a run goes on and what it runs on, but n
     *("env_timeout", "env_workers", "api_key_variable", "teacher_key_variable", "teacher_options", "max_error_share"),
     *("judge_key_variable", "curator_key_variable"),
 }
+# A run that was begun under one of these defaults keeps it, unless --resume is given another value.
+EARLIER_DEFAULTS = {"contests": 4, "contest_groups": 100, "teacher_tries": 0, "general": 8}
+EARLIER_DEFAULTS |= {"tasks_per_step": 8, "group_size": 8, "forge_every": 5}  # of evolve
 _NO_WORK = {"config.json", fingerprints.FILE, "libraries", "tensorboard", "wandb"}
 _NO_WORK |= {saved.WORDING, saved.SYSTEM_PROMPT}
 
@@ -166,11 +169,21 @@ class Run:
 
     def _check_flags(self, earlier: dict[str, Any], free: set[str]) -> None:
         defaults = {field.name: field.default for field in (*fields(self.flags), *fields(PromptForm))}
+        for name, old in EARLIER_DEFAULTS.items():
+            has_changed = self.command == "Evolve" or name not in ("tasks_per_step", "group_size", "forge_every")
+            if (
+                has_changed
+                and name in defaults
+                and self.values[name] == defaults[name]
+                and earlier.get(name, old) == old
+            ):
+                setattr(self.flags, name, old)
+                self.values[name] = self.settings[name] = old
         for name, value in self.settings.items():
             if name in MAY_CHANGE or name in free:
                 continue
             if name not in earlier:
-                if self.values[name] != defaults[name]:
+                if self.values[name] not in (defaults[name], EARLIER_DEFAULTS.get(name, defaults[name])):
                     print(f"warning: {self.folder} was begun without {_flag(name)}, which did not exist yet")
             elif _without_addresses(value) != _without_addresses(earlier[name]):
                 was = f"{_flag(name)} {earlier[name]}"

@@ -173,7 +173,14 @@ class Library:
         retired_types = self._known_types() - {skill.task_type for skill in self.live()}
         if retired_types:
             settings["retired_types"] = sorted(retired_types)
-        agent_skills.write_folder(records, settings, Path(folder).expanduser())
+        unclaimed = self.extra.get(agent_skills.ORIGINS)
+        unclaimed = dict(unclaimed) if isinstance(unclaimed, dict) else {}
+        origins = {}
+        for skill in self.live():  # the oldest first, so a child gets its parent's folder only if that has left
+            owner = next((name for name in self.lineage(skill) if name in unclaimed), None) if unclaimed else None
+            if owner:
+                origins[skill.id] = unclaimed.pop(owner)
+        agent_skills.write_folder(records, settings, Path(folder).expanduser(), origins)
 
     # Its skills
 
@@ -183,6 +190,14 @@ class Library:
 
     def in_state(self, state: str) -> list[Skill]:
         return [skill for skill in self.skills if skill.state == state]
+
+    def lineage(self, skill: Skill) -> list[str]:
+        """Its id, its parent's, and so on."""
+        parents = {each.id: each.parent for each in self.skills}
+        ids = [skill.id]
+        while (parent := parents.get(ids[-1])) and parent not in ids:
+            ids.append(parent)
+        return ids
 
     def add(self, step: int, reason: str, state: str = "trial", **fields: Any) -> Skill:
         """A new skill, under an id that this library has never used."""
@@ -497,7 +512,7 @@ def _one_line(text: str) -> str:
 
 
 def _rule(skill: Skill) -> str:
-    return f"{skill.title}: {skill.principle}"
+    return f"{skill.title}: {shorten(skill.principle, 800)}"
 
 
 def _best_first(skill: Skill) -> tuple[bool, float, float]:

@@ -13,7 +13,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from skillforge import ranks
+from skillforge import edits, ranks
 from skillforge.episodes import Chat, Episode, Messages, Reply, after_thinking, still_thinking
 from skillforge.skills import Library, Skill
 from skillforge.stats import above_the_mean, derive_seed, scored
@@ -132,7 +132,9 @@ def _effects(group: Sequence[Episode]) -> dict[str, float]:
 
 
 def _ending(episode: Episode) -> str:
-    return shorten(" ".join([*(turn.result for turn in episode.turns[-1:]), episode.feedback]), 1000)
+    """The last thing that it was told. An agent's closing words get no answer."""
+    results = [turn.result for turn in episode.turns if turn.result]
+    return shorten(" ".join([*results[-1:], episode.feedback]), 1000)
 
 
 def _fork(better: Episode, lost_by: Sequence[str]) -> str:
@@ -249,6 +251,9 @@ class Teacher:
             fields = defaults | read_skill(reply)
             if any(is_near_copy(fields["principle"], skill.principle) for skill in library.skills):
                 return {"outcome": "copy"}
+            for parent in library.skills:
+                if parent.id == fields.get("parent") and edits.is_long(parent):
+                    fields = defaults | {"principle": edits.edited(parent.principle, fields["principle"])}
             return {"outcome": "usable", "skill": library.add(step, reason, **fields).id}
 
         asked = []

@@ -15,7 +15,7 @@ from itertools import chain, cycle, islice, zip_longest
 from statistics import fmean
 from typing import Any
 
-from skillforge import ranks
+from skillforge import edits, ranks
 from skillforge.config import Rules
 from skillforge.episodes import Episode, Task
 from skillforge.rollout import Job
@@ -114,6 +114,24 @@ def measure_lift(skills: Iterable[Skill], groups: Iterable[Sequence[Episode]]) -
         weight = sum(sample.weight for sample in samples[skill.id])
         variance = sum(sample.variance for sample in samples[skill.id])
         skill.lift.add(extra_wins, weight, variance, LIFT_DECAY)
+
+
+def judge_by_lift(library: Library, rules: Rules, step: int) -> None:
+    """In place of the paper's demote, retire and stabilise. A stable skill that harms is demoted and retired at once.
+
+    A long skill stays: one bad line can make it harm, and an edit can mend that.
+    """
+    harmful = [skill for skill in library.live() if skill.state != "trial" and skill.lift.harm > rules.retire_harm]
+    for skill in library.in_state("stable"):
+        if skill.lift.z < rules.demote_z or skill in harmful:
+            library.move(skill, "active", step, "demoted")
+    if rules.retire:
+        short = [skill for skill in harmful if not edits.is_long(skill)]
+        for skill in sorted(short, key=lambda skill: -skill.lift.harm)[: rules.max_retirements]:
+            library.move(skill, "retired", step, "harmful lift")
+    for skill in library.in_state("active"):
+        if skill.lift.z > rules.stable_z and skill not in harmful:
+            library.move(skill, "stable", step, "stabilised")
 
 
 # --- Which training tasks are alike ---
@@ -326,6 +344,7 @@ def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rule
 
 def settle_contests(library: Library, rules: Rules, step: int) -> None:
     """A winner takes its rival's place. Those that wanted the same place start again: one gain must not admit two."""
+    by_id = {skill.id: skill for skill in library.skills}
     for skill, contest in contests_of(library):
         contest.result = result_of(contest, rules)
         if contest.result == "won":
@@ -339,6 +358,9 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
                     other.over_today = []
                     other.evidence = 0.0
                     other.rival = skill.id if same_parent else other.rival
+                if same_parent and edits.is_long(parent := by_id[str(skill.parent)]):  # it must keep the winner's edit
+                    sibling.principle = edits.rebased(parent.principle, sibling.principle, skill.principle)
+                    sibling.parent = skill.id
         elif contest.result == "lost":
             library.move(skill, "retired", step, "lost its contest" if contest.groups else "failed its screen")
         elif contest.result == "undecided":

@@ -89,12 +89,13 @@ def test_without_a_teacher_the_harmful_skill_leaves_by_its_lift(settings):
     assert (bad.state, bad.lift.verdict(), calm.state) == ("retired", "harms", "active")
 
 
-@pytest.mark.parametrize("limit", [{"max_calls": 150}, {"max_total_tokens": 1500}])
+@pytest.mark.parametrize("limit", [{"max_calls": 165}, {"max_total_tokens": 1650}])
 def test_the_budget_leaves_room_for_the_comparison_and_a_larger_one_goes_on(settings, limit):
-    short = evolved(settings, **limit)
-    assert 0 < short["steps"] < 4 and short["usage"]["calls"] <= 150 and short["after"]["n"] == 12
-    evolved(settings)
-    evolved(settings, out=settings["out"].with_name("whole"))
+    settings |= {"max_mutations": 1, "new_skills": 0}
+    short = evolved(settings, steps=8, **limit)
+    assert 2 < short["steps"] < 8 and short["usage"]["calls"] <= 165 and short["after"]["n"] == 12
+    evolved(settings, steps=8)
+    evolved(settings, steps=8, out=settings["out"].with_name("whole"))
     assert Library.load(settings["out"] / "skills.json") == Library.load(
         settings["out"].with_name("whole") / "skills.json"
     )
@@ -102,7 +103,7 @@ def test_the_budget_leaves_room_for_the_comparison_and_a_larger_one_goes_on(sett
 
 def test_no_call_is_made_past_the_budget(settings, api):
     with pytest.raises(UserError, match="budget is spent"):
-        evolved(settings, max_calls=11)
+        evolved(settings, max_calls=11, library="fixed")
     assert len(api.requests) == 11
 
 
@@ -110,11 +111,12 @@ def test_the_budget_counts_probes_retries_and_the_calls_of_a_run_that_was_killed
     skills = settings["out"].with_name("skills.json")
     api.answer = lambda messages: 500 if len(api.requests) % 7 == 0 else agent(messages)
     api.objection = lambda request: process.terminate() if len(api.requests) >= 9 else None
+    settings["library"] = "fixed"  # else so small a budget is refused
     with subprocess.Popen(command("forge.py", "evolve", *as_args(**settings, skills=skills, max_calls=30))) as process:
         assert process.wait(300) != 0
     api.objection = lambda request: None
     with pytest.raises(UserError, match="budget is spent"):
-        evolved(settings, max_calls=30, steps=40, tasks_per_step=8, forge_every=5)
+        evolved(settings, max_calls=30, steps=40, tasks_per_step=16, forge_every=2)
     assert 9 < len(api.requests) <= files.read_json(settings["out"] / "usage.json")["calls"] == 30
 
 
@@ -142,9 +144,21 @@ def test_seed_distils_wins_and_failures_of_training_tasks(settings, api):
     assert sorted(str(skill.task_type) for skill in library.skills) == ["None", "None", "a", "b"]
 
 
-def test_evolve_needs_skills(settings):
-    with pytest.raises(UserError, match=r"forge\.py seed"):
-        evolved(settings, skills=None)
+def test_a_run_that_was_begun_under_earlier_defaults_keeps_them(settings):
+    old = {"contests": 4, "contest_groups": 100, "tasks_per_step": 8, "group_size": 8, "forge_every": 5}
+    evolved(settings, steps=1, **old)
+    config = files.read_json(settings["out"] / "config.json")
+    del config["flags"]["teacher_tries"]
+    files.write_json(settings["out"] / "config.json", config)
+    for steps in (2, 3):
+        run_evolve(Evolve(**settings | {"steps": steps, "skills": settings["out"].with_name("skills.json")}))
+    assert (old | {"teacher_tries": 0}).items() <= files.read_json(settings["out"] / "config.json")["flags"].items()
+    assert [row["n"] for row in rows_of(settings["out"] / "metrics.jsonl")] == [64] * 3
+
+
+def test_evolve_needs_skills_or_a_teacher(settings):
+    with pytest.raises(UserError, match="no teacher is asked"):
+        evolved(settings, skills=None, max_mutations=0)
     assert not settings["out"].exists()
 
 

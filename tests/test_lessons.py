@@ -12,6 +12,7 @@ from skillforge import Benchmark, Episode, Library, Reply, Skill, Step, Task, Tu
 from skillforge.config import PromptForm, Rules
 from skillforge.frozen.evolve import Evolve
 from skillforge.lessons import Practice
+from skillforge.rollout import Job
 from skillforge.teacher import Evidence, Teacher
 
 TOWNS = ("ash", "birch", "cedar", "elm", "fir", "oak")
@@ -47,7 +48,11 @@ def played(name, action="pass", skills=(), feedback=""):
 
 
 def knows_all(text):
-    return next(name for name, task in TASKS.items() if f"Task: {task.goal}" in text)
+    return next(name for name, task in TASKS.items() if f"{task.goal}\n" in text)
+
+
+def last_asked(messages):
+    return next(message["content"] for message in reversed(messages) if message["role"] == "user")
 
 
 def cycle(library, episodes, reply, evidence=None, **changes):
@@ -56,7 +61,7 @@ def cycle(library, episodes, reply, evidence=None, **changes):
     atlas.started = []
     evidence = evidence or Evidence(instructions=atlas.instructions)
     evidence.add(episodes, keep=8)
-    teacher = Teacher(lambda asked, *_: [Reply(reply(messages[0]["content"])) for messages in asked])
+    teacher = Teacher(lambda asked, *_: [Reply(reply(last_asked(messages))) for messages in asked])
     practice = Practice.of(atlas, trials.Goals(list(TASKS.values())), PromptForm(think=False, top_k=1))
     rules = Rules(**{"promotion": "contest", "teacher_tries": 0} | changes)
     return forge.cycle(library, rules, 1, teacher, "an atlas", evidence, practice), atlas.started
@@ -113,6 +118,19 @@ def test_a_lesson_that_differs_only_in_its_values_says_where_a_live_skill_applie
     }
     assert library.retrieve(TASKS["size oak"], 1) == [library.skills[0]]
     assert library.retrieve(TASKS["mayor ash"], 1) == []  # though it has the example's own value
+
+
+def test_the_teacher_sees_examples_as_its_own_earlier_replies():
+    atlas, asked = Atlas(), []
+    atlas.started = []
+    teacher = Teacher(lambda conversations, *_: asked.extend(conversations) or [Reply("pass")])
+    job = Job(TASKS["age elm"], [Skill("s1", "how big is ash", "size ash")], 0)
+    Practice.of(atlas, trials.Goals([]), PromptForm(think=False)).play(teacher, [job], True)
+    assert [(message["role"], message["content"]) for message in asked[0]] == [
+        ("user", f"{atlas.instructions}\nReply with one action.\n\nhow big is ash"),
+        ("assistant", "size ash"),
+        ("user", "when was elm founded\nAsk."),
+    ]
 
 
 def test_without_the_contest_every_lesson_is_appended():
@@ -189,6 +207,15 @@ def test_a_lesson_is_about_what_was_on_show_where_the_loss_parted_from_the_win()
     win.turns.insert(0, Turn("You are in ash.", "", "knock", "Ask."))
     (exchange,), _ = cycle(Library(), [loss, win], lambda _: "Rule: no")
     assert exchange["request"].endswith("For ash, it seems that the agent should knock.")
+
+
+def test_failures_are_told_apart_by_the_last_result_that_they_got():
+    failures = [played(f"{fact} {town}") for fact in ("size", "age") for town in TOWNS[:2]]
+    for failure in failures:
+        failure.turns[0].result = f"No such {'big' if 'size' in failure.task.id else 'founded'} thing."
+        failure.turns.append(Turn("", "Sorry.", "Sorry."))
+    exchanges, _ = cycle(Library(), failures, lambda _: "Rule: no")
+    assert [set(re.findall(r"No such (\w+)", each["request"])) for each in exchanges] == [{"big"}, {"founded"}]
 
 
 def test_where_nothing_won_the_request_names_an_action_that_is_left():

@@ -1,6 +1,7 @@
 """`forge.py seed --from`, and a library in a user's own program."""
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from helpers import ROOT, evaluated
 
 from forge import run_seed
-from skillforge import Library, Skill, UserError, stats
+from skillforge import Library, Skill, UserError, files, stats
 from skillforge.frozen.logs import read_logs
 from skillforge.frozen.seed import Seed
 
@@ -165,7 +166,7 @@ def test_a_log_that_windows_saved_is_read(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ('{"task": "a", "steps": [{"action": "b"}]}', "how it ended"),
+        ('{"task": "a", "steps": [{"action": "b"}]}', "add `success`"),
         ('{"task": "a", "steps": [{"action": "b"}], "score": 70}', "from 0 to 1"),
         ('{"task": "a", "steps": [{"action": "b"}], "score": NaN}', "from 0 to 1"),
         ('{"task": "a", "steps": [{}], "success": true}', "no `action`"),
@@ -191,8 +192,8 @@ def test_an_evaluations_episodes_do_not_teach(api, tmp_path):
         read_logs(tmp_path / "episodes.jsonl")
 
 
-def test_the_readmes_program_counts_each_time_and_needs_no_torch(tmp_path):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+def test_the_manuals_program_counts_each_time_and_needs_no_torch(tmp_path):
+    _, program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-agent.md").read_text(), re.S)
     for folder in (tmp_path, tmp_path / "runs/evolve"):
         Library([Skill("s1", "Refunds", "Look the order up first.")]).save(folder / "skills.json")
     before = f"import sys; sys.path.insert(0, {str(ROOT)!r}); my_agent = lambda prompt: 'Look the order up' in prompt\n"
@@ -200,3 +201,56 @@ def test_the_readmes_program_counts_each_time_and_needs_no_torch(tmp_path):
     subprocess.run([sys.executable, "-c", before + program * 3 + after], cwd=tmp_path, check=True)
     (skill,) = Library.load(tmp_path / "skills.json").skills
     assert (skill.uses, skill.successes) == (3, 3)
+
+
+CAUSES = """the card has expired; the address lacks a postcode; stock ran out; a manager must sign; the coupon was used;
+customs forms are missing; the parcel is too heavy; two accounts share an email; the warranty has lapsed; currency codes
+differ; that courier never works weekends; fragile goods need padding""".replace("\n", " ").split("; ")
+
+
+def planted(count, place):
+    """A third fail. Each cause is rarer than the one before, and is mixed with values that say nothing."""
+    rng = random.Random(0)
+    for number in range(count):
+        town = rng.choice(["Oslo", "Lima", "Cairo", "Perth", "Quito"])
+        (cause,) = rng.choices(CAUSES, [0.72**rank for rank in range(len(CAUSES))])
+        row = {"task": f"Handle order A{number} for {town}.", "success": rng.random() > 1 / 3}
+        told = "" if row["success"] else f"Order A{number} for {town} was refused, because {cause}."
+        first = {"action": f"look up A{number}", "result": "Found."}
+        if told and place == "error":
+            first |= {"result": told, "is_error": True}
+        steps = [first, {"action": "wait", "result": "Done."}, {"action": "close", "result": "Closed."}]
+        yield row | {"steps": steps, "feedback": told if place == "feedback" else ""}
+
+
+def name_the_cause(messages):
+    causes = [cause for cause in CAUSES if cause in messages[0]["content"]]
+    return f"Rule: Check whether {causes[0]}." if causes else "Hello."
+
+
+@pytest.mark.parametrize("place", ["feedback", "error"])
+def test_each_of_twelve_kinds_of_failure_in_5000_episodes_gets_its_lesson(place, api, tmp_path, capsys):
+    files.write_jsonl(tmp_path / "logs.jsonl", planted(5000, place))
+    api.answer = name_the_cause
+    run_seed(Seed(source=tmp_path / "logs.jsonl", teacher=api.url, out=tmp_path / "out"))
+    principles = {skill.principle for skill in Library.load(tmp_path / "out").skills}
+    assert principles == {f"Check whether {cause}." for cause in CAUSES}
+    assert re.search(
+        r"These 12 of 12 kinds hold (\d+) of the \1 failures. The teacher sees 36", capsys.readouterr().out
+    )
+
+
+def test_this_weeks_lessons_join_last_weeks_library_as_untested(api, tmp_path, capsys):
+    rows = [*planted(100, "feedback"), {"task": "Wait.", "steps": [{"action": "wait"}]}]
+    files.write_jsonl(tmp_path / "logs.jsonl", rows)
+    known = Skill("s7", "Cards", f"Check whether {CAUSES[0]}.", state="stable", uses=9, successes=8)
+    Library([known]).save(tmp_path / "last.json")
+    stored = (tmp_path / "last.json").read_bytes()
+    api.answer = name_the_cause
+    run_seed(Seed(source=tmp_path / "logs.jsonl", skills=tmp_path / "last.json", teacher=api.url, out=tmp_path / "out"))
+    library = Library.load(tmp_path / "out")
+    first, *new = library.skills
+    assert first == known and (tmp_path / "last.json").read_bytes() == stored
+    assert new and all(skill.state == "trial" and CAUSES[0] not in skill.principle for skill in new)
+    assert {event["reason"] for event in library.events} == {"from logs, untested"}
+    assert "1 of 101 rows have no outcome, the first at line 101" in capsys.readouterr().out

@@ -202,7 +202,7 @@ def test_a_stage_that_has_begun_keeps_its_values_and_the_others_follow_the_recip
     stages = stages_in(commands_of("--out out --resume"))
     warm_up = stages["warm-up"]
     assert (warm_up.expert_episodes, warm_up.lr, warm_up.frozen_share) == (2000, 2e-4, 0)
-    assert (stages["grpo"].steps, stages["grpo"].lr, stages["grpo"].frozen_share) == (28, 2e-5, 0.67)
+    assert (stages["grpo"].steps, stages["grpo"].lr, stages["grpo"].frozen_share) == (24, 2e-5, 0.67)
     assert {(flags.think, flags.top_k) for flags in stages.values()} == {(True, 3)}  # the prompts are one model's
     assert stages_in(commands_of("--out out --resume --expert-episodes 9"))["warm-up"].expert_episodes == 9
 

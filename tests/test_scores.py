@@ -29,8 +29,8 @@ def evolved(api, tmp_path, **flags):
 
 def test_a_score_decides_fitness_contests_and_the_comparison_where_nothing_is_ever_won(api, tmp_path):
     library, comparison = evolved(api, tmp_path, fitness="ratio", retire_below=0.0)
-    (winner,) = library.live()  # the same rule as a new skill, played beside it, does not get in too
-    assert winner.parent == "s1" and winner.fitness(1) == pytest.approx(0.8)
+    _, winner = library.live()  # the same rule, written again, does not get in too
+    assert "at length" in winner.principle and winner.fitness(1) == pytest.approx(0.8)
     assert comparison["after"]["success"] == 0 and comparison["difference"]["mean"] == pytest.approx(0.6)
 
     told = {

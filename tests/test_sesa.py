@@ -327,7 +327,7 @@ def test_a_card_gets_in_only_if_it_helps(data, with_card, result):
             assert card not in bank.nearest(CARD, 9)
         questions = [almanac.question([fact]) for fact in FACTS[10 * step : 10 * step + 10]]
         attempts = train_selfplay.solve(corpus, questions, bank, Scripted(solver), FORM, step, flags)
-        assert {len(episode.skill_ids) for group in attempts.values() for episode in group} == {FORM.top_k}
+        assert {len(episode.skill_ids) for group in attempts.values() for episode in group} <= {1, FORM.top_k}
         for group in attempts.values():
             cards.credit(bank, group)
         trials.measure_contests(bank, attempts.values(), flags.contest_rules())

@@ -356,7 +356,7 @@ def test_a_skills_escapes_never_reach_the_terminal():
     library = Library([Skill(text, text, text, task_type=text)])
     library.add(1, text, title=text, principle=text, parent=text, contest=Contest(text, result="won"))
     lines = [*describe_library(library), *describe_winners(library), *describe_events(library, library.events)]
-    assert all(line.isprintable() for line in lines) and all(r"\x1b[2J" in line for line in lines[1:])
+    assert all(line.isprintable() for line in lines) and sum(r"\x1b[2J" in line for line in lines) == len(lines) - 2
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -5,12 +5,14 @@
 It is the loop of train_grpo.py without the update. It can start from no skills.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
-from skillforge import files, saved, stats, trials
+from skillforge import edits, files, saved, stats, trials
 from skillforge.benchmark import Benchmark, choose_tasks
 from skillforge.chat import agent_precision
 from skillforge.config import (
@@ -25,13 +27,16 @@ from skillforge.config import (
     settle,
 )
 from skillforge.episodes import Episode, Task, UserError
+from skillforge.frozen import costs
 from skillforge.frozen.models import Limits, Models
 from skillforge.rollout import evaluation_jobs
 from skillforge.runs import Run
 from skillforge.skills import Library, describe_library, describe_winners, warn_of_stray_types
 from skillforge.teacher import Evidence
+from skillforge.text import printable
 
 GIVEN = "libraries/step-000000.json"
+SAMPLED = 8  # episodes, which show what one costs
 RESERVE = 1.5  # of what the first evaluations cost, kept back for the last, whose prompts and episodes can be longer
 
 
@@ -84,11 +89,11 @@ def _forge_within_budget(
     rules = replace(flags, cap=sys.maxsize)  # the paper's cap would retire a user's skills without any evidence
     _, step = run.last_checkpoint()
     state = files.read_json(saved.checkpoints(run.folder)[-1] / "state.json")
-    costs = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
+    known = state["costs"]  # of an evaluation and of a step, each as [calls, tokens]
     evidence = Evidence(**state["evidence"])
     given = len(Library.load(run.folder / GIVEN).live())
     while step < flags.steps:
-        needed = [RESERVE * sum(parts) for parts in zip(costs["evaluation"], costs["step"], strict=True)]
+        needed = [RESERVE * sum(parts) for parts in zip(known["evaluation"], known["step"], strict=True)]
         if not budget.allows(*needed):
             print(f"Stopping after step {step}: the rest of the budget is kept for the comparison.")
             break
@@ -114,11 +119,11 @@ def _forge_within_budget(
             run.require_teacher()
             metrics |= counts
             evidence.outcomes.clear()
-        costs["step"] = [now - before for now, before in zip(budget.spent(), spent_before, strict=True)]
+        known["step"] = [now - before for now, before in zip(budget.spent(), spent_before, strict=True)]
         metrics["skills"] = len(library.live())
         run.log("metrics.jsonl", step, metrics)
         run.log("samples.jsonl", step, *(episode.readable() for episode in episodes[:2]))
-        save_checkpoint(run, step, library, {"costs": costs, "evidence": asdict(evidence)})
+        save_checkpoint(run, step, library, {"costs": known, "evidence": asdict(evidence)})
         journal.clear()
         result = f"{flags.reward} {metrics[flags.reward]:4.0%}  cut {metrics['cut_replies']:4.0%}"
         print(f"step {step:>3}/{flags.steps}  {result}  skills {metrics['skills']}  {budget}")
@@ -141,6 +146,45 @@ def _train_and_valid(benchmark: Benchmark, limit: int | None) -> tuple[list[Task
     print(f"There is no split {split!r} ({lack}), so {len(valid)} training tasks are set aside to validate.")
     set_aside = set(valid)
     return [task for task in train if task not in set_aside] or train, valid
+
+
+def _teachers_spending(flags: Evolve, models: Models, benchmark: Benchmark, size: float) -> costs.Spending:
+    """A request shows several episodes. It is asked less while contenders wait, or when few tasks fail."""
+    cycles = (flags.steps - 1) // flags.forge_every
+    tries = flags.lessons * flags.teacher_tries * (models.run.form.max_turns or benchmark.max_turns)
+    requests = flags.lessons + (flags.mutations if flags.promotion == "uses" else 0)
+    spending = models.teacher_spending(flags, flags, cycles * (requests + tries), 3 * size)
+    return replace(spending, fewest_calls=0)
+
+
+def _cost_of_an_episode(
+    flags: Evolve, models: Models, benchmark: Benchmark, test: list[Task], given: Library
+) -> list[float]:
+    """Calls and tokens, from the first few episodes of the test. They are kept, and not paid for again."""
+    jobs = evaluation_jobs(test, given, models.run.form.top_k, flags.seed)
+    jobs = jobs[:: math.ceil(len(jobs) / SAMPLED)]
+    spent = models.budget.spent()
+    benchmark.begin_step(0)
+    models.journal.restore(jobs, models.journal.play_here(benchmark, jobs, models.player, models.run.form))
+    return [(now - before) / len(jobs) for now, before in zip(models.budget.spent(), spent, strict=True)]
+
+
+def _require_budget(flags: Evolve, at_first: int, once: int, cost: list[float]) -> None:
+    """For the first evaluations, the steps up to one cycle, a step that tests its skills, and the last evaluation."""
+    step = flags.tasks_per_step * flags.group_size
+    episodes = at_first + flags.forge_every * step + RESERVE * (step + once) + flags.lessons * (1 + flags.teacher_tries)
+    limits = {"--max-calls": flags.max_calls, "--max-total-tokens": flags.max_total_tokens}
+    for (name, limit), each in zip(limits.items(), cost, strict=True):
+        if episodes * each > limit:
+            raise UserError(
+                f"{name} {limit} is too small for one forging cycle, which takes {episodes * each:,.0f} or more:"
+                " raise it and use --resume, or lower --limit or --tasks-per-step"
+            )
+
+
+def report_changes(folder: Path, diff: str) -> None:
+    files.write_text(folder / "changes.diff", diff)
+    print(printable(diff) or "No skill has changed.")
 
 
 def _report(run: Run, flags: Evolve, played: dict[str, list[Episode]], facts: dict[str, Any]) -> None:
@@ -179,11 +223,23 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     library.extra["top_k"] = form.top_k or None
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     warn_of_stray_types(library, train)
+    models = Models(run, limits=flags)
+    models.check_judge(benchmark)
+    has_teacher = flags.library != "fixed" and flags.asks_teacher
+    once = len(test) + (0 if valid == test else len(valid))  # the episodes that judge one library
+    at_first = once + (len(test) if library.live() else 0)
+    must_afford_a_cycle = has_teacher and not checkpoint and flags.steps > flags.forge_every
+    if flags.dry_run:
+        size = costs.first_prompt_tokens(benchmark, form, train, library)
+        episodes = at_first + flags.steps * flags.tasks_per_step * flags.group_size + once
+        teacher = [_teachers_spending(flags, models, benchmark, size)] if has_teacher else []
+        models.print_plan(models.agent_spending(flags, benchmark, episodes, size) + teacher)
+    if must_afford_a_cycle:
+        _require_budget(flags, at_first, once, cost=[1, 1])
     if flags.dry_run or run.finished("comparison.json"):
         return
 
-    models = Models(run, limits=flags)
-    models.connect(flags, benchmark, teacher_flags=flags if flags.library != "fixed" and flags.asks_teacher else None)
+    models.connect(flags, benchmark, teacher_flags=flags if has_teacher else None)
     budget = models.budget
     run.start(agent_precision=agent_precision(flags))
     print(f"The budget is {flags.max_calls:,} calls and {flags.max_total_tokens:,} tokens.")
@@ -200,13 +256,14 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
         run.save_snapshot(0, library)
     given = Library.load(run.folder / GIVEN)
     given.embedder = form.embedder
+    if must_afford_a_cycle and not (run.folder / "before.jsonl").exists():
+        _require_budget(flags, at_first, once, _cost_of_an_episode(flags, models, benchmark, test, given))
     before = evaluate("before", test, given)
     valid_before = evaluate("valid-before", valid, given)
     evaluation_cost = budget.spent()
     no_skills = evaluate("no-skills", test, Library()) if given.live() else before
     if not checkpoint:
-        played = len(test) if valid == test else len(test) + len(valid)
-        step_cost = [spent * flags.tasks_per_step * flags.group_size / played for spent in evaluation_cost]
+        step_cost = [spent * flags.tasks_per_step * flags.group_size / once for spent in evaluation_cost]
         given.save(run.folder / saved.LIBRARY)
         save_checkpoint(run, 0, library, {"costs": {"evaluation": evaluation_cost, "step": step_cost}, "evidence": {}})
     step = _forge_within_budget(flags, benchmark, train, library, models, forge_library)
@@ -222,6 +279,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     print(f"On {len(valid)} validation tasks: given {validation['before']:.1%}, forged {validation['after']:.1%}.")
     if not accepted:
         print(f"So {saved.LIBRARY} is the library that was given. The forged one is {run.folder / saved.FORGED}")
+    report_changes(run.folder, edits.diff(given, library if accepted else given))
     facts = {"validation": validation, "accepted": accepted, "split": split, "steps": step, "usage": budget.used}
     _report(run, flags, {"no_skills": no_skills, "before": before, "after": after}, facts)
     models.journal.clear()

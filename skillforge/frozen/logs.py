@@ -151,7 +151,7 @@ def _events(messages: list[Record]) -> Iterator[Event]:
         yield from _part_events(message, "assistant") if is_item else _message_events(message)
 
 
-def _from_messages(messages: list[Record]) -> tuple[str, list[Turn]]:
+def read_conversation(messages: list[Record]) -> tuple[str, list[Turn]]:
     """The task is the first thing that the user says. Whatever follows an action is its result."""
     opening: list[str] = []
     is_opening = True  # until the agent acts after the user has spoken
@@ -217,14 +217,15 @@ def _outcome(row: Record, key: str) -> float:
     raise ValueError(f"`{key}` is {written[:40]!r}: write true, false, or a score from 0 to 1")
 
 
-def _episode(entry: Record, number: int) -> Episode:
+def _episode(entry: Record, number: int) -> Episode | None:
+    """None if it does not say how it ended."""
     row = tidy_keys(entry, _ROW_KEYS)
     task = row["task"] if isinstance(row.get("task"), dict) else {"goal": row.get("task")}  # ours is an object
     key = "steps" if row.get("steps") else "turns"
     if row.get(key) and not row.get("messages"):
         said, turns = "", _from_steps(_objects(row[key], key))
     else:
-        said, turns = _from_messages(_conversation(row))
+        said, turns = read_conversation(_conversation(row))
     goal = _text(task.get("goal")) or said
     if turns and said not in ("", goal):
         turns[0].observation = said
@@ -234,7 +235,7 @@ def _episode(entry: Record, number: int) -> Episode:
         raise ValueError("it needs a `task` and its `steps`, or `messages` of a user and an assistant")
     outcomes = [_outcome(row, key) for key in _OUTCOME_KEYS if row.get(key) not in (None, "")]
     if not (outcomes or error):
-        raise ValueError("it does not say how it ended: add `success` (true or false), or a `score` from 0 to 1")
+        return None
     task_type = _text(row.get("type") or task.get("type")).strip() or None
     episode = Episode(Task(str(number), goal, task_type), turns=turns, feedback=_text(row.get("feedback")), error=error)
     if outcomes:
@@ -251,6 +252,7 @@ def read_logs(path: Path) -> list[Episode]:
     if command == "Evaluate" or (command == "Evolve" and path.name != "samples.jsonl"):
         raise UserError(f"{path} holds held-out episodes, which must not teach: give episodes of training tasks")
     episodes = []
+    unrated = []  # the numbers of their lines
     for number, line in enumerate(files.read_text(path, MAX_BYTES).split("\n"), 1):
         text = line.strip().removeprefix("\ufeff")  # files that were joined have a byte-order mark each
         if not text:
@@ -259,9 +261,18 @@ def read_logs(path: Path) -> list[Episode]:
             raise UserError(f"{path}, line {number}: not a JSON object; write one {{...}} on each line, and no list")
         row = files.parse_json(text, path, number)
         try:
-            episodes.append(_episode(row, number))
+            episode = _episode(row, number)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {number}: {error}") from None
+        if episode:
+            episodes.append(episode)
+        else:
+            unrated.append(number)
+    if unrated:
+        lack = f"{len(unrated)} of {len(unrated) + len(episodes)} rows have no outcome, the first at line {unrated[0]}"
+        if not episodes:
+            raise UserError(f"{path}: {lack}: add `success` (true or false), or a `score` from 0 to 1")
+        print(f"{lack}. They are skipped")
     errors = [episode for episode in episodes if episode.error]
     if len(errors) == len(episodes):
         raise UserError(f"{path} holds no episode with an outcome and without an `error`: write one on each line")

@@ -12,7 +12,9 @@ from skillforge.benchmark import Benchmark
 from skillforge.chat import connect_teacher, frozen_agent
 from skillforge.config import AtLeastOne, ModelFlags, TeacherFlags
 from skillforge.episodes import Chat, Episode, Messages, Reply, UserError
+from skillforge.frozen import costs
 from skillforge.journal import Journal
+from skillforge.judge import JudgeFlags, connect_judge
 from skillforge.rollout import Job, Player, RunningEpisode, require_complete
 from skillforge.runs import Run
 from skillforge.stages import read_episodes
@@ -22,11 +24,13 @@ Replies = Sequence[Reply | Exception]
 
 
 @dataclass(kw_only=True)
-class Limits:
-    """What a run may spend."""
+class Limits(JudgeFlags):
+    """What a run may spend, and the judge that it may spend it on."""
 
+    judge: str | None = None
+    """Under --env answers, a local model or a URL. It says whether a reply in other words means the right answer."""
     max_calls: AtLeastOne = 50_000
-    """The most calls of the model and the teacher together, with probes and retries. It is never passed."""
+    """The most calls of agent, teacher and judge together, with probes and retries. It is never passed."""
     max_total_tokens: AtLeastOne = 20_000_000
     """The most tokens of prompts and replies, as the server counts them. The last calls under way can pass it."""
 
@@ -88,6 +92,7 @@ class Models:
         if ranks.count() > 1:
             raise UserError("this command runs in one process: start it with python, not torchrun")
         self.run = run
+        self.limits = limits
         self.budget = Budget(limits, run.folder)
         self.journal = Journal(run.folder)
 
@@ -102,10 +107,46 @@ class Models:
         teaches_itself = is_local and teacher_flags and teacher_flags.teacher == "policy"
         if teacher_flags and not teaches_itself:
             self.connect_teacher(teacher_flags, flags)
+        judge = connect_judge(self.limits, flags, self.journal, self.budget)
+        if judge:
+            if not isinstance(judge.chat, Api):
+                judge.chat = counted_chat(judge.chat, self.budget)
+            benchmark.use_judge(judge.ask)
         player, chat = frozen_agent(flags, self.run.form, benchmark, keeper=self.journal, meter=self.budget)
         self.player = CountedPlayer(player, self.budget) if is_local else player
         if teacher_flags and teaches_itself:
             self.teacher = Teacher(counted_chat(chat, self.budget), teacher_flags.teacher_tokens, flags.seed)
+
+    def check_judge(self, benchmark: Benchmark) -> None:
+        if self.limits.judge and not benchmark.takes_a_judge:
+            raise UserError("--judge scores free text under --env answers, and there is none here: drop it")
+        earlier = saved.config_of(self.run.folder).get("flags")
+        if earlier and bool(earlier.get("judge")) != bool(self.limits.judge):
+            raise UserError(
+                f"{self.run.folder} was scored in the other way: keep --judge as it was, or name a new --out"
+            )
+
+    # For --dry-run
+
+    def agent_spending(
+        self, flags: ModelFlags, benchmark: Benchmark, episodes: int, size: float
+    ) -> list[costs.Spending]:
+        """And its judge's. `size` is the tokens of a prompt."""
+        form = self.run.form
+        most = episodes * (form.max_turns or benchmark.max_turns)
+        roles = [costs.Spending("agent", flags.model, episodes, most, size, form.max_reply_tokens)]
+        if self.limits.judge:
+            roles.append(costs.Spending("judge", self.limits.judge, 0, episodes, size + 100, self.limits.judge_tokens))
+        return roles
+
+    def teacher_spending(self, flags: TeacherFlags, agent: ModelFlags, calls: int, size: float) -> costs.Spending:
+        source = agent.model if flags.teacher == "policy" else flags.teacher
+        return costs.Spending("teacher", source, calls, calls, size, flags.teacher_tokens)
+
+    def print_plan(self, roles: list[costs.Spending]) -> None:
+        costs.print_plan(roles, self.limits.max_calls, self.limits.max_total_tokens)
+
+    # Playing
 
     def play_and_store(self, name: str, benchmark: Benchmark, jobs: list[Job], label: str | None) -> list[Episode]:
         """The episodes go to a file of this name. A resumed run plays only those again that ended in an error."""

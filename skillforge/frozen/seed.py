@@ -28,6 +28,8 @@ from skillforge.config import (
     settle,
 )
 from skillforge.episodes import Episode, Task, UserError
+from skillforge.frozen import costs
+from skillforge.frozen.kinds import kinds_of_failure
 from skillforge.frozen.logs import read_logs
 from skillforge.frozen.models import Limits, Models
 from skillforge.rollout import Job
@@ -35,7 +37,11 @@ from skillforge.runs import Run
 from skillforge.skills import Library, describe_library
 from skillforge.stats import derive_seed, draw_tasks
 from skillforge.teacher import ASK, FORM, describe_episode, describe_replies
-from skillforge.text import shorten
+from skillforge.text import printable, shorten, terms
+
+GENERAL = 8
+KINDS = 24
+FAILURES_SHOWN = 3  # in one request
 
 
 @dataclass(kw_only=True)
@@ -48,8 +54,8 @@ class Seed(RunFlags, ModelFlags, PromptFlags, TeacherFlags, Limits):
     """A JSONL file of past episodes to learn from. Then nothing is played, and no environment is needed."""
     episodes: AtLeastOne = 100
     """Training episodes to play."""
-    general: AtLeastZero = 8
-    """General skills to ask for."""
+    general: AtLeastZero | None = None
+    """General skills to ask for. Default: 8. With --from, one for each of the commonest kinds of failure, up to 24."""
     per_type: AtLeastZero = 3
     """Skills to ask for about each task type, if there are several."""
     examples: AtLeastZero = 50
@@ -72,7 +78,9 @@ def seed_requests(
 ) -> list[tuple[str, dict[str, Any]]]:
     """Each request shows other episodes: up to two wins and three failures."""
     by_type = stats.by_type(episodes)
-    wanted: list[str | None] = [None] * flags.general  # the task type of each skill
+    wanted: list[str | None] = [None] * (
+        GENERAL if flags.general is None else flags.general
+    )  # the task type of each skill
     for task_type in by_type:
         if task_type and len(by_type) > 1:
             wanted += [task_type] * flags.per_type
@@ -84,8 +92,37 @@ def seed_requests(
         mean = stats.mean_outcome(pool)
         wins = [episode for episode in shuffled if episode.outcome > mean or episode.outcome == 1]
         failures = [episode for episode in shuffled if episode.outcome <= mean and episode.outcome < 1]
-        request = seed_request(environment, task_type, wins[:2] + failures[:3])
+        request = seed_request(environment, task_type, wins[:2] + failures[:FAILURES_SHOWN])
         requests.append((f"{instructions}\n\n{request}".lstrip(), {"title": "Lesson", "task_type": task_type}))
+    return requests
+
+
+def kind_requests(episodes: list[Episode], flags: Seed) -> list[tuple[str, dict[str, Any]]]:
+    """One for each of the commonest kinds of failure, beside the most similar win. Prints what they cover."""
+    kinds = kinds_of_failure(episodes)
+    covered = kinds[: KINDS if flags.general is None else flags.general]
+    rng = random.Random(derive_seed(flags.seed, "kinds"))
+    mean = stats.mean_outcome(episodes)
+    wins = [episode for episode in episodes if episode.outcome > mean or episode.outcome == 1]
+    wins = rng.sample(wins, min(len(wins), 1000))
+    has_types = len(stats.by_type(episodes)) > 1
+    requests = []
+    for kind in covered:
+        shown = rng.sample(kind, min(len(kind), FAILURES_SHOWN))
+        words = set(terms(_goal(shown[-1].task)))
+        likest = sorted(wins, key=lambda win: -len(words.intersection(terms(_goal(win.task)))))[:1]
+        task_type = kind[0].task.type if has_types and len(stats.by_type(kind)) == 1 else None
+        requests.append(
+            (seed_request("some tasks", task_type, likest + shown), {"title": "Lesson", "task_type": task_type})
+        )
+        example = " ".join((shown[0].feedback or shown[0].task.goal).split())
+        print(printable(f"{len(kind):>7} like line {shown[0].task.id}: {shorten(example, 80)}"))
+    counts = [sum(map(len, part)) for part in (covered, kinds)]
+    seen = sum(min(len(kind), FAILURES_SHOWN) for kind in covered)
+    print(
+        f"These {len(covered)} of {len(kinds)} kinds hold {counts[0]} of the {counts[1]} failures. "
+        f"The teacher sees {seen}."
+    )
     return requests
 
 
@@ -145,14 +182,18 @@ def complete(library: Library, requests: list[tuple[str, dict[str, Any]]], excha
 # --- The command ---
 
 
-def _write_library(models: Models, requests: list[Any], one_per_answer: bool = False, errors: int = 0) -> None:
+def _write_library(
+    models: Models, requests: list[Any], one_per_answer: bool = False, errors: int = 0, given: Library | None = None
+) -> None:
     """While a call or an episode is missing, the journal stays: --resume then pays only for those."""
     folder = models.run.folder
-    library = Library(extra={"note": "Model-written, from training episodes."})
-    exchanges = models.teacher.write_skills(library, 0, requests, "seeded")
+    library = given or Library(extra={"note": "Model-written, from training episodes."})
+    known = len(library.skills)
+    step = max((event["step"] for event in library.events), default=0)
+    exchanges = models.teacher.write_skills(library, step, requests, "from logs, untested" if given else "seeded")
     models.run.log("teacher.jsonl", 0, *exchanges)
     print(describe_replies(exchanges))
-    if not library.skills:
+    if len(library.skills) == known and not (given and any(exchange["outcome"] == "copy" for exchange in exchanges)):
         models.journal.clear()  # another teacher must not be given this one's replies
         raise UserError(f"the teacher wrote no usable skill (see {folder}/teacher.jsonl): --resume with another")
     if one_per_answer:
@@ -160,6 +201,8 @@ def _write_library(models: Models, requests: list[Any], one_per_answer: bool = F
     models.journal.folder.mkdir(exist_ok=True)
     library.save(folder / saved.LIBRARY)
     print(*describe_library(library), f"The library is {folder / saved.LIBRARY}", models.budget, sep="\n")
+    if given:
+        print(f"The {len(library.skills) - known} new skills are untested, and have the state trial.")
 
     failed = sum(exchange["outcome"] == "failed" for exchange in exchanges)
     if failed:
@@ -176,16 +219,36 @@ def _is_finished(models: Models) -> bool:
 
 def _seed_from_logs(models: Models, flags: Seed, path: Path) -> None:
     episodes = stats.scored(read_logs(path))
-    if flags.dry_run or _is_finished(models):
+    given = Library.load(flags.skills) if flags.skills else None
+    if not flags.dry_run and _is_finished(models):
+        return
+    print(f"{stats.success_rate(episodes):.1%} of the {len(episodes)} episodes in {path} were won")
+    has_failures = stats.mean_outcome(episodes) < 1
+    requests = kind_requests(episodes, flags) if has_failures else seed_requests("some tasks", episodes, flags)
+    if flags.dry_run:
+        size = sum(len(text) for text, _ in requests) / 4 / max(len(requests), 1)
+        models.print_plan([models.teacher_spending(flags, flags, len(requests), size)])
         return
     models.connect_teacher(flags, model_flags=flags)
     models.run.start()
-    print(f"{stats.success_rate(episodes):.1%} of the {len(episodes)} episodes in {path} were won")
-    _write_library(models, seed_requests("some tasks", episodes, flags))
+    _write_library(models, requests, given=given)
+
+
+def _print_plan(models: Models, flags: Seed, benchmark: Benchmark, train: list[Task], labels: int) -> None:
+    types = len({task.type for task in train})
+    general = GENERAL if flags.general is None else flags.general
+    requests = labels or general + (flags.per_type * types if types > 1 else 0)
+    size = costs.first_prompt_tokens(benchmark, models.run.form, train, Library())
+    teacher = models.teacher_spending(flags, flags, requests, 5 * size)
+    models.print_plan([*models.agent_spending(flags, benchmark, flags.episodes, size), teacher])
 
 
 def _seed_from_play(models: Models, flags: Seed, benchmark: Benchmark) -> None:
     train = choose_tasks(benchmark, benchmark.train_split, None)
+    by_answer = tasks_by_answer({task: benchmark.right_answer(task) for task in train})
+    models.check_judge(benchmark)
+    if flags.dry_run:
+        _print_plan(models, flags, benchmark, train, len(by_answer))
     if flags.dry_run or _is_finished(models):
         return
     models.connect(flags, benchmark, teacher_flags=flags)
@@ -195,7 +258,6 @@ def _seed_from_play(models: Models, flags: Seed, benchmark: Benchmark) -> None:
     episodes = stats.scored(models.play_and_store("episodes", benchmark, jobs, "playing"))
     print(f"won {stats.success_rate(episodes):.1%} of {len(episodes)} training episodes without skills")
 
-    by_answer = tasks_by_answer({task: benchmark.right_answer(task) for task in train})
     if by_answer:
         opening = f"An agent plays {benchmark.name}. {benchmark.instructions}"
         rng = random.Random(derive_seed(flags.seed, "answers"))
@@ -207,8 +269,8 @@ def _seed_from_play(models: Models, flags: Seed, benchmark: Benchmark) -> None:
 
 def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> None:
     settle(flags)
-    if flags.skills:
-        raise UserError("seed writes a library from nothing: drop --skills, or improve them with `forge.py evolve`")
+    if flags.skills and not flags.source:
+        raise UserError("seed adds to --skills only from logs: give --from, or improve them with `forge.py evolve`")
     run = Run(flags, prompt_form(flags, flags.model, flags.env))
     models = Models(run, limits=flags)
     if flags.source:
