@@ -456,6 +456,7 @@ class Contest:
     played: list[str] = field(default_factory=list)  # the ids of the tasks of its groups
     over_today: list[float] = field(default_factory=list)  # each group's gain over the prompt as it is without it
     over_nothing: list[float] = field(default_factory=list)  # and over that prompt with its place left empty
+    rival_harm: list[float] = field(default_factory=list)  # the gain of an empty place over its rival
 
 
 _CONTEST = TypeAdapter(Contest)

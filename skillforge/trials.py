@@ -20,7 +20,7 @@ from skillforge.config import Rules
 from skillforge.episodes import Episode, Task
 from skillforge.rollout import Job
 from skillforge.skills import Contest, Library, Lift, Skill, describe_events
-from skillforge.stats import derive_seed
+from skillforge.stats import derive_seed, mean_outcome
 from skillforge.text import shorten, terms
 
 SUSPECT_HARM = 1.5  # past this evidence of harm, a skill is retrieved more often in training
@@ -316,8 +316,9 @@ def _confirm(skill: Skill, contest: Contest, own: list[Episode], others: list[Ep
     nothing = [episode for episode in others if set(episode.skill_ids) <= set(own[0].skill_ids)]
     for gains, rivals in ((contest.over_today, today), (contest.over_nothing, nothing)):
         if rivals and not _is_proven(gains, rules):
-            gain = fmean(episode.outcome for episode in own) - fmean(episode.outcome for episode in rivals)
-            gains.append(round(gain, 4))
+            gains.append(round(mean_outcome(own) - mean_outcome(rivals), 4))
+    if contest.rival and today and nothing:
+        contest.rival_harm.append(round(mean_outcome(nothing) - mean_outcome(today), 4))
     contest.evidence = math.log(min(odds(contest.over_today), odds(contest.over_nothing)) or 1e-300)
     contest.played.append(str(own[0].task.id))
     contest.groups += 1
@@ -342,6 +343,14 @@ def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rule
                 contest.groups += 1
 
 
+def _retire_harmful_rival(library: Library, contest: Contest, rules: Rules, step: int) -> None:
+    """Once the policy has learnt a rule, no correction beats an empty place. The false skill must still go."""
+    if rules.retire and _is_proven(contest.rival_harm, rules):
+        for rival in library.live():
+            if rival.id == contest.rival and not edits.is_long(rival):
+                library.move(rival, "retired", step, "did worse than no skill")
+
+
 def settle_contests(library: Library, rules: Rules, step: int) -> None:
     """A winner takes its rival's place. Those that wanted the same place start again: one gain must not admit two."""
     by_id = {skill.id: skill for skill in library.skills}
@@ -356,6 +365,7 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
                 same_parent = skill.parent and sibling.parent == skill.parent
                 if same_parent or (other.about and other.about == contest.about):
                     other.over_today = []
+                    other.rival_harm = []
                     other.evidence = 0.0
                     other.rival = skill.id if same_parent else other.rival
                 if same_parent and edits.is_long(parent := by_id[str(skill.parent)]):  # it must keep the winner's edit
@@ -366,6 +376,7 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
         elif contest.result == "undecided":
             library.move(skill, "retired", step, "contest undecided")
         if contest.result != "open":
+            _retire_harmful_rival(library, contest, rules, step)
             contest.origin = ""  # an id may be the user's data, which an export must not carry
             contest.played = []
 

@@ -119,6 +119,14 @@ def test_a_placebo_does_not_win_by_pushing_out_a_false_parent():
     assert trials.odds(placebo.contest.over_today) >= 20 and placebo.contest.result == "lost"
 
 
+@pytest.mark.parametrize(("harms", "state"), [(True, "retired"), (False, "active")])
+def test_a_parent_that_does_worse_than_no_skill_goes_although_its_child_loses(harms, state):
+    library = seeds()
+    child = enter(library, "Rub it with chalk.", library.skills[0])
+    play(library, forging(retire_below=0.0, stable_uses=10**6), lambda ids: not (harms and "s1" in ids))
+    assert (child.contest.result, library.skills[0].state) == ("lost", state)
+
+
 def test_under_lift_the_rest_of_its_groups_measures_the_parent():
     library = seeds()
     enter(library, "Bananas are yellow.", library.skills[0])
