@@ -10,6 +10,7 @@ can be run again, or side by side with other --arms.
 import random
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -83,6 +84,8 @@ class Experiment:
         if not (folder / "final").exists():
             settings = f"{RECIPE.grpo} {VALIDATION} {ARMS[arm]} --lr {rate} --seed {seed}"
             self.call("train_grpo.py", settings, folder, *self.start_of(arm))
+            for large in ("checkpoints", "best"):
+                shutil.rmtree(folder / large)
         return Stage(folder, "TrainGrpo", {})
 
     def best_rate(self, arm: str) -> float:

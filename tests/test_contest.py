@@ -1,6 +1,7 @@
 """A new skill gets in only by passing its screen, and then by winning on other tasks."""
 
 import itertools
+import math
 import random
 from collections import Counter
 from pathlib import Path
@@ -196,7 +197,7 @@ def test_few_contests_at_a_time_and_none_blocks_its_place_for_ever():
     waiting = enter(library, "Rub it with chalk.", library.skills[0])
     flags = forging(contests=1, retire=False, top_k=2)
     assert forge.cycle(library, flags, 0, Teacher(lambda *_: 1 / 0)) == []  # the teacher is not asked
-    play(library, flags, lambda ids: True, steps=trials.MAX_IDLE)
+    play(library, flags, lambda ids: True, steps=math.ceil(trials.MAX_IDLE / 3))  # three groups a step are open to it
     assert (unfit.contest.result, unfit.contest.groups, waiting.contest.groups) == ("undecided", 0, 0)
     assert any(waiting.id in ids for group in prompts(library, flags) for ids in group)
 
