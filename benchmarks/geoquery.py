@@ -48,8 +48,7 @@ ARMS = {
     "ceiling": "--library fixed --promotion uses --steps 13",
     "sft": NO_SKILLS,
 }
-VALIDATION = "--valid-every 3 --valid-flags='--temperature 0'"
-HEADLINE = ("forging", "no-skills", "append")  # the others get one seed
+HEADLINE = ("forging", "no-skills", "append")  # the others get one seed, and validate only at the end
 
 
 @dataclass
@@ -82,7 +81,8 @@ class Experiment:
     def train(self, arm: str, rate: float, seed: int) -> Stage:
         folder = self.out / arm / f"lr-{rate:g}-seed-{seed}"
         if not (folder / "final").exists():
-            settings = f"{RECIPE.grpo} {VALIDATION} {ARMS[arm]} --lr {rate} --seed {seed}"
+            validation = f"--valid-every {3 if arm in HEADLINE else 100} --valid-flags='--temperature 0'"
+            settings = f"{RECIPE.grpo} {validation} {ARMS[arm]} --lr {rate} --seed {seed}"
             self.call("train_grpo.py", settings, folder, *self.start_of(arm))
             for large in ("checkpoints", "best"):
                 shutil.rmtree(folder / large)
@@ -188,6 +188,18 @@ def retrieval_alone(benchmark: sql.Sql, split: str, examples: list[Skill]) -> li
     return episodes
 
 
+def links(benchmark: sql.Sql, library: Library, episodes: list[Episode]) -> list[float]:
+    """Shares of the tasks: an adapted skill answers it; such a skill was shown; it was then won; it was won without."""
+    names = names_in(benchmark.database)
+    shares = []
+    for episode in episodes:
+        env = benchmark.start(episode.task)
+        fitting = {each.id for each in library.live() if env.step(adapted(each, episode.task.goal, names)).success}
+        was_shown = not fitting.isdisjoint(episode.skill_ids)
+        shares.append([bool(fitting), was_shown, was_shown and episode.success, not was_shown and episode.success])
+    return [fmean(column) for column in zip(*shares, strict=True)]
+
+
 # --- The table and the curves ---
 
 
@@ -214,6 +226,16 @@ def report(experiment: Experiment) -> None:
         table.append([name, f"{fmean(rates):.1%}", ", ".join(f"{rate:.1%}" for rate in rates), counts, gain])
     print(tabulate(table, ["arm", "success", "by seed", "episodes in GRPO", "forging's gain over it"]))
 
+    table = []
+    for arm in ("forging", "append"):
+        by_seed = []
+        for run, episodes in zip(experiment.trained(arm), played.get(arm, []), strict=True):
+            library = Library.load(run.folder / "final")
+            by_seed.append([len(library.live()), *(100 * share for share in links(benchmark, library, episodes))])
+        table.append([arm, *(fmean(column) for column in zip(*by_seed, strict=True))])
+    headers = ["arm", "skills", "% that a skill fits", "and is shown", "and are won", "% won otherwise"]
+    print("", tabulate(table, headers, floatfmt=".1f"), sep="\n")
+
     lines = []
     for arm, colour in zip(HEADLINE, reading.PALETTE, strict=False):
         for run in experiment.trained(arm):
@@ -226,7 +248,7 @@ def main(experiment: Experiment) -> None:
     for arm in experiment.arms:
         if arm != "ceiling" or experiment.ceiling:
             experiment.run(arm)
-    if experiment.tests("forging"):
+    if experiment.test and experiment.tests("forging"):
         report(experiment)
 
 

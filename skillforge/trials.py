@@ -222,7 +222,7 @@ def _playing(library: Library, rules: Rules) -> list[tuple[Skill, Contest]]:
     return [pair for pair in contests_of(library) if result_of(pair[1], rules) == "open"][: rules.contests]
 
 
-def _tasks_like(skill: Skill, contest: Contest, goals: Goals, rng: random.Random) -> list[Task]:
+def _tasks_like(contest: Contest, goals: Goals, rng: random.Random) -> list[Task]:
     """Those that it has played least come first, and of them the most alike. Never the one that it came from."""
 
     def problem(task: Task) -> str:
@@ -231,7 +231,7 @@ def _tasks_like(skill: Skill, contest: Contest, goals: Goals, rng: random.Random
     known = [goals.by_id[name] for name in (contest.origin, *contest.played) if name in goals.by_id]
     played = Counter(map(problem, known))
     own = problem(goals.by_id[contest.origin]) if contest.origin in goals.by_id else None
-    about = set(contest.about.split()) or set(terms(skill.search_text))
+    about = set(contest.about.split())  # with none, all tasks are alike, and so come in a random order
     others = [task for task in rng.sample(goals.tasks, len(goals.tasks)) if problem(task) != own]
     likeness = {task: goals.likeness(about, goal_words(task.goal)) for task in others}
     least = max(likeness.values(), default=0) / 2
@@ -281,7 +281,7 @@ def _groups_for(
     winner = replace(skill, state="active")
     kept = [replace(other, state="retired") if other.id == contest.rival else other for other in library.skills]
     as_if_won = replace(library, skills=[winner if other is skill else other for other in kept])
-    for task in _tasks_like(skill, contest, goals, rng):
+    for task in _tasks_like(contest, goals, rng):
         today = library.retrieve(task, top_k)
         admitted = as_if_won.retrieve(task, top_k)
         if contest.rival in [other.id for other in today] if contest.rival else winner in admitted:

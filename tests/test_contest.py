@@ -202,6 +202,18 @@ def test_few_contests_at_a_time_and_none_blocks_its_place_for_ever():
     assert any(waiting.id in ids for group in prompts(library, flags) for ids in group)
 
 
+def test_a_rule_for_all_tasks_is_not_tested_on_the_wordiest_first():
+    tasks = [Task(str(n), f"polish the silver{' cup and spoon' * (n % 2)}") for n in range(40)]
+    library = Library()
+    enter(library, "Polish each silver cup and spoon.")
+    drawn = [
+        task
+        for seed in range(20)
+        for task, _ in trials.draw_contests(library, trials.Goals(tasks), forging(), 3, 4, 3, random.Random(seed))
+    ]
+    assert 0.3 < fmean("cup" in task.goal for task in drawn) < 0.7
+
+
 def test_an_error_is_no_loss_for_either_side():
     library = seeds()
     child = enter(library, "Rub it with chalk.", library.skills[0])
