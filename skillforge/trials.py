@@ -267,6 +267,12 @@ def contest_group(
     return with_contender + list(islice(cycle(others), size // 2))
 
 
+def _changed(library: Library, skills: list[Skill]) -> Library:
+    """A copy, with these skills in the place of those with their ids."""
+    by_id = {skill.id: skill for skill in skills}
+    return replace(library, skills=[by_id.get(skill.id, skill) for skill in library.skills])
+
+
 def _groups_for(
     skill: Skill, contest: Contest, library: Library, goals: Goals, rules: Rules, top_k: int, size: int, seed: float
 ) -> Iterator[tuple[Task, Group]]:
@@ -279,10 +285,17 @@ def _groups_for(
         yield task, [([*today[:place], skill, *today[place + 1 :]], [])] * size
         return
     winner = replace(skill, state="active")
-    kept = [replace(other, state="retired") if other.id == contest.rival else other for other in library.skills]
-    as_if_won = replace(library, skills=[winner if other is skill else other for other in kept])
+    changes = [winner]
+    unhidden = library  # a cue may hide the rival from the very tasks that it harms, and it would never be judged
+    for rival in library.skills:
+        if rival.id == contest.rival:
+            changes.append(replace(rival, state="retired"))
+            unhidden = _changed(library, [replace(rival, extra=rival.extra | {"harmed_on": []})])
+    as_if_won = _changed(library, changes)
     for task in _tasks_like(contest, goals, rng):
         today = library.retrieve(task, top_k)
+        if contest.rival and contest.rival not in [other.id for other in today]:
+            today = unhidden.retrieve(task, top_k)
         admitted = as_if_won.retrieve(task, top_k)
         if contest.rival in [other.id for other in today] if contest.rival else winner in admitted:
             place = _place_for(contest, today, admitted, top_k)

@@ -128,6 +128,16 @@ def test_a_parent_that_does_worse_than_no_skill_goes_although_its_child_loses(ha
     assert (child.contest.result, library.skills[0].state) == ("lost", state)
 
 
+def test_a_parent_that_a_cue_hides_still_has_to_play():
+    library = seeds()
+    parent = library.skills[0]
+    parent.note("harmed", "polish silver")
+    child = enter(library, "Rub it with chalk.", parent)
+    assert parent not in library.retrieve(TASKS[0], 2)
+    play(library, forging(top_k=2, retire_below=0.0), lambda ids: child.id in ids)
+    assert (child.contest.result, parent.state) == ("won", "retired")
+
+
 def test_under_lift_the_rest_of_its_groups_measures_the_parent():
     library = seeds()
     enter(library, "Bananas are yellow.", library.skills[0])
