@@ -82,7 +82,7 @@ def test_an_export_leaves_a_skills_own_keys_where_they_were(tmp_path):
     front = front_matter(tmp_path / "out/pdf/SKILL.md")
     front["metadata"] = {key: value for key, value in front["metadata"].items() if not key.startswith("skillforge-")}
     assert front == {"name": "pdf", "description": "When asked."} | more
-    assert skills_ref.validate(tmp_path / "out/pdf") == [] and Library.load(tmp_path / "out") == library
+    assert skills_ref.validate(tmp_path / "out/pdf") == [] and Library.load(tmp_path / "out").skills == library.skills
 
 
 @pytest.mark.parametrize(

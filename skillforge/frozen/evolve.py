@@ -29,6 +29,7 @@ from skillforge.config import (
 from skillforge.episodes import Episode, Task, UserError
 from skillforge.frozen import costs
 from skillforge.frozen.models import Limits, Models
+from skillforge.judge import JudgeFlags
 from skillforge.rollout import evaluation_jobs
 from skillforge.runs import Run
 from skillforge.skills import Library, describe_library, describe_winners, warn_of_stray_types
@@ -44,7 +45,7 @@ ForgeLibrary = Callable[..., tuple[Library, dict[str, int]]]  # the function of 
 
 
 @dataclass(kw_only=True)
-class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, Limits):
+class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, JudgeFlags, Limits):
     """Play, credit and forge with a frozen model, then compare the library before and after on held-out tasks."""
 
     MAIN_FLAGS = "out resume env data model api_model skills teacher steps tasks_per_step group_size split limit"
@@ -71,6 +72,8 @@ class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, Limits):
     """The split to compare the libraries on. Default: the benchmark's test split."""
     limit: AtLeastOne | None = None
     """Validate and compare on only this many tasks, spread evenly over the split."""
+    judge: str | None = None
+    """Under --env answers, a local model or a URL. It says whether a reply in other words means the right answer."""
 
 
 def save_checkpoint(run: Run, step: int, library: Library, state: dict[str, Any]) -> None:
@@ -223,7 +226,7 @@ def main(flags: Evolve, load_benchmark: Callable[[RunFlags, int], Benchmark], fo
     library.extra["top_k"] = form.top_k or None
     library.rank_by(flags.min_uses, moving_average=flags.fitness == "average")
     warn_of_stray_types(library, train)
-    models = Models(run, limits=flags)
+    models = Models(run, limits=flags, judging=flags)
     models.check_judge(benchmark)
     has_teacher = flags.library != "fixed" and flags.asks_teacher
     once = len(test) + (0 if valid == test else len(valid))  # the episodes that judge one library

@@ -24,11 +24,9 @@ Replies = Sequence[Reply | Exception]
 
 
 @dataclass(kw_only=True)
-class Limits(JudgeFlags):
-    """What a run may spend, and the judge that it may spend it on."""
+class Limits:
+    """What a run may spend."""
 
-    judge: str | None = None
-    """Under --env answers, a local model or a URL. It says whether a reply in other words means the right answer."""
     max_calls: AtLeastOne = 50_000
     """The most calls of agent, teacher and judge together, with probes and retries. It is never passed."""
     max_total_tokens: AtLeastOne = 20_000_000
@@ -88,11 +86,12 @@ class Models:
     player: Player
     teacher: Teacher
 
-    def __init__(self, run: Run, limits: Limits) -> None:
+    def __init__(self, run: Run, limits: Limits, judging: JudgeFlags) -> None:
         if ranks.count() > 1:
             raise UserError("this command runs in one process: start it with python, not torchrun")
         self.run = run
         self.limits = limits
+        self.judging = judging
         self.budget = Budget(limits, run.folder)
         self.journal = Journal(run.folder)
 
@@ -107,7 +106,7 @@ class Models:
         teaches_itself = is_local and teacher_flags and teacher_flags.teacher == "policy"
         if teacher_flags and not teaches_itself:
             self.connect_teacher(teacher_flags, flags)
-        judge = connect_judge(self.limits, flags, self.journal, self.budget)
+        judge = connect_judge(self.judging, flags, self.journal, self.budget)
         if judge:
             if not isinstance(judge.chat, Api):
                 judge.chat = counted_chat(judge.chat, self.budget)
@@ -118,10 +117,10 @@ class Models:
             self.teacher = Teacher(counted_chat(chat, self.budget), teacher_flags.teacher_tokens, flags.seed)
 
     def check_judge(self, benchmark: Benchmark) -> None:
-        if self.limits.judge and not benchmark.takes_a_judge:
+        if self.judging.judge and not benchmark.takes_a_judge:
             raise UserError("--judge scores free text under --env answers, and there is none here: drop it")
         earlier = saved.config_of(self.run.folder).get("flags")
-        if earlier and bool(earlier.get("judge")) != bool(self.limits.judge):
+        if earlier and bool(earlier.get("judge")) != bool(self.judging.judge):
             raise UserError(
                 f"{self.run.folder} was scored in the other way: keep --judge as it was, or name a new --out"
             )
@@ -135,8 +134,10 @@ class Models:
         form = self.run.form
         most = episodes * (form.max_turns or benchmark.max_turns)
         roles = [costs.Spending("agent", flags.model, episodes, most, size, form.max_reply_tokens)]
-        if self.limits.judge:
-            roles.append(costs.Spending("judge", self.limits.judge, 0, episodes, size + 100, self.limits.judge_tokens))
+        if self.judging.judge:
+            roles.append(
+                costs.Spending("judge", self.judging.judge, 0, episodes, size + 100, self.judging.judge_tokens)
+            )
         return roles
 
     def teacher_spending(self, flags: TeacherFlags, agent: ModelFlags, calls: int, size: float) -> costs.Spending:

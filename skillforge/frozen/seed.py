@@ -32,6 +32,7 @@ from skillforge.frozen import costs
 from skillforge.frozen.kinds import kinds_of_failure
 from skillforge.frozen.logs import read_logs
 from skillforge.frozen.models import Limits, Models
+from skillforge.judge import JudgeFlags
 from skillforge.rollout import Job
 from skillforge.runs import Run
 from skillforge.skills import Library, describe_library
@@ -45,7 +46,7 @@ FAILURES_SHOWN = 3  # in one request
 
 
 @dataclass(kw_only=True)
-class Seed(RunFlags, ModelFlags, PromptFlags, TeacherFlags, Limits):
+class Seed(RunFlags, ModelFlags, PromptFlags, TeacherFlags, JudgeFlags, Limits):
     """A teacher distils a first library from wins and failures on training tasks, played without skills."""
 
     MAIN_FLAGS = "out resume env data model api_model teacher source episodes general per_type"
@@ -60,6 +61,8 @@ class Seed(RunFlags, ModelFlags, PromptFlags, TeacherFlags, Limits):
     """Skills to ask for about each task type, if there are several."""
     examples: AtLeastZero = 50
     """Where the right answers are a few labels, each label gets a skill. It carries up to this many training tasks."""
+    judge: str | None = None
+    """Under --env answers, a local model or a URL. It says whether a reply in other words means the right answer."""
 
 
 # --- Lessons from episodes ---
@@ -272,7 +275,7 @@ def main(flags: Seed, load_benchmark: Callable[[RunFlags, int], Benchmark]) -> N
     if flags.skills and not flags.source:
         raise UserError("seed adds to --skills only from logs: give --from, or improve them with `forge.py evolve`")
     run = Run(flags, prompt_form(flags, flags.model, flags.env))
-    models = Models(run, limits=flags)
+    models = Models(run, limits=flags, judging=flags)
     if flags.source:
         _seed_from_logs(models, flags, flags.source)
     else:
