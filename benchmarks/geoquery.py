@@ -226,15 +226,15 @@ def report(experiment: Experiment) -> None:
         table.append([name, f"{fmean(rates):.1%}", ", ".join(f"{rate:.1%}" for rate in rates), counts, gain])
     print(tabulate(table, ["arm", "success", "by seed", "episodes in GRPO", "forging's gain over it"]))
 
-    table = []
+    shares = []
     for arm in ("forging", "append"):
         by_seed = []
         for run, episodes in zip(experiment.trained(arm), played.get(arm, []), strict=True):
             library = Library.load(run.folder / "final")
             by_seed.append([len(library.live()), *(100 * share for share in links(benchmark, library, episodes))])
-        table.append([arm, *(fmean(column) for column in zip(*by_seed, strict=True))])
+        shares.append([arm, *(fmean(column) for column in zip(*by_seed, strict=True))])
     headers = ["arm", "skills", "% that a skill fits", "and is shown", "and are won", "% won otherwise"]
-    print("", tabulate(table, headers, floatfmt=".1f"), sep="\n")
+    print("", tabulate(shares, headers, floatfmt=".1f"), sep="\n")
 
     lines = []
     for arm, colour in zip(HEADLINE, reading.PALETTE, strict=False):
