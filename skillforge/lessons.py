@@ -159,11 +159,11 @@ class Lessons:
                 kind.append(case)
             else:
                 kinds.append([case])
+        contests = contests_of(self.library)
         due = []
         for kind in kinds:
             new = [case for case in kind if self.is_due(case)]
             tasks = {case["task"] for case in kind}
-            contests = contests_of(self.library)
             if new and not any(contest.origin in tasks or self.is_for(skill, new[-1]) for skill, contest in contests):
                 first = max(reversed(new), key=lambda case: bool(case["win"]))
                 due.append((self.stake(new), [first, *(case for case in reversed(kind) if case is not first)]))
@@ -252,10 +252,9 @@ class Lessons:
         shares = {}
         for place, skill in enumerate(self.library.skills):
             theirs = set(terms(skill.principle))
-            was_in_use = not skill.contest or skill.contest.result == "won"
             same_tasks = (theirs & subject or not subject) and not self.goals.telling(theirs - own)
             if (
-                was_in_use
+                _was_in_use(skill)
                 and same_tasks
                 and not edits.is_long(skill)
                 and (len(own & theirs) >= len(theirs) / 2 or theirs & mistake)
@@ -285,8 +284,7 @@ class Lessons:
             if twin.state != "retired":
                 self.note(twin, "helped", case)
                 return {"outcome": "copy" if twin.id in case["skills"] else "merged", "into": twin.id}
-        was_in_use = any(not twin.contest or twin.contest.result == "won" for twin in twins)
-        return {"outcome": "copy"} if was_in_use or len(twins) >= CHANCES else None
+        return {"outcome": "copy"} if any(map(_was_in_use, twins)) or len(twins) >= CHANCES else None
 
     def add(self, fields: Record, case: Case, edited: Skill | None = None) -> Record:
         known = None if edited else self.merge(fields["principle"], case)
@@ -381,6 +379,11 @@ class Lessons:
             for asked in kind:
                 asked["is_new"] = False
         return exchanges + self.teacher.consult(requests)
+
+
+def _was_in_use(skill: Skill) -> bool:
+    """Unlike a contender that never got in."""
+    return not skill.contest or skill.contest.result == "won"
 
 
 def _most_typical(wins: Sequence[Episode]) -> Episode:

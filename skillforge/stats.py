@@ -39,6 +39,16 @@ def mean_outcome(episodes: Sequence[Episode]) -> float:
     return fmean(episode.outcome for episode in scored(episodes))
 
 
+def wins_and_failures(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
+    """Under partial credit, a failure is an episode at or below the mean."""
+    mean = mean_outcome(episodes)
+    wins: list[Episode] = []
+    failures: list[Episode] = []
+    for episode in episodes:
+        (wins if episode.outcome > mean or episode.outcome == 1 else failures).append(episode)
+    return wins, failures
+
+
 def above_the_mean(comparisons: Iterable[list[tuple[str, float]]]) -> dict[str, float]:
     """Each action's worth beyond the mean of its comparison, summed. One that holds a single action says nothing."""
     gains: dict[str, float] = defaultdict(float)

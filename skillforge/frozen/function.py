@@ -28,6 +28,7 @@ from skillforge.frozen.evolve import Evolve, report_changes
 from skillforge.frozen.logs import read_conversation
 from skillforge.journal import Journal
 from skillforge.lessons import Lessons, Practice
+from skillforge.masking import hide_known_secrets
 from skillforge.rollout import Job, check_errors, evaluation_jobs, note_error
 from skillforge.skills import TOP_K, Library, Lift, as_prompt, describe_library
 from skillforge.teacher import Evidence, Teacher
@@ -141,7 +142,7 @@ class Runner:
     def play(self, jobs: Sequence[Job], errors_are_final: bool = False) -> list[Episode]:
         """In forging they are: another outcome would change all later steps, which would then be paid for again."""
         kept = [self.journal.episode_of(job) if self.journal else None for job in jobs]
-        missing = self.missing(jobs)
+        missing = [job for job, episode in zip(jobs, kept, strict=True) if episode is None]
         pool = ThreadPoolExecutor(self.concurrency)
         try:
             played = list((pool.map if self.concurrency > 1 else map)(self._play_one, missing))
@@ -268,9 +269,7 @@ def _function_chat(teacher: Callable[[str], str]) -> Chat:
                     raise TypeError(f"it gave {text!r:.80}, and must return text")
                 replies.append(Reply(text))
             except Exception as error:
-                failure = Episode(Task("", ""))
-                note_error(failure, error)  # which hides any key
-                replies.append(RuntimeError(failure.error))
+                replies.append(RuntimeError(hide_known_secrets(f"{type(error).__name__}: {error}")))
         return replies
 
     return chat

@@ -7,9 +7,9 @@ often than wins do, and counts more if few failures have it. Failures with mostl
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 from skillforge.episodes import Episode
+from skillforge.stats import wins_and_failures
 from skillforge.text import shorten, terms
 
 RARE = 0.005  # a word that a smaller share of the failures has is a task's own value
@@ -25,12 +25,8 @@ def _words(episode: Episode) -> frozenset[str]:
 
 
 def kinds_of_failure(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    """The commonest first. Under partial credit, a failure is an episode at or below the mean."""
-    mean = fmean(episode.outcome for episode in episodes)
-    failures: list[Episode] = []
-    wins: list[Episode] = []
-    for episode in episodes:
-        (failures if episode.outcome <= mean and episode.outcome < 1 else wins).append(episode)
+    """The commonest first."""
+    wins, failures = wins_and_failures(episodes)
     described = list(map(_words, failures))
     in_failures = Counter(word for words in described for word in words)
     in_wins = Counter(word for episode in wins for word in _words(episode))

@@ -91,10 +91,7 @@ def seed_requests(
     requests = []
     for task_type in wanted:
         pool = by_type[task_type] if task_type else list(chain(*by_type.values()))
-        shuffled = rng.sample(pool, len(pool))
-        mean = stats.mean_outcome(pool)
-        wins = [episode for episode in shuffled if episode.outcome > mean or episode.outcome == 1]
-        failures = [episode for episode in shuffled if episode.outcome <= mean and episode.outcome < 1]
+        wins, failures = stats.wins_and_failures(rng.sample(pool, len(pool)))
         request = seed_request(environment, task_type, wins[:2] + failures[:FAILURES_SHOWN])
         requests.append((f"{instructions}\n\n{request}".lstrip(), {"title": "Lesson", "task_type": task_type}))
     return requests
@@ -105,8 +102,7 @@ def kind_requests(episodes: list[Episode], flags: Seed) -> list[tuple[str, dict[
     kinds = kinds_of_failure(episodes)
     covered = kinds[: KINDS if flags.general is None else flags.general]
     rng = random.Random(derive_seed(flags.seed, "kinds"))
-    mean = stats.mean_outcome(episodes)
-    wins = [episode for episode in episodes if episode.outcome > mean or episode.outcome == 1]
+    wins, _ = stats.wins_and_failures(episodes)
     wins = rng.sample(wins, min(len(wins), 1000))
     has_types = len(stats.by_type(episodes)) > 1
     requests = []
