@@ -35,7 +35,7 @@ from skillforge.config import (
     prompt_form,
     settle,
 )
-from skillforge.episodes import Episode, Task, UserError
+from skillforge.episodes import Episode, UserError
 from skillforge.judge import Judge, JudgeFlags, connect_judge
 from skillforge.prompts import Tokens
 from skillforge.rollout import Job, ModelPlayer, Player, play, play_on_all_ranks
@@ -111,13 +111,14 @@ class Waiting:
 
     buffer: list[Question] = field(default_factory=list)
     queue: list[cards.Failure] = field(default_factory=list)
+    asked: list[Question] = field(default_factory=list)  # the latest valid ones, which contests draw from
 
     @classmethod
     def load(cls, checkpoint: Path) -> Waiting:
         state = files.read_json(checkpoint / "state.json")
         buffer = [Question(**record) for record in state["buffer"]]
         queue = [cards.Failure(**record) for record in state["queue"]]
-        return cls(buffer, queue)
+        return cls(buffer, queue, [Question(**record) for record in state.get("asked", [])])
 
 
 @dataclass
@@ -207,33 +208,38 @@ def fill(valid: list[Question], buffer: list[Question], places: int, seed: int) 
 
 def solve(
     corpus: Corpus,
-    questions: list[Question],
+    valid: list[Question],
+    waiting: Waiting,
     bank: Library,
     player: Player,
     form: PromptForm,
     step: int,
     flags: TrainSelfplay,
-) -> dict[Question, list[Episode]]:
-    """Each question's attempts, without those that ended in an error."""
-    contests: dict[Task, trials.Group] = {}
-    if flags.promotion == "contest" and form.top_k:  # ours: half of a question's attempts see a new card
-        goals = trials.Goals([question.task() for question in questions])
-        rng = random.Random(derive_seed(flags.seed, "contest", step))
-        rules = flags.contest_rules()
-        drawn = trials.draw_contests(bank, goals, rules, form.top_k, flags.group_size, len(questions) ** 2, rng)
-        contests = dict(reversed(drawn))  # the first to draw a question has it
-    jobs: list[Job] = []
+) -> list[tuple[Question, list[Episode]]]:
+    """A group for each valid question, then those of the contests (ours), then recent questions in any places left.
+
+    An attempt that ended in an error leaves its group.
+    """
+    asked = {question.task(): question for question in waiting.asked}
+    rng = random.Random(derive_seed(flags.seed, "contest", step))
+    drawn = trials.draw_contests(bank, list(asked), flags, form.top_k, flags.group_size, flags.solver_tasks, rng)
+    questions = fill(valid, waiting.buffer, flags.solver_tasks - len(drawn), derive_seed(flags.seed, "fill", step))
+    groups: list[tuple[Question, trials.Group]] = []
     for question in questions:
-        plain: trials.Group = [(bank.nearest(question.text, form.top_k), [])] * flags.group_size
-        prompts = contests.get(question.task(), plain)
-        for shown, withheld in prompts:
+        groups.append((question, [(bank.nearest(question.text, form.top_k), [])] * flags.group_size))
+    groups += [(asked[task], group) for task, group in drawn]
+
+    jobs: list[Job] = []
+    for question, group in groups:
+        for shown, withheld in group:
             jobs.append(Job(question.task(), shown, derive_seed(flags.seed, "solve", step, len(jobs)), withheld))
+    questions = [question for question, _ in groups]
     episodes = play_on_all_ranks(posing.Solving(corpus, questions), jobs, player, form)
-    attempts = {}
+    attempts = []
     for number, question in enumerate(questions):
-        group = stats.scored(episodes[number * flags.group_size : (number + 1) * flags.group_size])
-        if group:
-            attempts[question] = group
+        played = stats.scored(episodes[number * flags.group_size : (number + 1) * flags.group_size])
+        if played:
+            attempts.append((question, played))
     return attempts
 
 
@@ -267,10 +273,9 @@ def tend_bank(
 ) -> tuple[Library, list[cards.Failure], dict[str, int]]:
     """Rank 0 does it, and all ranks take its bank and queue."""
     known = len(bank.events)
-    if flags.promotion == "contest":
-        trials.settle_contests(bank, flags.contest_rules(), step)
     exchanges = cards.distil(bank, queue, teacher, flags, step) if teacher else []
-    cards.evict(bank, flags, step)
+    if flags.retire:
+        cards.evict(bank, flags, step)
     for line in describe_events(bank, bank.events[known:]):
         ranks.say(line)
     if exchanges:
@@ -373,23 +378,25 @@ def main(flags: TrainSelfplay) -> None:
                 check_evidence(corpus, posed, replace(player, temperature=0.0), form, judge, step, flags)
             valid = list(dict.fromkeys(entry.question for entry in posed if not entry.fault))
 
-            # Solve the valid questions, and recent ones in the places that are left.
-            questions = fill(valid, waiting.buffer, flags.solver_tasks, derive_seed(flags.seed, "fill", step))
+            # Solve.
+            if flags.promotion == "contest":
+                waiting.asked = list(dict.fromkeys(waiting.asked + valid))[-trials.INDEXED :]
             with meter.phase("play"):
-                attempts = solve(corpus, questions, bank, player, form, step, flags)
-                answers = [(question, episode) for question, group in attempts.items() for episode in group]
-                posing.second_opinion(answers, judge)
-            rates = {question: stats.success_rate(group) for question, group in attempts.items()}
+                attempts = solve(corpus, valid, waiting, bank, player, form, step, flags)
+                posing.second_opinion([(question, each) for question, group in attempts for each in group], judge)
+            groups = [group for _, group in attempts]
+            first_groups = dict(reversed(attempts))  # a contest may play a question again
+            rates = {question: stats.success_rate(group) for question, group in first_groups.items()}
             waiting.buffer = list(dict.fromkeys(waiting.buffer + valid)) if step % flags.buffer_steps else []
 
             # Remember. The bank changes only now, after the step's play.
             if remembers:
                 retriever = corpus.retriever if flags.show_missed else None
-                for question, group in attempts.items():
-                    cards.credit(bank, group if question in valid else [])
+                for question, group in attempts:
+                    cards.credit(bank, group if question in valid and group is first_groups[question] else [])
                     cards.enqueue(waiting.queue, question, group, bank, flags.queue_size, retriever)
-            if flags.promotion == "contest":
-                trials.measure_contests(bank, attempts.values(), flags.contest_rules())
+                trials.measure_contests(bank, groups, flags)
+                run.log("events.jsonl", step, *trials.decide_contests(bank, flags, step))
             metrics: dict[str, Any] = question_figures(posed, rates)
             if remembers and step % flags.distil_every == 0:
                 with meter.phase("distil"):
@@ -398,7 +405,6 @@ def main(flags: TrainSelfplay) -> None:
                 metrics |= counts
 
             # Each role learns from its own episodes.
-            groups = list(attempts.values())
             rewards = [[float(episode.outcome) for episode in group] for group in groups]
             with meter.phase("update"):
                 metrics |= solver.learn(groups, rewards, flags)

@@ -23,6 +23,7 @@ import tyro
 import envs
 from skillforge import files, ranks, saved
 from skillforge.benchmark import Benchmark
+from skillforge.chat import frozen_agent
 from skillforge.config import (
     REMEMBERED,
     AtLeastOne,
@@ -37,7 +38,7 @@ from skillforge.config import (
 )
 from skillforge.episodes import Episode, UserError
 from skillforge.prompts import Tokens
-from skillforge.rollout import ExpertPlayer, Job, play
+from skillforge.rollout import ExpertPlayer, Job, Player, play
 from skillforge.runs import Run
 from skillforge.skills import Library
 from skillforge.stages import pre_retirement_episodes, pre_retirement_flags, retirement_filter
@@ -60,6 +61,10 @@ class TrainSft(RunFlags, ModelFlags, PromptFlags, TrainingFlags):
     """Let the benchmark's expert play this many episodes, in place of --from."""
     role: Literal["agent", "curator", "selfplay"] = "agent"
     """Whose replies the expert's episodes show: the agent's, a curator's, or those of self-play's three games."""
+    executor: str | None = None
+    """Under --role curator, the model or URL whose attempts the curator reads. Default: the benchmark's expert."""
+    expert: str | None = None
+    """Under --role curator, a model or URL whose wins the curator learns to note, whatever the executor did."""
     epochs: AtLeastOne = 3
     """Passes over the kept episodes."""
     episodes_per_step: AtLeastOne = 16
@@ -68,13 +73,27 @@ class TrainSft(RunFlags, ModelFlags, PromptFlags, TrainingFlags):
     """Steps between checkpoints."""
 
 
+def curators_episodes(
+    flags: TrainSft, form: PromptForm, benchmark: Benchmark, tokens: Tokens, count: int
+) -> list[Episode]:
+    from skillforge.skillos import memories
+
+    def player(model: str) -> Player:
+        frozen = replace(flags, model=model, sampler="transformers", load_in_4bit=False)
+        return frozen_agent(frozen, replace(form, temperature=0.0), benchmark)[0]
+
+    executor = player(flags.executor) if flags.executor else None
+    taught = None
+    if flags.expert:
+        taught = memories.experts_lessons(benchmark, player(flags.expert), form, flags.seed, count)
+    return memories.demonstrations(benchmark, tokens, form, flags.seed, count, executor, taught)
+
+
 def expert_episodes(
     flags: TrainSft, form: PromptForm, benchmark: Benchmark, library: Library, tokens: Tokens, count: int
 ) -> list[Episode]:
     if flags.role == "curator":
-        from skillforge.skillos import memories
-
-        return memories.demonstrations(benchmark, tokens, form, flags.seed, count)
+        return curators_episodes(flags, form, benchmark, tokens, count)
     if flags.role == "selfplay":
         from skillforge.sesa import almanac
 
@@ -171,6 +190,8 @@ def main(flags: TrainSft) -> None:
     settle(flags)
     if (flags.source is None) == (flags.expert_episodes is None):
         raise UserError("give either --from, a pre-retirement folder or a furnace export, or --expert-episodes N")
+    if (flags.executor or flags.expert) and (flags.role != "curator" or flags.source):
+        raise UserError("--executor and --expert are for a curator's warm-up: add --role curator and --expert-episodes")
     form = prompt_form(flags, flags.model, flags.env, flags.skills)
     if flags.source and not flags.dry_run:
         form = with_form_of(flags.source, form)

@@ -26,6 +26,12 @@ class Env(Protocol):
     def step(self, action: str) -> Step: ...
 
 
+def as_examples(episode: Episode) -> list[Skill]:
+    """Its actions as they are, titled with its task. None if it never acted."""
+    actions = "; ".join(" ".join(turn.action.split()) for turn in episode.turns if turn.action)
+    return [Skill("example", episode.task.goal, actions)] if actions else []
+
+
 class Benchmark:
     """Subclass this and write `tasks` and `start`. The rest is optional."""
 
@@ -106,7 +112,7 @@ class Benchmark:
 
     def lessons(self, episode: Episode) -> list[Skill]:
         """What a reader of this episode could note down, for a small curator's warm-up to imitate."""
-        raise UserError(f"{self.name} has nothing for a curator to imitate: give the benchmark `lessons`")
+        return as_examples(episode) if episode.success else []
 
     def sum_up(self, tasks: Sequence[Sequence[Attempt]]) -> str:
         """A request to the teacher about what only many tasks together show. Each of `tasks` is a group with a loss."""

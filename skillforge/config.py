@@ -156,13 +156,29 @@ class TrainingFlags:
 
 
 @dataclass(kw_only=True)
-class Rules:
+class ContestRules:
+    """How skills get in, and whether they can leave. SkillForge and SESA share these."""
+
+    promotion: Literal["uses", "contest"] = "uses"
+    """Who enters. uses: every new skill, as in the papers. contest: only one that wins on other tasks (ours)."""
+    retire: bool = True
+    """Retire skills. --no-retire turns off both retirement and the cap."""
+    contests: AtLeastOne = 8
+    """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
+    admit_odds: Odds = 20
+    """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
+    drop_odds: Odds = 20
+    """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
+    contest_groups: AtLeastOne = 300
+    """A contender that is still undecided after this many groups is given up."""
+
+
+@dataclass(kw_only=True)
+class Rules(ContestRules):
     """The forging cycle. A skill's uses are the episodes that were shown it."""
 
     fitness: Literal["ratio", "average", "lift"] = "ratio"
     """Who leaves. ratio: by the share of a skill's uses that won. average: by its moving one. lift: by its effect."""
-    promotion: Literal["uses", "contest"] = "uses"
-    """Who enters. uses: the paper's rule, after --promote-uses. contest: only a lesson that wins on other tasks."""
 
     # The paper's thresholds
     min_uses: AtLeastZero = 5
@@ -171,8 +187,6 @@ class Rules:
     """A skill on trial becomes active after this many uses."""
     demote_below: ZeroToOne = 0.5
     """A stable skill becomes active when its fitness falls below this."""
-    retire: bool = True
-    """Retire skills. --no-retire turns off both retirement and the cap."""
     retire_below: ZeroToOne = 0.4
     """An active skill is retired below this fitness, and may be mutated from it up to --stable-above."""
     retire_seed_uses: AtLeastZero = 50
@@ -203,21 +217,13 @@ class Rules:
     """evidence: wins beside losses, the other skills and what was tried. paper: analyse failures, answer in JSON.
     example: a lesson is the win itself, titled with its task. It suits an agent that is too small to follow a rule."""
 
-    # Ours: lift and the contest
+    # Ours: lift
     retire_harm: NotNegative = 5.0
     """Under --fitness lift, a skill is retired when the evidence that it harms is over this."""
     stable_z: NotNegative = 2.75
     """Under --fitness lift, an active skill becomes stable when its lift is this many standard errors above zero."""
     demote_z: NotNegative = 1.0
     """Under --fitness lift, a stable skill becomes active when its lift falls below this many standard errors."""
-    contests: AtLeastOne = 8
-    """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
-    admit_odds: Odds = 20
-    """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
-    drop_odds: Odds = 20
-    """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
-    contest_groups: AtLeastOne = 300
-    """A contender that is still undecided after this many groups is given up."""
 
     @property
     def mutations(self) -> int:

@@ -207,7 +207,7 @@ class Lessons:
         case = kind[0]
         subject = self.subject(case)
         shown = [skill for skill in self.library.live() if skill.id in case["skills"]]
-        tried = [skill for skill in self.library.in_state("retired") if self.is_for(skill, case)]
+        tried = [skill for skill in self.library.skills if skill.is_disproved and self.is_for(skill, case)]
         paragraphs = [opening(self.environment, self.evidence, shown, tried)]
         paragraphs += [*map(describe_case, reversed(kind[: self.rules.max_failures])), f"{ASK} {FORM}"]
         skill, places = self.to_edit(case)
@@ -335,7 +335,7 @@ class Lessons:
         if not case["win"] or not 0 < len(case["solution"]) <= MAX_CHARACTERS:
             return {"outcome": "unusable", "cause": "there is no win that is short enough to show"}
         if not self.library.live():  # how often an example's tasks were won says nothing of which task it fits
-            self.library.extra["retrieval"] = "cues" if self.by_contest else "relevance"
+            self.library.extra["retrieval"] = "cues" if self.by_contest and self.practice.top_k == 1 else "relevance"
         return {"reply": case["solution"]} | self.add({"title": case["goal"], "principle": case["solution"]}, case)
 
     def add_summary(self, cases: Sequence[Case], reply: Reply) -> Record:
@@ -405,6 +405,13 @@ def child_of(parent: Skill) -> Record:
 # --- The teacher as a player ---
 
 
+def as_solved_turns(briefing: str, examples: Sequence[Skill], question: str) -> Messages:
+    """A small teacher wins several times as often if the examples seem to be its own earlier replies."""
+    texts = [*(text for example in examples for text in (example.title, example.principle)), question]
+    texts[0] = f"{briefing}\n\n{texts[0]}".strip()
+    return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+
+
 @dataclass
 class _TeacherPlayer:
     teacher: Teacher
@@ -413,15 +420,12 @@ class _TeacherPlayer:
     tokens: None = None
 
     def conversation(self, live: RunningEpisode) -> Messages:
-        """A small teacher wins several times as often if the examples seem to be its own earlier replies."""
-        texts = [live.dialogue.messages[-1]["content"]]
-        if self.examples_as_turns and live.job.skills:
-            goal, observation = live.job.task.goal, live.dialogue.step.observation
-            texts = [text for example in live.job.skills for text in (example.title, example.principle)]
-            texts[0] = "\n".join(live.dialogue.briefing.fields.values()) + f"\n\n{texts[0]}"
-            texts.append(goal if observation.endswith(goal) else f"{goal}\n{observation}")
-        texts[0] = f"{self.preface}\n\n{texts[0]}".strip()
-        return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+        if not (self.examples_as_turns and live.job.skills):
+            return as_solved_turns(self.preface, [], live.dialogue.messages[-1]["content"])
+        goal, observation = live.job.task.goal, live.dialogue.step.observation
+        briefing = "\n".join(live.dialogue.briefing.fields.values())
+        question = goal if observation.endswith(goal) else f"{goal}\n{observation}"
+        return as_solved_turns(f"{self.preface}\n\n{briefing}", live.job.skills, question)
 
     def reply(self, batch: Sequence[RunningEpisode], max_tokens: int) -> Sequence[Reply | Exception]:
         seeds = [live.seed() for live in batch]

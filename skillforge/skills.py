@@ -92,6 +92,11 @@ class Skill:
             self.extra[f"{kind}_on"] = [*self.cues(kind), cue][-CUES_KEPT:]
 
     @property
+    def is_disproved(self) -> bool:
+        """It was retired on evidence, and not because its contest ran out of time."""
+        return self.state == "retired" and not (self.contest and self.contest.result == "undecided")
+
+    @property
     def text(self) -> str:
         return f"{self.title} {self.principle} {self.when_to_apply}"
 
@@ -453,6 +458,7 @@ class Contest:
     origin: str = ""  # the id of the task that it was written from
     to_beat: float | None = None  # the outcome of the failure there, until it has passed its screen
     turns: int = 0  # of that failure
+    screened: int = 0  # episodes of its screen
     played: list[str] = field(default_factory=list)  # the ids of the tasks of its groups
     over_today: list[float] = field(default_factory=list)  # each group's gain over the prompt as it is without it
     over_nothing: list[float] = field(default_factory=list)  # and over that prompt with its place left empty

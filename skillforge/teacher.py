@@ -442,7 +442,7 @@ def evidence_request(environment: str, library: Library, evidence: Evidence, par
     shown = sorted(cases, key=lambda case: bool(case["win"]))[::-1][:most]
     seen = {skill_id for case in shown for skill_id in case["skills"]}
     others = [skill for skill in library.live() if skill.id in seen and skill is not parent]
-    tried = [skill for skill in library.in_state("retired") if skill.parent == parent.id]
+    tried = [skill for skill in library.skills if skill.is_disproved and skill.parent == parent.id]
     paragraphs = [opening(environment, evidence, others, tried), _describe_parent(parent, parent.fitness())]
     in_a_case = [case["failure"] for case in shown]
     further = [failure for failure in evidence.of_skill.get(parent.id, []) if failure not in in_a_case]

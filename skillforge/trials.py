@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import Any
 
 from skillforge import edits, ranks
-from skillforge.config import Rules
+from skillforge.config import ContestRules, Rules
 from skillforge.episodes import Episode, Task
 from skillforge.rollout import Job
 from skillforge.skills import Contest, Library, Lift, Skill, describe_events
@@ -42,14 +42,11 @@ def plan_jobs(
 ) -> list[Job]:
     """Retrieve skills for each task, and make a group of jobs for it. Without a trial they differ only in the seed.
 
-    Contests choose their own tasks from `train`. They leave a quarter of the batch, in which new failures can show.
+    Contests choose their own tasks from `train`.
     """
     library.rank_by(rules.min_uses, moving_average=rules.fitness == "average")
     rng = random.Random(derive_seed(seed, "withhold", step))
-    groups = []
-    if rules.promotion == "contest" and top_k:
-        places = len(tasks) - len(tasks) // 4
-        groups = draw_contests(library, Goals(train), rules, top_k, group_size, places, rng)
+    groups = draw_contests(library, train, rules, top_k, group_size, len(tasks), rng)
     tasks = tasks[len(groups) :]
     suspected = suspects(library.live(), rules) if rules.fitness == "lift" else set()
     retrieved = library.retrieve_for_training(tasks, top_k, group_size, suspected, explore)
@@ -197,7 +194,7 @@ def odds(gains: Iterable[float]) -> float:
     return fmean(math.prod(1 + stake * gain for gain in gains) for stake in STAKES)
 
 
-def result_of(contest: Contest, rules: Rules) -> str:
+def result_of(contest: Contest, rules: ContestRules) -> str:
     tests = (contest.over_today, contest.over_nothing)
     if all(_is_proven(gains, rules) for gains in tests):
         return "won"
@@ -207,7 +204,7 @@ def result_of(contest: Contest, rules: Rules) -> str:
     return "undecided" if contest.groups >= rules.contest_groups or contest.idle >= MAX_IDLE else "open"
 
 
-def _is_proven(gains: list[float], rules: Rules) -> bool:
+def _is_proven(gains: list[float], rules: ContestRules) -> bool:
     return bool(gains) and odds(gains) >= rules.admit_odds
 
 
@@ -217,7 +214,7 @@ def contests_of(library: Library) -> list[tuple[Skill, Contest]]:
     return sorted(contests, key=lambda pair: (-pair[1].evidence, -len(pair[0].cues("helped"))))
 
 
-def _playing(library: Library, rules: Rules) -> list[tuple[Skill, Contest]]:
+def _playing(library: Library, rules: ContestRules) -> list[tuple[Skill, Contest]]:
     """The others wait."""
     return [pair for pair in contests_of(library) if result_of(pair[1], rules) == "open"][: rules.contests]
 
@@ -253,7 +250,13 @@ def _place_for(contest: Contest, today: list[Skill], admitted: list[Skill], top_
 
 
 def contest_group(
-    today: list[Skill], contender: Skill, contest: Contest, place: int, size: int, rules: Rules, rng: random.Random
+    today: list[Skill],
+    contender: Skill,
+    contest: Contest,
+    place: int,
+    size: int,
+    rules: ContestRules,
+    rng: random.Random,
 ) -> Group:
     """Half of it sees the contender in `place`. The others see what it has yet to beat there."""
     before, after = today[:place], today[place + 1 :]
@@ -274,7 +277,14 @@ def _changed(library: Library, skills: list[Skill]) -> Library:
 
 
 def _groups_for(
-    skill: Skill, contest: Contest, library: Library, goals: Goals, rules: Rules, top_k: int, size: int, seed: float
+    skill: Skill,
+    contest: Contest,
+    library: Library,
+    goals: Goals,
+    rules: ContestRules,
+    top_k: int,
+    size: int,
+    seed: float,
 ) -> Iterator[tuple[Task, Group]]:
     """Its screen, or else its confirmation on the tasks that would retrieve it."""
     rng = random.Random(seed)
@@ -303,27 +313,34 @@ def _groups_for(
 
 
 def draw_contests(
-    library: Library, goals: Goals, rules: Rules, top_k: int, size: int, places: int, rng: random.Random
+    library: Library, train: Sequence[Task], rules: ContestRules, top_k: int, size: int, batch: int, rng: random.Random
 ) -> list[tuple[Task, Group]]:
-    """Up to `places` groups, dealt to the contenders in turn. Each at most doubles its count: it may end soon."""
+    """Groups, dealt to the contenders in turn. Each at most doubles its count, since it may end soon.
+
+    They leave a quarter of the `batch`, in which new failures can show.
+    """
+    playing = _playing(library, rules) if rules.promotion == "contest" and top_k else []
+    goals = Goals(train if playing else [])
+    places = batch - batch // 4
     queues = []
-    for skill, contest in _playing(library, rules):
+    for skill, contest in playing:
         most = min(max(3, contest.groups), rules.contest_groups - contest.groups, places)
         queues.append(list(islice(_groups_for(skill, contest, library, goals, rules, top_k, size, rng.random()), most)))
         contest.idle = 0 if queues[-1] else contest.idle + places
     return [group for group in chain(*zip_longest(*queues)) if group][:places]
 
 
-def _screen(skill: Skill, contest: Contest, own: list[Episode], to_beat: float) -> None:
+def _screen(contest: Contest, own: list[Episode], to_beat: float) -> None:
     """A win on its own task is no evidence for it. But one that still fails there, at the same turn, is dropped."""
+    contest.screened += len(own)
     fails_elsewhere = fmean(len(episode.turns) != contest.turns for episode in own) > 0.5
     if fails_elsewhere or any(episode.outcome > to_beat for episode in own):
         contest.to_beat = None
-    elif skill.uses >= SCREEN:
+    elif contest.screened >= SCREEN:
         contest.result = "lost"
 
 
-def _confirm(skill: Skill, contest: Contest, own: list[Episode], others: list[Episode], rules: Rules) -> None:
+def _confirm(skill: Skill, contest: Contest, own: list[Episode], others: list[Episode], rules: ContestRules) -> None:
     """Only differences within a group count, so hard tasks cost no side. A test that it has passed is over."""
     today = [episode for episode in others if episode.withheld_ids == [skill.id]]
     nothing = [episode for episode in others if set(episode.skill_ids) <= set(own[0].skill_ids)]
@@ -341,7 +358,7 @@ def _confirm(skill: Skill, contest: Contest, own: list[Episode], others: list[Ep
     contest.rival_episodes += len(others)
 
 
-def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rules: Rules) -> None:
+def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rules: ContestRules) -> None:
     """Add one step's groups to the contests."""
     contests = contests_of(library)
     for group in groups:
@@ -351,12 +368,12 @@ def measure_contests(library: Library, groups: Iterable[Sequence[Episode]], rule
             if own and others:
                 _confirm(skill, contest, own, others, rules)
             elif own and contest.to_beat is not None:
-                _screen(skill, contest, own, contest.to_beat)
+                _screen(contest, own, contest.to_beat)
             elif any(skill.id in episode.dropped_ids for episode in group):  # it does not fit the prompt
                 contest.groups += 1
 
 
-def _retire_harmful_rival(library: Library, contest: Contest, rules: Rules, step: int) -> None:
+def _retire_harmful_rival(library: Library, contest: Contest, rules: ContestRules, step: int) -> None:
     """Once the policy has learnt a rule, no correction beats an empty place. The false skill must still go."""
     if rules.retire and _is_proven(contest.rival_harm, rules):
         for rival in library.live():
@@ -364,7 +381,7 @@ def _retire_harmful_rival(library: Library, contest: Contest, rules: Rules, step
                 library.move(rival, "retired", step, "did worse than no skill")
 
 
-def settle_contests(library: Library, rules: Rules, step: int) -> None:
+def settle_contests(library: Library, rules: ContestRules, step: int) -> None:
     """A winner takes its rival's place. Those that wanted the same place start again: one gain must not admit two."""
     by_id = {skill.id: skill for skill in library.skills}
     for skill, contest in contests_of(library):
@@ -374,6 +391,7 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
             for rival in library.live():
                 if rival.id == contest.rival and rules.retire:
                     library.move(rival, "retired", step, f"lost its place to {skill.id}")
+            parent = by_id.get(skill.parent or "")
             for sibling, other in contests_of(library):
                 same_parent = skill.parent and sibling.parent == skill.parent
                 if same_parent or (other.about and other.about == contest.about):
@@ -381,7 +399,7 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
                     other.rival_harm = []
                     other.evidence = 0.0
                     other.rival = skill.id if same_parent else other.rival
-                if same_parent and edits.is_long(parent := by_id[str(skill.parent)]):  # it must keep the winner's edit
+                if same_parent and parent and edits.is_long(parent):  # it must keep the winner's edit
                     sibling.principle = edits.rebased(parent.principle, sibling.principle, skill.principle)
                     sibling.parent = skill.id
         elif contest.result == "lost":
@@ -394,7 +412,7 @@ def settle_contests(library: Library, rules: Rules, step: int) -> None:
             contest.played = []
 
 
-def decide_contests(library: Library, rules: Rules, step: int) -> list[dict[str, Any]]:
+def decide_contests(library: Library, rules: ContestRules, step: int) -> list[dict[str, Any]]:
     """After every step, so that a winner need not wait for the next cycle. Prints and returns the events."""
     known = len(library.events)
     if rules.promotion == "contest":

@@ -219,7 +219,7 @@ def test_a_rule_for_all_tasks_is_not_tested_on_the_wordiest_first():
     drawn = [
         task
         for seed in range(20)
-        for task, _ in trials.draw_contests(library, trials.Goals(tasks), forging(), 3, 4, 3, random.Random(seed))
+        for task, _ in trials.draw_contests(library, tasks, forging(), 3, 4, 4, random.Random(seed))
     ]
     assert 0.3 < fmean("cup" in task.goal for task in drawn) < 0.7
 

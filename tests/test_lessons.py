@@ -89,6 +89,15 @@ def test_a_failure_is_asked_about_once_and_its_kind_waits_for_its_contender():
     assert cycle(library, [played("size fir")], lambda _: 1 / 0, evidence)[0] == []
 
 
+@pytest.mark.parametrize(("result", "is_listed"), [("lost", True), ("undecided", False)])
+def test_the_teacher_is_told_that_a_lesson_did_not_help_only_if_it_lost(result, is_listed):
+    cycle(library := Library(), [played("size ash")], lambda _: "Rule: To say how big, use the map.")
+    library.skills[0].contest.result = result
+    library.move(library.skills[0], "retired", 1, result)
+    (exchange,), _ = cycle(library, [played("size elm")], lambda _: "Rule: no")
+    assert ("did not help" in exchange["request"]) == is_listed
+
+
 def test_the_teacher_tries_only_what_was_never_won_and_writes_from_its_win():
     episodes = [played("size ash"), played("mayor elm"), played("mayor elm", "mayor elm")]
     reply = lambda text: "Rule: Do as it did." if "Write one" in text else knows_all(text)  # noqa: E731

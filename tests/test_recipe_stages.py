@@ -185,7 +185,7 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
     flags = {"model": shallow, "judge": api.url, "stream_length": 2, "curator_tokens": 4, "orders": 1}
     flags |= {"max_turns": 3 if env == "smithy" else 1, "max_reply_tokens": 4}
     flags |= {"outcome": "true", "groups": "type"}  # tags would need an embedding model from the hub
-    rows = ["no-memory", "reasoningbank", "memp", "untrained", "curator"]
+    rows = ["no-memory", "wins", "reasoningbank", "memp", "untrained", "curator"]
     training = ["curator"]
     if env != "smithy":
         flags["data"] = data_of(env)
@@ -199,7 +199,7 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
     tests = [f"test-{row}" for row in rows]
     assert folders == [*training, *tests]
     assert sizes_in_table(tmp_path) == dict.fromkeys(rows, 2)
-    assert set(files.read_json(tmp_path / "summary.json")["curator"]["against"]) == {"no-memory", rows[-2]}
+    assert set(files.read_json(tmp_path / "summary.json")["curator"]["against"]) == set(rows[:-1])
     assert stages_with(tmp_path, "judge", api.url) == {"curator"}
     assert stages_with(tmp_path, "curator_tokens", 4) == {"curator", *tests}
     assert stages_with(tmp_path, "curator", str(tmp_path / "curator")) == {"test-curator"}

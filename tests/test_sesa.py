@@ -316,25 +316,52 @@ def test_a_card_gets_in_only_if_it_helps(data, with_card, result):
         chance = with_card if "letter by letter" in str(live.dialogue.messages) else 0.2
         return reader(live) if random.Random(live.job.seed).random() < chance else "<answer>no</answer>"
 
-    flags = flags_of(promotion="contest", group_size=5)
+    flags = flags_of(promotion="contest", group_size=5, solver_tasks=32)
     bank = bank_of(3)
     bank.extra["retrieval"] = "relevance"
     distil(bank, flags)
     card = bank.skills[-1]
     corpus = Corpus(data)
+    waiting = train_selfplay.Waiting(asked=[almanac.question([fact]) for fact in FACTS])
     for step in range(1, 11):
         if card.state == "contender":
             assert card not in bank.nearest(CARD, 9)
-        questions = [almanac.question([fact]) for fact in FACTS[10 * step : 10 * step + 10]]
-        attempts = train_selfplay.solve(corpus, questions, bank, Scripted(solver), FORM, step, flags)
-        assert {len(episode.skill_ids) for group in attempts.values() for episode in group} <= {1, FORM.top_k}
-        for group in attempts.values():
+        valid = waiting.asked[10 * step : 10 * step + 10]
+        attempts = train_selfplay.solve(corpus, valid, waiting, bank, Scripted(solver), FORM, step, flags)
+        assert [question for question, _ in attempts[:10]] == valid
+        groups = [group for _, group in attempts]
+        for group in groups:
             cards.credit(bank, group)
-        trials.measure_contests(bank, attempts.values(), flags.contest_rules())
-        trials.settle_contests(bank, flags.contest_rules(), step)
+        trials.measure_contests(bank, groups, flags)
+        trials.settle_contests(bank, flags, step)
         cards.evict(bank, flags, step)
     assert cards.net_score(card) < 0
     assert (card.contest.result, card in bank.live()) == (result, result == "won")
+
+
+def test_a_card_that_still_fails_its_own_question_plays_no_other(data):
+    solver = Scripted(lambda live: "<answer>no</answer>" if live.episode.turns else "<search>x</search>")
+    flags = flags_of(promotion="contest", group_size=5, solver_tasks=8)
+    waiting = train_selfplay.Waiting(asked=[almanac.question([fact]) for fact in FACTS[:20]])
+    own, bank = waiting.asked[7], Library()
+    ((_, attempts),) = train_selfplay.solve(Corpus(data), [own], waiting, bank, solver, FORM, 1, flags)
+    cards.enqueue(waiting.queue, own, attempts, bank, 9)
+    cards.distil(bank, waiting.queue, Teacher(lambda *_: [Reply(CARD)]), flags, 1)
+    for step in (2, 3):
+        ((question, attempts),) = train_selfplay.solve(Corpus(data), [], waiting, bank, solver, FORM, step, flags)
+        assert question == own
+        cards.enqueue(waiting.queue, own, attempts, bank, 9)
+        trials.measure_contests(bank, [attempts], flags)
+        trials.settle_contests(bank, flags, step)
+    assert bank.events[-1]["reason"] == "failed its screen"
+    assert "did not help" not in cards.request(waiting.queue[0])  # it was undecided when that failure was queued
+
+
+@pytest.mark.parametrize(("promotion", "kept"), [("contest", [CARD.removeprefix("Rule: ")]), ("uses", [])])
+def test_only_the_contest_takes_the_whole_lines_of_a_cut_off_card(promotion, kept):
+    reply = Reply(f"{CARD}\nConfusion: The agent is often", finished=False)
+    cards.distil(bank := Library(), failures(1), Teacher(lambda *_: [reply]), flags_of(promotion=promotion), 1)
+    assert [card.principle for card in bank.skills] == kept
 
 
 def test_a_card_is_credited_by_the_attempts_that_saw_it():
@@ -440,7 +467,8 @@ def test_the_teacher_is_shown_the_passage_only_if_the_search_missed_it(tmp_path,
     fact = next(fact for fact in FACTS if finds(corpus, fact.subject, fact) == is_found)
     question = almanac.question([fact])
     solver = Scripted(lambda live: "<answer>no</answer>" if live.episode.turns else f"<search>{fact.subject}</search>")
-    attempts = train_selfplay.solve(corpus, [question], Library(), solver, FORM, 1, flags_of())[question]
+    waiting = train_selfplay.Waiting()
+    ((_, attempts),) = train_selfplay.solve(corpus, [question], waiting, Library(), solver, FORM, 1, flags_of())
     for retriever in corpus.retriever, None:
         cards.enqueue(queue := [], question, attempts, Library(), 9, retriever)
         assert (f'has the answer: "{fact}"' in cards.request(queue[0])) == bool(retriever and not is_found)

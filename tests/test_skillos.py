@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import Scripted, episode
+from rules_simulation import RULES, Depot
 from test_judge import saying
 
 import train_curator
@@ -229,7 +230,7 @@ def test_a_missing_verdict_is_not_a_no_in_the_curators_reward():
     ("memory", "text"),
     [
         ("curator", f"I might write {insert('a')} or"),
-        ("reasoningbank", "Title: A\nRule: Heat it first.\nTitle: B\nRule: Quench it last."),
+        ("reasoningbank", "I might write:\nTitle: A\nRule: Heat it first.\nTitle: B\nRule: Quench it last."),
         ("memp", "Heat, shape, quench."),
     ],
 )
@@ -243,6 +244,34 @@ def test_a_reply_that_was_cut_off_edits_no_memory(finished, memory, text, capsys
     assert train_curator.r_fc(rollouts[0]) == (finished and memory == "curator")
     streams.warn_of_lost_replies(rollouts)
     assert ("--curator-tokens" in capsys.readouterr().out) != finished
+
+
+def test_reasoningbank_keeps_the_whole_lessons_before_a_cut():
+    write = streams.chat_writer(saying("Title: A\nRule: Heat it first.\nTitle: B\nRule: Quench it", False), 100, 1.0)
+    rollouts = [Stream(ORDERS[:1], 0, 0)]
+    streams.play_streams(SHOPS, rollouts, Scripted(obedient), MEMORIES["reasoningbank"], write, FORM)
+    assert [skill.principle for skill in rollouts[0].library.skills] == ["Heat it first."]
+
+
+def test_keeping_every_win_keeps_only_wins_and_asks_nobody():
+    stream = Stream(Depot().tasks("train")[::12], 0, 0)
+    streams.play_streams(Depot(), [stream], Scripted(lambda live: "rail"), MEMORIES["wins"], lambda asked: asked, FORM)
+    won = [task.goal for task in stream.tasks if RULES[task.id.split()[1]] == "rail"]
+    assert 0 < len(won) < len(stream.tasks) and not any(visit.request for visit in stream.visits)
+    assert [(skill.title, skill.principle) for skill in stream.library.live()] == [(goal, "rail") for goal in won]
+
+
+def test_cut_streams_are_even_keep_to_one_type_and_play_each_task_once_an_order():
+    tasks = [Task(str(number), "Go.", "few" if number < 3 else "many") for number in range(14)]
+    drawn = streams.in_orders(tasks, 2, True, 0, longest=5)
+    assert sorted(len(stream.tasks) for stream in drawn[:4]) == [3, 3, 4, 4]
+    assert all(len({task.type for task in stream.tasks}) == 1 for stream in drawn)
+    assert all({task for stream in order for task in stream.tasks} == set(tasks) for order in (drawn[:4], drawn[4:]))
+
+
+def test_a_skill_without_a_condition_comes_back_from_markdown_without_one():
+    content = curation.markdown(Skill("", "how big is ash", "SELECT size"))
+    assert curation.read_content(content) == {"when_to_apply": "", "principle": "SELECT size"}
 
 
 # --- Groups of related tasks ---

@@ -205,7 +205,7 @@ def test_every_memory_meets_the_same_streams(warm, tmp_path, api):
         for memory in memories.MEMORIES
     }
     sizes = {memory: result["stream"]["repository_size"] for memory, result in results.items()}
-    assert sizes | {"memp": 0} == {"none": 0, "curator": 1, "reasoningbank": 8, "memp": 0}
+    assert sizes | {"memp": 0, "wins": 0} == {"none": 0, "wins": 0, "curator": 1, "reasoningbank": 8, "memp": 0}
     assert {result["n"] for result in results.values()} == {16}
     low, high = results["none"]["interval"]
     assert high - low > 0.32  # 8 tasks allow no less. Their second order brings no new one

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import sqlite3
 import threading
@@ -13,6 +14,7 @@ import pytest
 
 import envs
 import forge
+import train_sft
 from skillforge import UserError, files
 from skillforge.config import launch
 from skillforge.frozen.seed import Seed
@@ -109,6 +111,21 @@ def test_the_gold_query_reaches_no_model_and_no_file_of_a_run(data, api, tmp_pat
     sent = str(api.requests)
     assert "town(name, people), such as ('ash', 50)" in sent.replace("\\'", "'") and "expected rows are birch" in sent
     assert "GOLD" not in sent + "".join(path.read_text() for path in (tmp_path / "out").rglob("*.json*"))
+
+
+def test_a_curator_learns_to_note_an_experts_win_after_the_executors_failure(data, api, other_api, shallow, tmp_path):
+    rows = [{"question": f"big towns, {kind} {n}", "sql": GOLD} for kind in ("easy", "hard") for n in range(3)]
+    files.write_jsonl(data / "train.jsonl", rows)
+    won = "SELECT name FROM town WHERE people > 60"
+    api.answer = lambda messages: won if "easy" in str(messages) else "SELECT 2"
+    other_api.answer = lambda messages: "SELECT 1"
+    roles = {"model": shallow, "role": "curator", "expert": api.url, "executor": other_api.url, "think": False}
+    train_sft.main(train_sft.TrainSft(env="sql", data=data, out=tmp_path / "out", expert_episodes=6, epochs=1, **roles))
+    turns = [row["turns"][0] for row in files.read_jsonl(tmp_path / "out/episodes.jsonl")]
+    assert len(turns) == 6 and all("> SELECT 1" in turn["observation"] for turn in turns)
+    assert sum(won in turn["reply"] for turn in turns) >= 4
+    assert not re.search("GOLD|hard|SELECT 2", str(turns)) and "GOLD" not in str(api.requests + other_api.requests)
+    assert {task.type for task in envs.load("sql", data).tasks("train")} == {"town"}
 
 
 def test_a_table_of_your_own_with_gaps_and_a_folder_that_lacks_something(data, capsys):

@@ -81,6 +81,36 @@ def test_evolve_writes_the_first_skills_and_a_second_call_pays_nothing(tmp_path,
     assert evolve(lambda *_: 1 / 0, tmp_path, test=TEST, max_runs=1100, teacher=lambda _: 1 / 0) == library
 
 
+def test_the_teachers_answers_become_examples_once_the_agent_wins_with_them(tmp_path):
+    requests = []
+
+    def run(task, skills):
+        """It copies the way from an example about the same goods."""
+        goods = task.id.split()[1]
+        shown = re.search(rf"{goods}.*: (ship by \w+)", skills)
+        answer = shown[1] if shown else "ship by magic"
+        told = [{"role": "system", "content": f"Run the depot.{skills}"}, {"role": "user", "content": task.goal}]
+        return Outcome(answer == f"ship by {RULES[goods]}", [*told, {"role": "assistant", "content": answer}])
+
+    def teacher(request):
+        requests.append(request)
+        (goods,) = {task.id.split()[1] for task in TRAIN if request.endswith(task.goal)}
+        return "ship by luck" if goods == "tea" else f"ship by {RULES[goods]}"
+
+    settings = {"teacher": teacher, "teacher_request": "example", "top_k": 3, "group_size": 2, "admit_odds": 2}
+    library = evolve(run, tmp_path, max_runs=700, **settings)
+    assert len(library.live()) >= 3 and "luck" not in str(library.skills)
+    assert all(
+        run(task, skillforge.as_prompt([skill])).score
+        for skill in library.live()
+        for task in TRAIN
+        if task.goal == skill.title
+    )
+    assert all(request.startswith("Run the depot.") and "Skills:" not in request for request in requests)
+    assert files.read_json(tmp_path / "usage.json")["runs"] <= 700
+    assert evolve(lambda *_: 1 / 0, tmp_path, max_runs=700, **settings | {"teacher": lambda _: 1 / 0}) == library
+
+
 def test_an_interrupted_call_goes_on_within_the_same_budget(tmp_path):
     clerk = Clerk()
 

@@ -4,16 +4,9 @@ The trials and the teacher are those of training. Every run and every reply of t
 seeded, so a second call goes the same way again, and pays only for what is missing.
 """
 
-import asyncio
 import copy
-import inspect
-import json
-import numbers
 import random
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -23,22 +16,20 @@ from tabulate import tabulate
 from skillforge import edits, files, saved, stats, trials
 from skillforge.chat import connect_teacher
 from skillforge.config import Rules, TeacherFlags, check_values
-from skillforge.episodes import Chat, Episode, Messages, Outcome, Reply, Task, Turn, UserError
+from skillforge.episodes import Chat, Messages, Reply, Task, UserError
 from skillforge.frozen.evolve import Evolve, report_changes
-from skillforge.frozen.logs import read_conversation
+from skillforge.frozen.running import Agent, Hints, Runner, running
 from skillforge.journal import Journal
 from skillforge.lessons import Lessons, Practice
 from skillforge.masking import hide_known_secrets
-from skillforge.rollout import Job, check_errors, evaluation_jobs, note_error
-from skillforge.skills import TOP_K, Library, Lift, as_prompt, describe_library
+from skillforge.rollout import Job, evaluation_jobs
+from skillforge.skills import TOP_K, Library, Lift, describe_library
 from skillforge.teacher import Evidence, Teacher
 from skillforge.text import printable
 
-Agent = Callable[[Task, str], Outcome | float | Awaitable[Outcome | float]]
 Skills = Library | str | Path
 
-ERRORS_IN_A_ROW = 10  # then the agent is taken to be broken, and no more of the budget goes to it
-SETTINGS = {field.name for field in (*fields(Rules), *fields(TeacherFlags))} - {"fitness", "promotion", "cap"}
+SETTINGS = {flag.name for flag in (*fields(Rules), *fields(TeacherFlags))} - {"fitness", "promotion", "cap"}
 SETTINGS |= {"tasks_per_step", "group_size", "forge_every", "explore", "device", "precision"}
 
 
@@ -60,135 +51,6 @@ def _as_library(skills: Skills | None) -> Library:
     if skills is None:
         return Library()
     return copy.deepcopy(skills) if isinstance(skills, Library) else Library.load(skills)
-
-
-def _turns(trace: Any) -> list[Turn]:
-    """A trace that is no conversation is shown as text. The teacher sees only the start and end of a long action."""
-    if not isinstance(trace, str):
-        try:
-            return read_conversation(trace)[1]
-        except (ValueError, TypeError):
-            trace = json.dumps(trace, default=str, ensure_ascii=False, indent=0)
-    return [Turn("", part, part) for part in (trace.splitlines() if len(trace) > 200 else [trace]) if part.strip()]
-
-
-def _fill(episode: Episode, result: Any) -> None:
-    outcome = result if isinstance(result, Outcome) else Outcome(result)
-    score = outcome.score.item() if hasattr(outcome.score, "item") else outcome.score  # numpy's bool is no number
-    if not isinstance(score, numbers.Real) or not 0 <= float(score) <= 1:
-        raise UserError(f"your function gave {score!r:.80}: return a bool, a score from 0 to 1, or an Outcome with one")
-    episode.score = float(score)
-    episode.success = episode.score == 1
-    episode.graded = 0 < episode.score < 1
-    episode.turns = _turns(outcome.trace or "")
-    episode.feedback = str(outcome.feedback or "")
-
-
-# --- Running it ---
-
-
-class Runner:
-    """It counts a run before it begins, so `max_runs` holds for all calls with one `out`, even after a kill."""
-
-    def __init__(self, run: Agent, out: Path | None, max_runs: int, concurrency: int) -> None:
-        self.run = run
-        self.out = out
-        self.max_runs = max_runs
-        self.concurrency = concurrency
-        self.journal = Journal(out, name="runs") if out else None
-        self.usage = files.read_json(out / "usage.json") if out else {"runs": 0, "errors": 0}
-        self.errors_in_a_row = 0
-        self.lock = threading.Lock()
-        self.loop = asyncio.new_event_loop()  # one for all runs, since an async client belongs to its first loop
-
-    def _count(self, key: str) -> None:
-        self.usage[key] += 1
-        if self.out:
-            files.write_json(self.out / "usage.json", self.usage)
-
-    def _call(self, job: Job) -> Any:
-        async def awaited(result: Awaitable[Any]) -> Any:
-            return await result
-
-        result = self.run(job.task, as_prompt(job.skills, job.task.goal))
-        if inspect.isawaitable(result):
-            return asyncio.run_coroutine_threadsafe(awaited(result), self.loop).result()
-        return result
-
-    def _play_one(self, job: Job) -> Episode:
-        episode = job.new_episode(graded=False)
-        with self.lock:
-            if self.usage["runs"] >= self.max_runs or self.errors_in_a_row >= ERRORS_IN_A_ROW:
-                episode.error = f"it was not run: {self}"
-                return episode
-            self._count("runs")
-        try:
-            result = self._call(job)
-        except Exception as error:
-            note_error(episode, error)
-        else:
-            _fill(episode, result)
-        with self.lock:
-            self.errors_in_a_row = self.errors_in_a_row + 1 if episode.error else 0
-            if episode.error:
-                self._count("errors")
-        if self.journal:
-            self.journal.keep_episode(job, episode)
-        return episode
-
-    def missing(self, jobs: Sequence[Job]) -> list[Job]:
-        return [job for job in jobs if not (self.journal and self.journal.episode_of(job))]
-
-    def play(self, jobs: Sequence[Job], errors_are_final: bool = False) -> list[Episode]:
-        """In forging they are: another outcome would change all later steps, which would then be paid for again."""
-        kept = [self.journal.episode_of(job) if self.journal else None for job in jobs]
-        missing = [job for job, episode in zip(jobs, kept, strict=True) if episode is None]
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            played = list((pool.map if self.concurrency > 1 else map)(self._play_one, missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        new = iter(played)
-        episodes = [episode or next(new) for episode in kept]
-
-        failed = [episode for episode in played if episode.traceback]
-        if failed and self.out:
-            files.write_text(self.out / "traceback.txt", failed[0].traceback)
-        if self.errors_in_a_row >= ERRORS_IN_A_ROW or not stats.scored(episodes):
-            cause = (failed or episodes)[-1].error
-            raise UserError(f"your function keeps failing ({cause}): fix it, and call again with the same `out`")
-        check_errors(episodes)
-        for job, episode in zip(missing, played, strict=True):
-            if self.journal and episode.error and errors_are_final:
-                self.journal.keep_episode(job, episode, even_an_error=True)
-        return episodes
-
-    def __str__(self) -> str:
-        return f"{self.usage['runs']:,} of {self.max_runs:,} runs, {self.usage['errors']:,} errors"
-
-
-@contextmanager
-def _running(run: Agent, out: str | Path | None, max_runs: int, concurrency: int) -> Iterator[Runner]:
-    if not callable(run) or concurrency < 1:
-        raise UserError("give your agent as a function of a task and its skills, and a `concurrency` of 1 or more")
-    folder = Path(out).expanduser() if out else None
-    with ExitStack() as ending:
-        if folder:
-            is_ours = (folder / "usage.json").exists() and "runs" in files.read_json(folder / "usage.json")
-            if not is_ours and (folder.is_file() or any(folder.glob("[!.]*"))):
-                raise UserError(f"`out` is {folder}, which holds something else: name a new folder")
-            ending.callback(files.take_lock(folder).release)
-            if not is_ours:
-                files.write_json(folder / "usage.json", {"runs": 0, "errors": 0})
-        runner = Runner(run, folder, max_runs, concurrency)
-        thread = threading.Thread(target=runner.loop.run_forever, daemon=True)
-        thread.start()
-        try:
-            yield runner
-        finally:
-            runner.loop.call_soon_threadsafe(runner.loop.stop)
-            thread.join()
-            runner.loop.close()
 
 
 # --- measure ---
@@ -238,7 +100,7 @@ def measure(
     for number, task in enumerate(stats.draw_tasks(tasks, 0, max_runs // 2, seed)):
         for half, (shown, withheld) in enumerate(trials.lift_group(library.retrieve(task, top_k), 2, rng)):
             jobs.append(Job(task, shown, stats.derive_seed(seed, "measure", number, half), withheld))
-    with _running(run, out, max_runs, concurrency) as runner:
+    with running(run, out, max_runs, concurrency) as runner:
         pairs = [pair for pair in stats.into_groups(runner.play(jobs), 2) if len(pair) == 2]
 
     for skill in library.live():
@@ -259,12 +121,18 @@ def measure(
 # --- evolve ---
 
 
+def _as_one_text(messages: Messages) -> str:
+    """Without the first words of the reply, which only a local model can go on from."""
+    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    return "\n\n".join(message["content"] for message in asked)
+
+
 def _function_chat(teacher: Callable[[str], str]) -> Chat:
     def chat(conversations: Sequence[Messages], *_: Any) -> list[Reply | Exception]:
         replies: list[Reply | Exception] = []
         for messages in conversations:
             try:
-                text = teacher(messages[0]["content"])
+                text = teacher(_as_one_text(messages))
                 if not isinstance(text, str):
                     raise TypeError(f"it gave {text!r:.80}, and must return text")
                 replies.append(Reply(text))
@@ -299,19 +167,22 @@ def _forge(
 ) -> list[dict[str, Any]]:
     """Returns what the teacher was asked. `reserve` runs are left for the test."""
     top_k = library.top_k or TOP_K
-    practice = Practice(trials.Goals(train), top_k)  # the teacher cannot try a task: only `run` knows how
+    hints = Hints(runner, reserve)
+    practice = Practice(trials.Goals(train), top_k, hints.play)
     evidence = Evidence()
     exchanges = []
     for step in range(1, flags.steps + 1):
         start = (step - 1) * flags.tasks_per_step
         tasks = stats.draw_tasks(train, start, flags.tasks_per_step, flags.seed)
         jobs = trials.plan_jobs(library, tasks, train, flags, top_k, flags.group_size, flags.explore, flags.seed, step)
-        cost = len(runner.missing(jobs))
-        if cost and runner.usage["runs"] + cost + reserve > runner.max_runs:
+        if not runner.can_pay(jobs, reserve):
             break
         episodes = runner.play(jobs, errors_are_final=True)
         trials.credit(library, stats.into_groups(episodes, flags.group_size), flags)
         evidence.add(episodes, flags.max_failures)
+        hints.note(episodes)
+        if flags.teacher_request == "example":  # a request for a rule shows each failure's own start
+            evidence.instructions = min(hints.briefings.values(), key=len, default="")
         trials.decide_contests(library, flags, step)
         if step % flags.forge_every == 0:
             for skill in library.in_state("trial"):
@@ -367,7 +238,7 @@ def evolve(
     else:
         flags.teacher = str(teacher)
         chat = connect_teacher(flags, flags).chat
-    with _running(run, out, max_runs, concurrency) as runner:
+    with running(run, out, max_runs, concurrency) as runner:
         assert runner.journal
         writer = Teacher(_remembering(chat, runner.journal), flags.teacher_tokens, seed)
         before = runner.play(evaluation_jobs(test, given, given.extra["top_k"], seed)) if test else []

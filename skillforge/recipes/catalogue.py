@@ -47,6 +47,10 @@ class SkillForge(Recipe):
 class SkillOS(Recipe):
     executor: str = ""
     """train_sft.py, which teaches a small executor to follow skills. Empty: the executor is the model as it is."""
+    executor_model: str = ""
+    """Without that stage, a frozen executor other than the curator's model."""
+    rival_model: str = ""
+    """Who writes the baselines' memories, and is the untrained curator. Empty: the curator's model."""
     streams: str = ""
     """Flags for all the stages after that one, which play streams of tasks."""
     warm_up: str = ""
@@ -243,6 +247,19 @@ RECIPES: dict[str, Recipe] = {
             --judge {SMALL_MODEL} --judge-tokens 3""",
         evaluate="--stream-per-type --outcome true --curator-tokens 144",
     ),
+    "curator-sql": SkillOS(
+        about="SkillOS on GeoQuery's text-to-SQL, for an untouched executor, on a CPU",
+        model=SMALL_MODEL,
+        executor_model=MIDDLE_MODEL,
+        rival_model=LARGER_MODEL,
+        shared="--env sql --no-think --top-k 2 --max-reply-tokens 40 --curator-tokens 96 --micro-batch-tokens 1536",
+        # This executor wins too seldom for its own wins to fill a memory. So the curator learns from a larger model's.
+        warm_up=f"""--role curator --expert {LARGER_MODEL} --expert-episodes 480 --epochs 1 --episodes-per-step 4
+            --lr 4e-4 --frozen-share 0.3""",
+        curator="""--steps 8 --tasks-per-step 2 --group-size 6 --stream-length 6 --lr 2e-5 --kl 0 --frozen-share 0.5
+            --temperature 0.7 --content-weight 0""",
+        evaluate="--stream-per-type --stream-length 15 --limit 135 --outcome true --temperature 0",
+    ),
     "curator-alfworld": SkillOS(
         about="SkillOS on ALFWorld with the paper's model and sizes, on 8 GPUs",
         model="Qwen/Qwen3-8B",
@@ -286,10 +303,12 @@ RECIPES: dict[str, Recipe] = {
         shared="""--env search --env-options passages=2 --history all --no-think --top-k 1 --max-reply-tokens 40
             --max-turns 3 --micro-batch-tokens 1536""",
         warm_up="--role selfplay --expert-episodes 1200 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
-        selfplay=f"""--steps 12 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 10
-            --lr 1e-5 --kl 0 --frozen-share 0.67 --invalid-penalty 0.3 --enforce-hops --no-seed-bank
-            --promotion contest --drop-odds 3 --distil-every 3 --min-queued 4 --max-distilled 5 --contests 5
-            --show-missed --mask-names --teacher {LARGER_MODEL} --teacher-tokens 160""",
+        # The teacher's first line is its rule. What follows takes three times as long, and distracts this solver.
+        # At a temperature of 1, miscopied names hide what a card gains.
+        selfplay=f"""--steps 10 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 20
+            --lr 1e-5 --kl 0 --frozen-share 0.67 --temperature 0.7 --invalid-penalty 0.3 --enforce-hops --no-seed-bank
+            --promotion contest --admit-odds 5 --drop-odds 3 --contests 5 --distil-every 2 --min-queued 2
+            --max-distilled 8 --show-missed --mask-names --teacher {LARGER_MODEL} --teacher-tokens 28""",
         evaluate="--temperature 0",
     ),
     "selfplay-search": Sesa(

@@ -197,6 +197,7 @@ ONLY_FOR: dict[str, Role] = {
     "save-every": "trainer",
     "keep-checkpoints": "trainer",
     "stable-above": "trainer",
+    "stream-length": "trainer",
     "judge": "trainer",
     "judge-model": "trainer",
     "judge-tokens": "trainer",
@@ -205,6 +206,7 @@ ONLY_FOR: dict[str, Role] = {
     "from": "cold start",
     "expert-episodes": "warm-up",
     "role": "warm-up",
+    "expert": "warm-up",
     "curator": "rival",
     "curator-model": "rival",
 }
@@ -412,7 +414,7 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
     stages = []
 
     users_executor = value_of(request.flags, "executor")
-    first_executor = users_executor or model
+    first_executor = users_executor or recipe.executor_model or model
     executor = first_executor
     if recipe.executor and not users_executor:
         stages.append(Stage("executor", "train_sft.py", "warm-up", model, recipe.executor))
@@ -420,18 +422,22 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
 
     start = model
     if recipe.warm_up:
-        stages.append(Stage("warm-up", "train_sft.py", "warm-up", model, f"{recipe.streams} {recipe.warm_up}"))
+        warm_up = Stage("warm-up", "train_sft.py", "warm-up", model, f"{recipe.streams} {recipe.warm_up}")
+        warm_up = replace(warm_up, ignores=("executor",))  # the recipe says whether it needs one
+        stages.append(warm_up.given("--executor", executor) if recipe.executor_model else warm_up)
         start = f"{out}/warm-up"
 
     trainer = Stage("curator", "train_curator.py", "trainer", start, f"{recipe.streams} {recipe.curator}")
     stages.append(trainer.given("--executor", executor))
 
     # Each row of the table is the same executor with another memory.
+    writer = ["--curator", recipe.rival_model or model]
     memories = {
         "no-memory": ["--memory", "none"],
-        "reasoningbank": ["--memory", "reasoningbank", "--curator", model],
-        "memp": ["--memory", "memp", "--curator", model],
-        "untrained": ["--memory", "curator", "--curator", model],
+        "wins": ["--memory", "wins"],
+        "reasoningbank": ["--memory", "reasoningbank", *writer],
+        "memp": ["--memory", "memp", *writer],
+        "untrained": ["--memory", "curator", *writer],
     }
     if has_flag(request.flags, "curator") or has_flag(request.flags, "curator-model"):
         memories["chat-model"] = ["--memory", "curator"]  # the rival: the user's flags say who it is
@@ -450,8 +456,8 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
         replace(rival.given("--memory", "curator"), model=first_executor),
         replace(trainer.given("--executor", first_executor, *request.skills), model=model),
     ]
-    before_training = "warm-up" if recipe.warm_up else "untrained"
-    return Plan(stages, dry_runs, report=out, table=[*memories, "curator:no-memory", f"curator:{before_training}"])
+    gains = [f"curator:{row}" for row in memories if row != "curator"]
+    return Plan(stages, dry_runs, report=out, table=[*memories, *gains])
 
 
 def _sesa(recipe: Sesa, request: Request) -> Plan:

@@ -430,7 +430,7 @@ def _ignore_ctrl_c() -> None:
 
 # --- What setup fetches ---
 
-_CHAT_MODELS = ("model", "teacher", "executor", "judge", "curator")  # the flags that name one
+_CHAT_MODELS = ("model", "teacher", "expert", "executor", "judge", "curator")  # the flags that name one
 
 
 def _variants(flags: list[Flag]) -> list[list[Flag]]:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from skillforge.config import AtLeastOne, AtLeastZero, NotNegative, Odds, Rules
+from skillforge.config import AtLeastOne, AtLeastZero, ContestRules, NotNegative
 from skillforge.episodes import Episode, Reply, after_thinking
 from skillforge.sesa import posing
 from skillforge.skills import Contest, Library, Skill, describe, similarities
@@ -32,11 +32,9 @@ ASK = (
 
 
 @dataclass(kw_only=True)
-class CardRules:
+class CardRules(ContestRules):
     """How cards are written, get in and leave."""
 
-    promotion: Literal["uses", "contest"] = "uses"
-    """How a new card gets in. uses: the paper's rule, at once until --evict-uses. contest: by beating its absence."""
     distil: bool = True
     """Have the teacher distil failures into cards. --no-distil writes no new cards."""
     distil_every: AtLeastOne = 10
@@ -57,23 +55,6 @@ class CardRules:
     """From this many uses, a card that is no seed leaves if it hurt more often than it helped."""
     cap: AtLeastZero = 800
     """With more live cards than this, the distilled ones that helped least are retired. Seed cards stay."""
-    contests: AtLeastOne = Rules.contests
-    """Contests that are played at a time. The teacher is asked for more only when there are fewer contenders."""
-    admit_odds: Odds = Rules.admit_odds
-    """A contender wins at these odds of a gain. One that gains nothing does so at most once in this many contests."""
-    drop_odds: Odds = Rules.drop_odds
-    """A contender loses at these odds against a gain. Lower odds drop bad ones sooner, and more good ones too."""
-    contest_groups: AtLeastOne = Rules.contest_groups
-    """A contender that is still undecided after this many groups is given up."""
-
-    def contest_rules(self) -> Rules:
-        """As trials.py takes them."""
-        return Rules(
-            contests=self.contests,
-            admit_odds=self.admit_odds,
-            drop_odds=self.drop_odds,
-            contest_groups=self.contest_groups,
-        )
 
 
 # --- Crediting cards, and queueing failures ---
@@ -89,6 +70,12 @@ class Failure:
     times: int
     refusals: int = 0  # of the request itself, such as for its length. It then waits behind the others
     missed: str = ""  # a passage with the answer, if the attempt saw none
+    turns: int = 0  # of the attempt. An earlier release's checkpoint does not say
+
+    def contest(self) -> Contest:
+        """Of a card that is written from it: a screen on this question, and then a test on others."""
+        origin = posing.Question(self.question, self.answer).task().id
+        return Contest(origin=origin, to_beat=0.0, turns=self.turns)
 
     def priority(self) -> int:
         informative = 10 * bool(self.cards) + 5 * (self.times > 1) + 3 * (self.evidence > LONG_EVIDENCE)
@@ -135,9 +122,10 @@ def enqueue(
             known.times += len(wrong)
             return
     attempt = "\n".join(f"> {turn.action}\n{shorten(turn.result, 2000)}" for turn in wrong[0].turns if turn.action)
-    shown = [describe(skill) for skill in bank.skills if skill.id in wrong[0].skill_ids]
+    shown = [describe(skill) for skill in bank.live() if skill.id in wrong[0].skill_ids]  # so never a contender
     evidence = sum(map(len, posing.evidence(wrong[0])))
     failure = Failure(question.text, question.answer, shorten(attempt, 8000), shown, evidence, len(wrong))
+    failure.turns = len(wrong[0].turns)
     if retriever:
         failure.missed = _missed_passage(question, wrong[0], retriever)
     queue.append(failure)
@@ -159,11 +147,9 @@ def request(failure: Failure) -> str:
 
 
 def read_card(reply: Reply, failure: Failure, mask_names: bool = False) -> dict[str, str]:
-    """Raises ValueError with what is wrong."""
-    if not reply.finished:
-        raise ValueError("it was cut off at --teacher-tokens")
+    """Of a reply that was cut off, only what is whole. Raises ValueError with what is wrong."""
     card = {"title": "Lesson"} | read_skill(replace(reply, text=DETAIL.sub("", reply.text)))
-    details = DETAIL.findall(after_thinking(reply.text))
+    details = DETAIL.findall(after_thinking(reply.text if reply.finished else reply.text.rpartition("\n")[0]))
     confusions = [f"Usual confusion: {text.strip()}" for kind, text in details if kind.lower() == "confusion"]
     queries = [f"Query: {text.strip()}" for kind, text in details if kind.lower() == "query"]
     parts = confusions[:1] + queries[:MAX_TEMPLATES]
@@ -209,12 +195,14 @@ def distil(bank: Library, queue: list[Failure], teacher: Teacher, rules: CardRul
 
     def add_card(failure: Failure, reply: Reply) -> dict[str, Any]:
         queue.remove(failure)
+        if not reply.finished and rules.promotion == "uses":  # half a card can harm, and this rule would not test it
+            raise ValueError("it was cut off at --teacher-tokens")
         card = read_card(reply, failure, rules.mask_names)
         if nearly_same(Skill("", card["title"], card["principle"], card.get("when_to_apply", "")).text, bank, rules):
             return {"outcome": "copy"}
         entry: dict[str, Any] = {"state": "active"}
         if rules.promotion == "contest":
-            entry = {"state": "contender", "contest": Contest()}
+            entry = {"state": "contender", "contest": failure.contest()}
         added = bank.add(step, "distilled", extra={"distilled": True}, **entry | card)
         return {"outcome": "usable", "skill": added.id}
 

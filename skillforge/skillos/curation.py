@@ -49,7 +49,8 @@ def markdown(skill: Skill) -> str:
 def read_content(content: str) -> dict[str, str]:
     """The call's own `skill_name` counts, whatever name the front matter gives."""
     front, body = agent_skills.split(content)
-    return {"when_to_apply": front["description"].strip(), "principle": body}
+    condition = front["description"].strip()
+    return {"when_to_apply": "" if condition == front["name"].strip() else condition, "principle": body}
 
 
 def read_call(text: str) -> tuple[str, dict[str, str]]:

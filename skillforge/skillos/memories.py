@@ -1,4 +1,4 @@
-"""The memories that a stream can keep: a curator's, and the baselines ReasoningBank and MemP.
+"""The memories that a stream can keep: a curator's, and the baselines ReasoningBank, MemP and keeping every win.
 
 At the end is a script that curates, whose replies a small curator imitates before GRPO.
 """
@@ -7,17 +7,19 @@ import random
 import re
 from contextlib import suppress
 
-from skillforge.benchmark import Benchmark
+from skillforge.benchmark import Benchmark, as_examples
 from skillforge.config import PromptForm
-from skillforge.episodes import Episode, Reply, UserError, final_answer
+from skillforge.episodes import Episode, Reply, Task, UserError, after_thinking, final_answer
 from skillforge.prompts import Tokens
-from skillforge.rollout import ExpertPlayer
+from skillforge.rollout import ExpertPlayer, Job, Player, play
 from skillforge.skillos import curation, task_groups
 from skillforge.skillos.curation import DELETE, INSERT, UPDATE, markdown, write_call
 from skillforge.skillos.streams import Memory, Stream, Visit, episodes_of, play_streams
 from skillforge.skills import Library, Skill
 from skillforge.teacher import read_skill
 from skillforge.text import shorten
+
+Lessons = dict[Task, list[Skill]]
 
 MAX_LESSONS = 3  # ReasoningBank's, from one task
 MEMP_USES = 3  # a workflow goes at this many uses,
@@ -44,9 +46,12 @@ def lessons_request(visit: Visit, limit: int) -> str:
 
 
 def lessons_edit(visit: Visit) -> None:
-    """ReasoningBank only ever appends."""
-    parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", final_answer(visit.reply))
-    parts = parts[1:] or parts  # what comes before the first title is no lesson
+    """ReasoningBank only ever appends. Of a reply that was cut off, the lessons before the last are whole."""
+    preface, *parts = re.split(r"(?im)^(?=[^a-z\n]*title\W*:)", after_thinking(visit.reply.text))
+    if not visit.reply.finished:
+        parts = [] if preface.strip() else parts[:-1]  # after a preface, they may be drafts in its reasoning
+    elif not parts:
+        parts = [preface]
     for part in parts[:MAX_LESSONS]:
         with suppress(ValueError):
             lesson = read_skill(Reply(part))
@@ -75,17 +80,24 @@ def workflow_edit(visit: Visit) -> None:
             library.move(skill, "retired", visit.number, "low fitness")
 
 
+def keep_win(visit: Visit) -> None:
+    for example in as_examples(visit.episode) if visit.won else []:
+        visit.library.add(visit.number, "won", "active", title=example.title, principle=example.principle)
+
+
 MEMORIES = {
     "none": Memory(lambda visit, limit: "", lambda visit: None),
+    "wins": Memory(lambda visit, limit: "", keep_win),
     "curator": Memory(curator_request, curator_edit),
     "reasoningbank": Memory(lessons_request, lessons_edit),
     "memp": Memory(workflow_request, workflow_edit),
 }
 
 
-# --- The warm-up, for train_sft.py: the benchmark's expert solves, and a script curates ---
+# --- The warm-up, for train_sft.py: a script curates ---
 
 SHOWN_LENGTH = 6  # tasks in a stream
+OTHER_CALLS = 0.2  # the share of replies that may update or delete, when the lessons are --expert's proven wins
 
 
 def demonstration(library: Library, shown: list[Skill], lessons: list[Skill], rng: random.Random) -> str:
@@ -102,25 +114,49 @@ def demonstration(library: Library, shown: list[Skill], lessons: list[Skill], rn
     return rng.choice(replies or [""])
 
 
-def demonstrations(benchmark: Benchmark, tokens: Tokens, form: PromptForm, seed: int, count: int) -> list[Episode]:
-    """Each of the script's replies is one episode."""
+def experts_lessons(benchmark: Benchmark, expert: Player, form: PromptForm, seed: int, count: int) -> Lessons:
+    """From its wins on up to `count` training tasks. Only the reward tells it which those are."""
+    tasks = benchmark.tasks(benchmark.train_split)
+    jobs = [Job(task, [], seed) for task in random.Random(seed).sample(tasks, min(count, len(tasks)))]
+    episodes = play(benchmark, jobs, expert, form, "the expert")
+    lessons = {episode.task: benchmark.lessons(episode) for episode in episodes if episode.success}
+    if len(lessons) < 2:
+        raise UserError(f"--expert won {len(lessons)} of {len(jobs)} tasks: give a stronger model")
+    return lessons
+
+
+def demonstrations(
+    benchmark: Benchmark,
+    tokens: Tokens,
+    form: PromptForm,
+    seed: int,
+    count: int,
+    executor: Player | None = None,
+    taught: Lessons | None = None,
+) -> list[Episode]:
+    """Each of the script's replies is one episode. It notes what was `taught`, or else what the attempt shows.
+
+    Without an `executor`, the benchmark's expert plays.
+    """
 
     def write(visits: list[Visit]) -> list[Reply]:
         replies = []
         for visit in visits:
-            lessons = benchmark.lessons(visit.episode)
-            text = demonstration(visit.library, visit.shown, lessons, random.Random(visit.seed))
+            rng = random.Random(visit.seed)
+            lessons = taught[visit.episode.task] if taught else benchmark.lessons(visit.episode)
+            shown = [] if taught and rng.random() > OTHER_CALLS else visit.shown
+            text = demonstration(visit.library, shown, lessons, rng)
             replies.append(Reply(text, [*tokens.encode(text), tokens.end], prompt=tokens.opening(visit.request)))
         return replies
 
-    draw = task_groups.by_type(benchmark.tasks(benchmark.train_split), SHOWN_LENGTH)
+    draw = task_groups.by_type(list(taught or benchmark.tasks(benchmark.train_split)), SHOWN_LENGTH)
     rng = random.Random(seed)
     streams: list[Stream] = []
     while sum(len(stream.tasks) for stream in streams) < count:
         streams.append(Stream(draw(rng), rng.getrandbits(62), rng.getrandbits(62)))
-    play_streams(benchmark, streams, ExpertPlayer(benchmark, tokens), MEMORIES["curator"], write, form)
+    play_streams(benchmark, streams, executor or ExpertPlayer(benchmark, tokens), MEMORIES["curator"], write, form)
     for episode in episodes_of(streams):
         if episode.error:
-            raise UserError(f"the expert's episode ended in an error ({episode.error}): fix the benchmark")
+            raise UserError(f"an episode ended in an error ({episode.error}): fix the benchmark, or --executor")
     episodes = [visit.as_episode() for stream in streams for visit in stream.visits]
     return episodes[:count]

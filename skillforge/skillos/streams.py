@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -173,7 +174,7 @@ def play_streams(
     return list(streams)
 
 
-def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int) -> list[Stream]:
+def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int, longest: int | None = None) -> list[Stream]:
     """An evaluation's streams, order after order. All kinds of memory meet the same ones."""
     drawn = []
     for order in range(orders):
@@ -181,7 +182,11 @@ def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int) -> list
         parts = defaultdict(list)
         for task in random.Random(order_seed).sample(tasks, len(tasks)):
             parts[task.type if per_type else None].append(task)
-        drawn += [Stream(part, order_seed, derive_seed(order_seed, name)) for name, part in parts.items()]
+        for name, part in parts.items():
+            count = math.ceil(len(part) / (longest or len(part)))
+            drawn += [
+                Stream(part[first::count], order_seed, derive_seed(order_seed, name) + first) for first in range(count)
+            ]
     return drawn
 
 
@@ -198,7 +203,7 @@ def warn_of_lost_replies(streams: Sequence[Stream]) -> None:
     cut_off = sum(not visit.reply.finished for visit in visits)
     if cut_off:
         count = f"{cut_off} of {len(visits)}"
-        ranks.say(f"warning: {count} replies to edit the memory were cut off at --curator-tokens, and changed nothing")
+        ranks.say(f"warning: {count} replies to edit the memory were cut off at --curator-tokens: raise it")
 
 
 def write_repository(stream: Stream, folder: Path) -> None:

@@ -150,7 +150,8 @@ class Sql(Benchmark):
             except sqlite3.Error:  # its message may quote the query, so it is not shown
                 rows = set()
             if question and rows:
-                tasks.append(Task(f"{split}/{number}", question))
+                table = re.search(r"(?i)\bFROM\s+[\"`[]?(\w+)", str(record.get("sql")))  # it makes tasks related
+                tasks.append(Task(f"{split}/{number}", question, table[1].lower() if table else None))
                 self.expected[tasks[-1].id] = rows
             else:
                 skipped.append(record.place)
