@@ -51,8 +51,6 @@ class Evaluate(RunFlags, ModelFlags, PromptFlags, JudgeFlags):
     """Orders in which a stream's tasks arrive. Each order plays every task once."""
     stream_per_type: bool = False
     """Give each task type a stream and a memory of its own."""
-    stream_length: AtLeastOne | None = None
-    """Cut each stream into several of at most this many tasks, each with its own memory. They are played together."""
     outcome: Literal["judged", "true"] = "judged"
     """What the memory is told of a task: a judge's view of the attempt, or the truth. The score is always the truth."""
     curator: str | None = None
@@ -96,8 +94,7 @@ def play_as_streams(
         prompt_tokens=flags.curator_prompt_tokens,
         journal=journal,
     )
-    drawn = streams.in_orders(tasks, flags.orders, flags.stream_per_type, flags.seed, flags.stream_length)
-    played = ranks.spread(play, drawn)
+    played = ranks.spread(play, streams.in_orders(tasks, flags.orders, flags.stream_per_type, flags.seed))
     episodes = streams.episodes_of(played)
     report_troubles(episodes, flags.out)
     streams.warn_of_lost_replies(played)

@@ -26,7 +26,7 @@ import skillforge
 from skillforge import Episode, Library, Outcome, Task, as_prompt, files, stats
 from skillforge.chat import ask_all, local_chat
 from skillforge.config import ModelFlags
-from skillforge.episodes import Reply
+from skillforge.episodes import Chat, Messages, Reply
 from skillforge.recipes.catalogue import LARGER_MODEL, LARGEST_MODEL
 from skillforge.stages import read_episodes
 from skillforge.tasks import sql
@@ -140,22 +140,17 @@ class Experiment:
     def gepa(self, folder: Path, seed: int) -> Advice:
         """It writes the text that stands in the place of the skills. Its teacher sees the tables, as ours does."""
         import gepa
-
-        teacher = local_chat(self.teacher, ModelFlags())
-
-        def reflect(request: Any) -> str:
-            request = f"The assistant is always told this first:\n{self.agent.instructions}\n\n{request}"
-            seeds = [stats.derive_seed(seed, "gepa", request)]
-            return ask_all(teacher, "teacher", [request], seeds, 300, TEMPERATURE)[0].text
+        from gepa.strategies.proposal_sampling import IndependentSampling
 
         tasks = random.Random(seed).sample(self.train, len(self.train))
         result = gepa.optimize(
             {"advice": "Write the query that answers the question."},
-            tasks[BATCH:],
-            tasks[:BATCH],  # to validate on
+            trainset=tasks[64:],
+            valset=tasks[:64],
             adapter=GepaAdapter(self.agent),
-            reflection_lm=reflect,
-            reflection_minibatch_size=8,
+            reflection_lm=GepaTeacher(local_chat(self.teacher, ModelFlags()), self.agent.instructions, seed),
+            reflection_minibatch_size=4,
+            sampling_strategy=IndependentSampling(8),  # one proposal at a time would take hours on a CPU
             max_metric_calls=self.runs,
             run_dir=str(folder),
             seed=seed,
@@ -182,6 +177,22 @@ class Experiment:
 
 
 @dataclass
+class GepaTeacher:
+    chat: Chat
+    instructions: str
+    seed: int
+
+    def batch_complete(self, conversations: list[Messages]) -> list[str]:
+        opening = f"The assistant is always told this first:\n{self.instructions}"
+        requests = [f"{opening}\n\n{messages[0]['content']}" for messages in conversations]
+        seeds = [stats.derive_seed(self.seed, "gepa", request) for request in requests]
+        return [reply.text for reply in ask_all(self.chat, "teacher", requests, seeds, 256, TEMPERATURE)]
+
+    def __call__(self, request: Any) -> str:
+        return self.batch_complete([[{"role": "user", "content": request}]])[0]
+
+
+@dataclass
 class GepaAdapter:
     agent: Agent
     propose_new_texts: None = None  # so GEPA uses its own prompt
@@ -195,6 +206,10 @@ class GepaAdapter:
             for task, outcome in zip(batch, outcomes, strict=True)
         ]
         return EvaluationBatch(records, [float(outcome.score) for outcome in outcomes], records)
+
+    def batch_evaluate(self, items: list[tuple[dict[str, str], list[Task]]]) -> list[Any]:
+        with ThreadPoolExecutor(len(items)) as pool:
+            return list(pool.map(lambda item: self.evaluate(item[1], item[0]), items))
 
     def make_reflective_dataset(self, candidate: Any, evaluated: Any, components: Any) -> dict[str, Any]:
         return {"advice": evaluated.trajectories}

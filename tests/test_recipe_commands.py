@@ -109,7 +109,6 @@ def stages_in(commands):
         ("curator --curator mine", "curator", "mine", {"test-chat-model"}),
         ("curator --executor mine", "executor", "mine", {"curator"}),
         ("curator-sql --executor mine", "executor", "mine", {"warm-up", "curator"}),
-        ("curator --stream-length 7", "stream_length", 7, {"curator"}),
         ("--ablate --variants forge 'own=--kl 0'", "variants", ("forge", "own=--kl 0"), {"ablation"}),
         ("search-cpu --ablate --limit 7", "test_flags", "--temperature 0 --limit 50 --limit 7", {"ablation"}),
         ("alfworld --check --lora-rank 7", "lora_rank", 7, {"check"}),

@@ -261,14 +261,6 @@ def test_keeping_every_win_keeps_only_wins_and_asks_nobody():
     assert [(skill.title, skill.principle) for skill in stream.library.live()] == [(goal, "rail") for goal in won]
 
 
-def test_cut_streams_are_even_keep_to_one_type_and_play_each_task_once_an_order():
-    tasks = [Task(str(number), "Go.", "few" if number < 3 else "many") for number in range(14)]
-    drawn = streams.in_orders(tasks, 2, True, 0, longest=5)
-    assert sorted(len(stream.tasks) for stream in drawn[:4]) == [3, 3, 4, 4]
-    assert all(len({task.type for task in stream.tasks}) == 1 for stream in drawn)
-    assert all({task for stream in order for task in stream.tasks} == set(tasks) for order in (drawn[:4], drawn[4:]))
-
-
 def test_a_skill_without_a_condition_comes_back_from_markdown_without_one():
     content = curation.markdown(Skill("", "how big is ash", "SELECT size"))
     assert curation.read_content(content) == {"when_to_apply": "", "principle": "SELECT size"}

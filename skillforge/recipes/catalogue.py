@@ -252,13 +252,13 @@ RECIPES: dict[str, Recipe] = {
         model=SMALL_MODEL,
         executor_model=MIDDLE_MODEL,
         rival_model=LARGER_MODEL,
-        shared="--env sql --no-think --top-k 2 --max-reply-tokens 40 --curator-tokens 96 --micro-batch-tokens 1536",
+        shared="--env sql --no-think --top-k 2 --max-reply-tokens 40 --curator-tokens 128 --micro-batch-tokens 1536",
         # This executor wins too seldom for its own wins to fill a memory. So the curator learns from a larger model's.
         warm_up=f"""--role curator --expert {LARGER_MODEL} --expert-episodes 480 --epochs 1 --episodes-per-step 4
             --lr 4e-4 --frozen-share 0.3""",
-        curator="""--steps 8 --tasks-per-step 2 --group-size 6 --stream-length 6 --lr 2e-5 --kl 0 --frozen-share 0.5
+        curator="""--steps 6 --tasks-per-step 2 --group-size 6 --stream-length 6 --lr 2e-5 --kl 0 --frozen-share 0.5
             --temperature 0.7 --content-weight 0""",
-        evaluate="--stream-per-type --stream-length 15 --limit 135 --outcome true --temperature 0",
+        evaluate="--stream-per-type --limit 135 --outcome true --temperature 0",
     ),
     "curator-alfworld": SkillOS(
         about="SkillOS on ALFWorld with the paper's model and sizes, on 8 GPUs",

@@ -197,7 +197,6 @@ ONLY_FOR: dict[str, Role] = {
     "save-every": "trainer",
     "keep-checkpoints": "trainer",
     "stable-above": "trainer",
-    "stream-length": "trainer",
     "judge": "trainer",
     "judge-model": "trainer",
     "judge-tokens": "trainer",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -174,7 +173,7 @@ def play_streams(
     return list(streams)
 
 
-def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int, longest: int | None = None) -> list[Stream]:
+def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int) -> list[Stream]:
     """An evaluation's streams, order after order. All kinds of memory meet the same ones."""
     drawn = []
     for order in range(orders):
@@ -182,11 +181,7 @@ def in_orders(tasks: list[Task], orders: int, per_type: bool, seed: int, longest
         parts = defaultdict(list)
         for task in random.Random(order_seed).sample(tasks, len(tasks)):
             parts[task.type if per_type else None].append(task)
-        for name, part in parts.items():
-            count = math.ceil(len(part) / (longest or len(part)))
-            drawn += [
-                Stream(part[first::count], order_seed, derive_seed(order_seed, name) + first) for first in range(count)
-            ]
+        drawn += [Stream(part, order_seed, derive_seed(order_seed, name)) for name, part in parts.items()]
     return drawn
 
 
