@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import tyro
 from tabulate import tabulate
@@ -54,12 +54,12 @@ Advice = Callable[[Task], str]  # what an arm puts into the prompt
 class Agent:
     """What a user would bring. Calls from several threads share a batch, as on a server."""
 
-    def __init__(self, benchmark: sql.Sql, model: str, sample_rows: bool) -> None:
+    def __init__(self, benchmark: sql.Sql, flags: ModelFlags, sample_rows: bool) -> None:
         self.benchmark = benchmark
         self.instructions = (
             benchmark.instructions if sample_rows else re.sub(", such as .*", "", benchmark.instructions)
         )
-        self.chat = local_chat(model, ModelFlags(), scored=True)
+        self.chat = local_chat(flags.model, flags, scored=True)
         self.replies: dict[str, Reply] = {}  # it decodes greedily, so a repeated prompt is a run but no work
         self.waiting: list[str] = []
         self.lock = threading.Lock()
@@ -100,6 +100,8 @@ class Experiment:
     out: Path
     data: Path = sql.DEFAULT_DATA
     model: str = LARGER_MODEL
+    precision: Literal["auto", "int8"] = "auto"
+    """The agent's. On a CPU without bf16, int8 takes half the time."""
     teacher: str = LARGEST_MODEL
     sample_rows: bool = False
     """The agent's prompt shows each table's first row, and not only its columns."""
@@ -113,7 +115,7 @@ class Experiment:
     def __post_init__(self) -> None:
         self.benchmark = sql.Sql(self.data)
         self.train = self.benchmark.tasks("train")
-        self.agent = Agent(self.benchmark, self.model, self.sample_rows)
+        self.agent = Agent(self.benchmark, ModelFlags(model=self.model, precision=self.precision), self.sample_rows)
 
     def evolve(self, folder: Path, seed: int) -> Advice:
         settings: dict[str, Any] = EVOLVE | {"max_runs": self.runs, "top_k": TOP_K, "concurrency": BATCH, "seed": seed}
