@@ -304,10 +304,10 @@ RECIPES: dict[str, Recipe] = {
             --max-turns 3 --micro-batch-tokens 1536""",
         warm_up="--role selfplay --expert-episodes 1200 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
         # The teacher's first line is its rule. What follows takes three times as long, and distracts this solver.
-        # At a temperature of 1, miscopied names hide what a card gains.
-        selfplay=f"""--steps 10 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 20
+        # At a temperature of 1, miscopied names hide what a card gains. Few cards are good, so many must play.
+        selfplay=f"""--steps 12 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 32
             --lr 1e-5 --kl 0 --frozen-share 0.67 --temperature 0.7 --invalid-penalty 0.3 --enforce-hops --no-seed-bank
-            --promotion contest --admit-odds 5 --drop-odds 3 --contests 5 --distil-every 2 --min-queued 2
+            --promotion contest --admit-odds 5 --drop-odds 3 --contests 12 --distil-every 2 --min-queued 2
             --max-distilled 8 --show-missed --mask-names --teacher {LARGER_MODEL} --teacher-tokens 28""",
         evaluate="--temperature 0",
     ),
