@@ -30,6 +30,7 @@ from skillforge.chat import agent_precision, connect_teacher
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
+    ContestRules,
     ModelFlags,
     PromptFlags,
     Rules,
@@ -308,7 +309,7 @@ def run_pre_retire(flags: PreRetire) -> None:
 
 
 @dataclass(kw_only=True)
-class Cycle(Rules, TeacherFlags, ModelFlags):
+class Cycle(Rules, ContestRules, TeacherFlags, ModelFlags):
     """One forging cycle on a library file, by the counts that it holds."""
 
     MAIN_FLAGS = "skills out env failures_from teacher max_mutations"

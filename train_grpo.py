@@ -28,6 +28,7 @@ from skillforge.chat import connect_teacher, sampler_chat
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
+    ContestRules,
     ModelFlags,
     NotNegative,
     PromptFlags,
@@ -83,7 +84,7 @@ class Grpo:
 
 
 @dataclass(kw_only=True)
-class TrainGrpo(RunFlags, ModelFlags, PromptFlags, TrainingFlags, Grpo, Rules, TeacherFlags):
+class TrainGrpo(RunFlags, ModelFlags, PromptFlags, TrainingFlags, Grpo, Rules, ContestRules, TeacherFlags):
     MAIN_FLAGS = "out resume env data model skills steps tasks_per_step group_size lr lora_rank teacher"
 
     steps: AtLeastOne = 200

@@ -24,6 +24,7 @@ from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
     Auto,
+    ContestRules,
     ModelFlags,
     NotNegative,
     PromptFlags,
@@ -57,7 +58,15 @@ PAPERS_FORM = PromptForm(top_k=3, max_turns=10)  # unless the model was trained 
 
 @dataclass(kw_only=True)
 class TrainSelfplay(
-    RunFlags, ModelFlags, PromptFlags, TrainingFlags, train_grpo.Grpo, cards.CardRules, TeacherFlags, JudgeFlags
+    RunFlags,
+    ModelFlags,
+    PromptFlags,
+    TrainingFlags,
+    train_grpo.Grpo,
+    cards.CardRules,
+    ContestRules,
+    TeacherFlags,
+    JudgeFlags,
 ):
     MAIN_FLAGS = "out resume data model targets steps tasks_per_step group_size lr lora_rank teacher ssp"
 

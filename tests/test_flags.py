@@ -62,8 +62,8 @@ def test_help_opens_with_the_main_flags_and_lists_each_flag_once(kind, monkeypat
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not ablate.Ablate])
-def test_a_script_has_one_level_of_groups(kind):
-    assert [group.__name__ for group in kind.__bases__ if group.__bases__ != (object,)] == []
+def test_a_script_names_every_group_of_flags_that_it_has(kind):
+    assert kind.__mro__[1:-1] == kind.__bases__
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -179,9 +179,9 @@ def test_the_notebooks_cells(data_of, winner_of, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", recipes_of(SkillOS))
-def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
+def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys, monkeypatch):
     env = env_of(name)
-    api.answer = lambda messages: "no"
+    api.answer = lambda messages: "SELECT crop FROM mill" if env == "sql" else "no"
     flags = {"model": shallow, "judge": api.url, "stream_length": 2, "curator_tokens": 4, "orders": 1}
     flags |= {"max_turns": 3 if env == "smithy" else 1, "max_reply_tokens": 4}
     flags |= {"outcome": "true", "groups": "type"}  # tags would need an embedding model from the hub
@@ -193,6 +193,10 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys):
         flags |= {"expert_episodes": 8, "curator": api.url}
         rows[-1:-1] = ["chat-model", "warm-up"]
         training = ["executor", "warm-up", "curator"]
+    if RECIPES[name].executor_model:
+        monkeypatch.setitem(RECIPES, name, replace(RECIPES[name], executor_model=str(shallow), rival_model=""))
+        flags["expert"] = api.url
+        training.remove("executor")
 
     folders = run_recipe(name, tmp_path, capsys, **flags)
 

@@ -72,7 +72,7 @@ def test_one_roles_update_leaves_the_other_unchanged(shallow, data, fluent, sett
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_resume_restores_both_roles_the_bank_and_the_queue(shallow, data, tmp_path, api, fluent, lora_rank):
-    settings = {"data": data, "teacher": api.url, "lora_rank": lora_rank, "resume": True}
+    settings = {"data": data, "teacher": api.url, "lora_rank": lora_rank, "promotion": "contest", "resume": True}
     train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=3, **settings))
     for steps in 1, 2, 3:
         train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=steps, **settings))
@@ -134,11 +134,11 @@ def test_training_admits_a_winner_and_resumes_in_the_middle_of_its_contest(shall
     api.answer = lambda messages: CARD
     settings = {"data": data, "teacher": api.url, "promotion": "contest", "distil_every": 1, "seed_bank": False}
     settings |= {"tasks_per_step": 4, "admit_odds": 50, "resume": True}
-    train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=5, **settings))
-    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=2, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "whole", steps=7, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=3, **settings))
     (halfway,) = Library.load(tmp_path / "broken/final/skills.json").skills
     assert halfway.state == "contender" and halfway.contest.groups
-    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=5, **settings))
+    train_selfplay.main(flags_of(shallow, tmp_path / "broken", steps=7, **settings))
 
     whole, broken = (Library.load(tmp_path / name / "final/skills.json") for name in ("whole", "broken"))
     assert whole == broken and [card.contest.result for card in whole.live()] == ["won"]

@@ -18,6 +18,7 @@ from skillforge.chat import agent_precision
 from skillforge.config import (
     AtLeastOne,
     AtLeastZero,
+    ContestRules,
     ModelFlags,
     PromptFlags,
     Rules,
@@ -45,7 +46,7 @@ ForgeLibrary = Callable[..., tuple[Library, dict[str, int]]]  # the function of 
 
 
 @dataclass(kw_only=True)
-class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, TeacherFlags, JudgeFlags, Limits):
+class Evolve(RunFlags, ModelFlags, PromptFlags, Rules, ContestRules, TeacherFlags, JudgeFlags, Limits):
     """Play, credit and forge with a frozen model, then compare the library before and after on held-out tasks."""
 
     MAIN_FLAGS = "out resume env data model api_model skills teacher steps tasks_per_step group_size split limit"

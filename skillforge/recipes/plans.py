@@ -197,6 +197,7 @@ ONLY_FOR: dict[str, Role] = {
     "save-every": "trainer",
     "keep-checkpoints": "trainer",
     "stable-above": "trainer",
+    "executor": "trainer",
     "judge": "trainer",
     "judge-model": "trainer",
     "judge-tokens": "trainer",
@@ -303,10 +304,10 @@ class Router:
 
     def _may_be_ignored(self, flag: Flag) -> bool:
         """Is it meant for a stage that this run does not have?"""
-        if ONLY_FOR.get(flag.name) == "trainer":
-            return False  # every run has a trainer
         if flag.name == "executor":
             return True  # only SkillOS has one
+        if ONLY_FOR.get(flag.name) == "trainer":
+            return False  # every run has a trainer
         return any(flag.name in self._accepted_by(script) for script in _OPTIONAL_SCRIPTS)
 
     def _unknown(self, flag: Flag, accepted: set[str]) -> UserError:
@@ -422,7 +423,6 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
     start = model
     if recipe.warm_up:
         warm_up = Stage("warm-up", "train_sft.py", "warm-up", model, f"{recipe.streams} {recipe.warm_up}")
-        warm_up = replace(warm_up, ignores=("executor",))  # the recipe says whether it needs one
         stages.append(warm_up.given("--executor", executor) if recipe.executor_model else warm_up)
         start = f"{out}/warm-up"
 
