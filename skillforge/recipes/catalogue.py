@@ -302,7 +302,7 @@ RECIPES: dict[str, Recipe] = {
         almanac="--scattered",
         shared="""--env search --env-options passages=2 --history all --no-think --top-k 1 --max-reply-tokens 40
             --max-turns 3 --micro-batch-tokens 1536""",
-        warm_up="--role selfplay --expert-episodes 1200 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
+        warm_up="--role selfplay --expert-episodes 2400 --epochs 1 --episodes-per-step 6 --lr 4e-4 --frozen-share 0.5",
         # The teacher's first line is its rule. What follows takes three times as long, and distracts this solver.
         # At a temperature of 1, miscopied names hide what a card gains. Few cards are good, so many must play.
         selfplay=f"""--steps 12 --tasks-per-step 10 --questions-per-target 2 --max-hops 2 --solver-tasks 32

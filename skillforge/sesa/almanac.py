@@ -146,7 +146,7 @@ _TITLES = ("Lesson", "Lesson", "Finding a person", "Who did what")
 
 
 def write_card(adds_verb: bool, verbs: Sequence[str], rng: random.Random) -> Skill:
-    """Its verb is only an example, and seldom that of the question."""
+    """Its verb is only an example, and need not be that of the question."""
     verb = rng.choice(verbs)
     principle = rng.choice(_ADD_THE_VERB if adds_verb else _OTHERS) + rng.choice(_CONFUSIONS)
     return Skill("advice", rng.choice(_TITLES), principle.format(verb=verb), rng.choice(_CONDITIONS).format(verb=verb))
@@ -155,7 +155,7 @@ def write_card(adds_verb: bool, verbs: Sequence[str], rng: random.Random) -> Ski
 # --- The warm-up, for train_sft.py: right play of self-play's three games, on the other edition ---
 
 MAX_MISSES = 200  # in a row
-DRILLS = 2  # questions, for each one that is played to its end. Obeying is one token of an episode, and learnt late
+DRILLS = 4  # questions, for each one that is played to its end. Obeying is one token of an episode, and learnt late
 
 
 @dataclass
@@ -176,7 +176,7 @@ def _brings_up(episode: Episode, facts: Sequence[Fact]) -> bool:
 
 def _lessons_in_obeying(chain: Sequence[Fact], rng: random.Random) -> list[tuple[list[Skill], list[str]]]:
     """Twice a card, and the queries of a solver that obeys it. It adds the verb only when a card says so."""
-    verbs = MORE_VERBS.split()
+    verbs = [chain[0].relation, *rng.sample(MORE_VERBS.split(), 2)]  # a new card is screened on its own question
     advising = [write_card(True, verbs, rng)]
     other = [write_card(False, verbs, rng)] if rng.random() < 0.8 else []
     with_verbs = [f"{fact.subject} {fact.relation}" for fact in chain]
