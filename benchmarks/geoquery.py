@@ -8,15 +8,12 @@ can be run again, or side by side with other --arms.
 """
 
 import random
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from statistics import fmean
 from typing import cast
@@ -153,48 +150,26 @@ class Replay(sql.Sql):
 # --- Rivals with no model ---
 
 
-def names_in(database: Path) -> set[str]:
-    """Every text that the database holds."""
-    with closing(sql.connect(database)) as connection:
-        tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        rows = [row for name in tables for row in connection.execute(f'SELECT * FROM "{name}"')]
-    return {value for row in rows for value in row if isinstance(value, str)}
-
-
-def named_in(question: str, names: set[str]) -> list[str]:
-    longest_first = sorted((name for name in names if name in question), key=len, reverse=True)
-    return re.findall(rf"\b(?:{'|'.join(map(re.escape, longest_first))})\b", question) if longest_first else []
-
-
-def adapted(example: Skill, question: str, names: set[str]) -> str:
-    """Its query, with the names of its own question swapped in order for those of this one."""
-    swaps = dict(zip(named_in(example.title, names), named_in(question, names), strict=False))
-    return re.sub(r"'([^']*)'", lambda quoted: f"'{swaps.get(quoted[1], quoted[1])}'", example.principle)
-
-
 def retrieval_alone(benchmark: sql.Sql, split: str, examples: list[Skill]) -> list[Episode]:
     """It answers with the adapted query of the nearest example. Names do not count towards nearness."""
-    names = names_in(benchmark.database)
-
-    def nameless(question: str) -> str:
-        return reduce(lambda text, name: text.replace(name, "name"), named_in(question, names), question)
-
+    names = benchmark.names
     by_id = {example.id: example for example in examples}
-    index = Library([Skill(each.id, nameless(each.title), "", extra=each.extra) for each in examples])
+    index = Library([Skill(each.id, sql.nameless(each.title, names), "", extra=each.extra) for each in examples])
     episodes = []
     for task in benchmark.tasks(split):
-        query = adapted(by_id[index.nearest(nameless(task.goal), 1)[0].id], task.goal, names)
+        (nearest,) = index.nearest(sql.nameless(task.goal, names), 1)
+        query = sql.adapted(by_id[nearest.id], task.goal, names)
         episodes.append(Episode(task, [], success=benchmark.start(task).step(query).success))
     return episodes
 
 
 def links(benchmark: sql.Sql, library: Library, episodes: list[Episode]) -> list[float]:
     """Shares of the tasks: an adapted skill answers it; such a skill was shown; it was then won; it was won without."""
-    names = names_in(benchmark.database)
+    names = benchmark.names
     shares = []
     for episode in episodes:
         env = benchmark.start(episode.task)
-        fitting = {each.id for each in library.live() if env.step(adapted(each, episode.task.goal, names)).success}
+        fitting = {each.id for each in library.live() if env.step(sql.adapted(each, episode.task.goal, names)).success}
         was_shown = not fitting.isdisjoint(episode.skill_ids)
         shares.append([bool(fitting), was_shown, was_shown and episode.success, not was_shown and episode.success])
     return [fmean(column) for column in zip(*shares, strict=True)]

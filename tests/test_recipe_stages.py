@@ -196,7 +196,6 @@ def test_a_skillos_recipe(name, shallow, data_of, api, tmp_path, capsys, monkeyp
     if RECIPES[name].executor_model:
         monkeypatch.setitem(RECIPES, name, replace(RECIPES[name], executor_model=str(shallow), rival_model=""))
         flags["expert"] = api.url
-        training.remove("executor")
 
     folders = run_recipe(name, tmp_path, capsys, **flags)
 

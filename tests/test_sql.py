@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import re
 import shutil
 import sqlite3
@@ -15,7 +16,7 @@ import pytest
 import envs
 import forge
 import train_sft
-from skillforge import UserError, files
+from skillforge import Skill, UserError, files
 from skillforge.config import launch
 from skillforge.frozen.seed import Seed
 from skillforge.tasks import sql
@@ -111,6 +112,42 @@ def test_the_gold_query_reaches_no_model_and_no_file_of_a_run(data, api, tmp_pat
     sent = str(api.requests)
     assert "town(name, people), such as ('ash', 50)" in sent.replace("\\'", "'") and "expected rows are birch" in sent
     assert "GOLD" not in sent + "".join(path.read_text() for path in (tmp_path / "out").rglob("*.json*"))
+
+
+def test_an_example_is_adapted_by_swapping_its_names():
+    example = Skill("s1", "roads from o'hare to york", "SELECT 'road' FROM r WHERE a = 'o''hare' AND b = 'york'")
+
+    query = sql.adapted(example, "roads from new york to o'hare", {"york", "new york", "o'hare"})
+
+    assert query == "SELECT 'road' FROM r WHERE a = 'new york' AND b = 'o''hare'"
+
+
+def test_the_warm_up_teaches_to_adapt_examples_and_to_do_without_them_but_no_gold_query(data):
+    with closing(sqlite3.connect(data / "towns.db")) as connection:
+        connection.executescript(
+            """CREATE TABLE "order"("group", "a b"); INSERT INTO "order" VALUES ('o''ak', 1); CREATE TABLE bare(x)"""
+        )
+    towns = ["ash", "birch", "elm"]
+    files.write_jsonl(data / "train.jsonl", [{"question": f"who outgrew {town}", "sql": GOLD} for town in towns])
+    benchmark = envs.load("sql", data)
+    rng = random.Random(0)
+    kinds = set()
+
+    for _ in range(100):
+        task, examples = benchmark.practice(rng)
+        game = benchmark.start(task)
+        query = benchmark.expert(task, examples, rng)(game.reset())
+
+        assert game.step(query).success
+        assert sql.literal(task.goal.split()[-1]) in query
+        assert "GOLD" not in query + str(examples)
+        follows = task.goal.startswith("who outgrew")
+        assert not follows or query.split("'")[0] in {example.principle.split("'")[0] for example in examples}
+        kinds.add((follows, bool(examples)))
+
+    assert kinds == {(True, True), (False, True), (False, False)}
+    with pytest.raises(UserError, match="--executor"):
+        benchmark.expert(benchmark.tasks("train")[0], [], rng)
 
 
 def test_a_curator_learns_to_note_an_experts_win_after_the_executors_failure(data, api, other_api, shallow, tmp_path):

@@ -48,7 +48,7 @@ class SkillOS(Recipe):
     executor: str = ""
     """train_sft.py, which teaches a small executor to follow skills. Empty: the executor is the model as it is."""
     executor_model: str = ""
-    """Without that stage, a frozen executor other than the curator's model."""
+    """The executor's model. Empty: the curator's."""
     rival_model: str = ""
     """Who writes the baselines' memories, and is the untrained curator. Empty: the curator's model."""
     streams: str = ""
@@ -248,15 +248,17 @@ RECIPES: dict[str, Recipe] = {
         evaluate="--stream-per-type --outcome true --curator-tokens 144",
     ),
     "curator-sql": SkillOS(
-        about="SkillOS on GeoQuery's text-to-SQL, for an untouched executor, on a CPU",
+        about="SkillOS on GeoQuery's text-to-SQL, on a CPU",
         model=SMALL_MODEL,
         executor_model=MIDDLE_MODEL,
         rival_model=LARGER_MODEL,
         shared="--env sql --no-think --top-k 2 --max-reply-tokens 40 --curator-tokens 128 --micro-batch-tokens 1536",
+        # Untouched, it copies an example with the names of the wrong question.
+        executor="--expert-episodes 320 --epochs 1 --episodes-per-step 8 --lr 1e-4 --frozen-share 0.4",
         # This executor wins too seldom for its own wins to fill a memory. So the curator learns from a larger model's.
-        warm_up=f"""--role curator --expert {LARGER_MODEL} --expert-episodes 480 --epochs 1 --episodes-per-step 4
+        warm_up=f"""--role curator --expert {LARGEST_MODEL} --expert-episodes 640 --epochs 1 --episodes-per-step 4
             --lr 4e-4 --frozen-share 0.3""",
-        curator="""--steps 6 --tasks-per-step 2 --group-size 6 --stream-length 6 --lr 2e-5 --kl 0 --frozen-share 0.5
+        curator="""--steps 8 --tasks-per-step 2 --group-size 4 --stream-length 12 --lr 2e-5 --kl 0 --frozen-share 0.5
             --temperature 0.7 --content-weight 0""",
         evaluate="--stream-per-type --limit 135 --outcome true --temperature 0",
     ),

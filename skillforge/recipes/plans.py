@@ -417,7 +417,9 @@ def _skillos(recipe: SkillOS, request: Request) -> Plan:
     first_executor = users_executor or recipe.executor_model or model
     executor = first_executor
     if recipe.executor and not users_executor:
-        stages.append(Stage("executor", "train_sft.py", "warm-up", model, recipe.executor))
+        stages.append(
+            Stage("executor", "train_sft.py", "warm-up", first_executor, recipe.executor, ignores=("expert",))
+        )
         executor = f"{out}/executor"
 
     start = model

@@ -4,18 +4,23 @@ A reply wins if it returns the rows of the gold query, in any order and with any
 as the data loads, and only its rows are kept. So it cannot reach the agent, the teacher or a skill.
 """
 
+import random
 import re
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from skillforge import files, ranks
-from skillforge.benchmark import Benchmark
+from skillforge.benchmark import Benchmark, Expert
 from skillforge.episodes import Step, Task, Unavailable, UserError, after_thinking
+from skillforge.skills import Library, Skill
 from skillforge.tasks.tables import SUFFIXES, as_text, read_records
 from skillforge.text import shorten
 
@@ -28,6 +33,10 @@ MAX_CELL = 100_000  # bytes. It also keeps any one step of SQLite short, and onl
 MAX_RESULT = 10_000_000  # characters of all rows
 MAX_HEAP = 512 * 2**20  # bytes, for sorting. SQLite has one such limit for the whole process
 READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+
+NAMED_ROWS = 10_000  # of each table, in which the warm-up looks for the names that questions use
+REMEMBERED = 40  # questions, from which a warm-up task's examples are retrieved
+UNFIT = 0.15  # the share of those tasks that the examples have nothing to do with
 
 Rows = set[tuple[Any, ...]]
 
@@ -70,17 +79,90 @@ def describe_rows(rows: Rows) -> str:
     return shorten("; ".join(shown), 400) + more if rows else "no rows"
 
 
-def describe_tables(database: Path) -> str:
-    """Each table with its columns and its first row, which shows how values are written."""
-    lines = []
+class Table(NamedTuple):
+    name: str
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+
+
+def read_tables(database: Path, max_rows: int) -> list[Table]:
+    tables = []
     with closing(connect(database)) as connection:
         listing = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
         for (name,) in connection.execute(listing).fetchall():
-            cursor = connection.execute('SELECT * FROM "{}" LIMIT 1'.format(name.replace('"', '""')))
-            columns = ", ".join(column[0] for column in cursor.description)
-            values = ", ".join(shorten(repr(value), 60) for value in cursor.fetchone() or ())
-            lines.append(f"{name}({columns})" + (f", such as ({values})" if values else ""))
+            cursor = connection.execute(f"SELECT * FROM {quoted(name)} LIMIT {max_rows}")
+            tables.append(Table(name, [column[0] for column in cursor.description], cursor.fetchall()))
+    return tables
+
+
+def quoted(name: str) -> str:
+    """Of a table or column, and only if SQLite needs it, as for a keyword. A model would learn needless quotes."""
+    if name.isidentifier():
+        with closing(sqlite3.connect(":memory:")) as connection, suppress(sqlite3.Error):
+            connection.execute(f"CREATE TABLE {name} ({name})")
+            return name
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def describe_tables(database: Path) -> str:
+    """Each table with its columns and its first row, which shows how values are written."""
+    lines = []
+    for name, columns, rows in read_tables(database, 1):
+        values = ", ".join(shorten(repr(value), 60) for row in rows for value in row)
+        lines.append(f"{name}({', '.join(columns)})" + (f", such as ({values})" if values else ""))
     return "\n".join(lines)
+
+
+# --- The warm-up: adapting an example to another question, and looking up one cell ---
+
+
+def names_in(tables: list[Table]) -> set[str]:
+    return {value for table in tables for row in table.rows for value in row if isinstance(value, str) and value}
+
+
+def named_in(question: str, names: set[str]) -> list[str]:
+    longest_first = sorted((name for name in names if name in question), key=len, reverse=True)
+    return re.findall(rf"\b(?:{'|'.join(map(re.escape, longest_first))})\b", question) if longest_first else []
+
+
+def nameless(question: str, names: set[str]) -> str:
+    for name in named_in(question, names):
+        question = question.replace(name, "name")
+    return question
+
+
+def closest(examples: Sequence[Skill], question: str, names: set[str]) -> Skill:
+    words = nameless(question, names).split()
+    return max(examples, key=lambda each: SequenceMatcher(None, nameless(each.title, names).split(), words).ratio())
+
+
+def literal(name: str) -> str:
+    return "'{}'".format(name.replace("'", "''"))
+
+
+def adapted(example: Skill, question: str, names: set[str]) -> str:
+    """Its query, with the names of its own question swapped in order for those of this one."""
+    pairs = zip(named_in(example.title, names), named_in(question, names), strict=False)
+    swaps = {literal(old): literal(new) for old, new in pairs}
+    return re.sub(r"(?:'[^']*')+", lambda found: swaps.get(found[0], found[0]), example.principle)
+
+
+def made_up_query(table: Table, names: list[str], rng: random.Random) -> str:
+    """It uses the names, and is otherwise random. So it gives away nothing of what a question means."""
+    columns = list(map(quoted, table.columns))
+    selected = rng.choice(["{}", "{}", "COUNT({})", "MAX({})"]).format(rng.choice(columns))
+    conditions = " AND ".join(f"{rng.choice(columns)} = {literal(name)}" for name in names)
+    order = rng.choice(["", "", f" ORDER BY {rng.choice(columns)} DESC LIMIT 1"])
+    return f"SELECT {selected} FROM {quoted(table.name)}{' WHERE ' if names else ''}{conditions}{order}"
+
+
+def lookup(table: Table, rng: random.Random) -> tuple[str, str]:
+    """A question about one cell, and its query. The first column names the row."""
+    key = table.columns[0]
+    column = rng.choice(table.columns[1:] or [key])
+    name = str(rng.choice(table.rows)[0])
+    query = f"SELECT {quoted(column)} FROM {quoted(table.name)} WHERE {quoted(key)} = {literal(name)}"
+    return f"what is the {column.replace('_', ' ')} of {name}", query
 
 
 @dataclass
@@ -120,6 +202,7 @@ class Sql(Benchmark):
         self.instructions = f"Answer the question with one SQLite query on these tables:\n{tables}"
         self.splits: dict[str, list[Task]] = {}  # each is read when it is first asked for
         self.expected: dict[str, Rows] = {}  # by the task's id
+        self.drills: dict[str, str] = {}  # the query of each warm-up task
 
     def _only_file(self, stem: str, suffixes: tuple[str, ...], what: str) -> Path:
         found = [path for path in self.folder.glob("[!.]*") if path.suffix.lower() in suffixes]
@@ -166,6 +249,40 @@ class Sql(Benchmark):
 
     def start(self, task: Task) -> Asking:
         return Asking(self.database, task.goal, self.expected[task.id])
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        return [table for table in read_tables(self.database, NAMED_ROWS) if table.rows]
+
+    @cached_property
+    def names(self) -> set[str]:
+        return names_in(self.tables)
+
+    def practice(self, rng: random.Random) -> tuple[Task, list[Skill]]:
+        """A training question with its nearest examples, whose queries are made up. To win is to adapt the closer one.
+
+        Other tasks look up one cell, with no example that fits. Without them, a model is helpless on its own.
+        """
+        question, *others = (task.goal for task in rng.choices(self.tasks("train"), k=1 + REMEMBERED))
+        memory = Library([Skill(f"example-{number}", other, "") for number, other in enumerate(others)])
+        examples = memory.nearest(question, rng.choice([0, 1, 2, 2]))
+        for example in examples:
+            example.principle = made_up_query(rng.choice(self.tables), named_in(example.title, self.names), rng)
+        if examples and rng.random() > UNFIT:
+            query = adapted(closest(examples, question, self.names), question, self.names)
+        else:
+            question, query = lookup(rng.choice(self.tables), rng)
+        task = Task(f"practice/{len(self.drills)}", question)
+        self.drills[task.id] = query
+        self.expected[task.id] = set()
+        with suppress(sqlite3.Error):  # it is over a limit. The expert then fails too, and is not imitated
+            self.expected[task.id] = run_query(self.database, query)
+        return task, examples
+
+    def expert(self, task: Task, skills: Sequence[Skill], rng: random.Random) -> Expert:
+        if task.id not in self.drills:
+            raise UserError("sql's expert knows only the warm-up's made-up queries: give an --executor")
+        return lambda step: self.drills[task.id]
 
     def reply_format(self, think: bool) -> str:
         if think:
