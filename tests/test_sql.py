@@ -19,6 +19,7 @@ import train_sft
 from skillforge import Skill, UserError, files
 from skillforge.config import launch
 from skillforge.frozen.seed import Seed
+from skillforge.skillos import memories
 from skillforge.tasks import sql
 
 GOLD = "SELECT name FROM town WHERE people > 100 /* GOLD */"
@@ -163,6 +164,18 @@ def test_a_curator_learns_to_note_an_experts_win_after_the_executors_failure(dat
     assert sum(won in turn["reply"] for turn in turns) >= 4
     assert not re.search("GOLD|hard|SELECT 2", str(turns)) and "GOLD" not in str(api.requests + other_api.requests)
     assert {task.type for task in envs.load("sql", data).tasks("train")} == {"town"}
+
+
+def test_an_expert_is_shown_its_earlier_wins(data, api, other_api, shallow, tmp_path, monkeypatch):
+    monkeypatch.setattr(memories, "EXPERTS_BATCH", 2)
+    files.write_jsonl(data / "train.jsonl", [{"question": f"big towns {n}", "sql": GOLD} for n in range(4)])
+    won = "SELECT name FROM town WHERE people > 60"
+    api.answer = other_api.answer = lambda messages: won
+    roles = {"model": shallow, "role": "curator", "expert": api.url, "executor": other_api.url, "think": False}
+
+    train_sft.main(train_sft.TrainSft(env="sql", data=data, out=tmp_path / "out", expert_episodes=4, epochs=1, **roles))
+
+    assert [won in str(request) for request in api.requests if "big towns" in str(request)] == [False] * 2 + [True] * 2
 
 
 def test_a_table_of_your_own_with_gaps_and_a_folder_that_lacks_something(data, capsys):

@@ -256,7 +256,7 @@ RECIPES: dict[str, Recipe] = {
         # Untouched, it copies an example with the names of the wrong question.
         executor="--expert-episodes 320 --epochs 1 --episodes-per-step 8 --lr 1e-4 --frozen-share 0.4",
         # This executor wins too seldom for its own wins to fill a memory. So the curator learns from a larger model's.
-        warm_up=f"""--role curator --expert {LARGEST_MODEL} --expert-episodes 640 --epochs 1 --episodes-per-step 4
+        warm_up=f"""--role curator --expert {LARGER_MODEL} --expert-episodes 720 --epochs 1 --episodes-per-step 4
             --lr 4e-4 --frozen-share 0.3""",
         curator="""--steps 8 --tasks-per-step 2 --group-size 4 --stream-length 12 --lr 2e-5 --kl 0 --frozen-share 0.5
             --temperature 0.7 --content-weight 0""",

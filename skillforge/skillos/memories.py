@@ -6,6 +6,8 @@ At the end is a script that curates, whose replies a small curator imitates befo
 import random
 import re
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 
 from skillforge.benchmark import Benchmark, as_examples
 from skillforge.config import PromptForm
@@ -97,6 +99,7 @@ MEMORIES = {
 # --- The warm-up, for train_sft.py: a script curates ---
 
 SHOWN_LENGTH = 6  # tasks in a stream
+EXPERTS_BATCH = 64  # tasks, after which its wins join its examples
 OTHER_CALLS = 0.2  # the share of replies that may update or delete, when the lessons are --expert's proven wins
 
 
@@ -115,13 +118,18 @@ def demonstration(library: Library, shown: list[Skill], lessons: list[Skill], rn
 
 
 def experts_lessons(benchmark: Benchmark, expert: Player, form: PromptForm, seed: int, count: int) -> Lessons:
-    """From its wins on up to `count` training tasks. Only the reward tells it which those are."""
-    tasks = benchmark.tasks(benchmark.train_split)
-    jobs = [Job(task, [], seed) for task in random.Random(seed).sample(tasks, min(count, len(tasks)))]
-    episodes = play(benchmark, jobs, expert, form, "the expert")
-    lessons = {episode.task: benchmark.lessons(episode) for episode in episodes if episode.success}
+    """From its wins on up to `count` training tasks. It is shown its earlier lessons, with which it wins more."""
+    pool = benchmark.tasks(benchmark.train_split)
+    tasks = random.Random(seed).sample(pool, min(count, len(pool)))
+    lessons: Lessons = {}
+    for start in range(0, len(tasks), EXPERTS_BATCH):
+        notes = chain.from_iterable(lessons.values())
+        earlier = Library([replace(note, id=f"note-{number}") for number, note in enumerate(notes)])
+        jobs = [Job(task, earlier.nearest(task.goal, form.top_k), seed) for task in tasks[start:][:EXPERTS_BATCH]]
+        episodes = play(benchmark, jobs, expert, form, "the expert")
+        lessons |= {episode.task: benchmark.lessons(episode) for episode in episodes if episode.success}
     if len(lessons) < 2:
-        raise UserError(f"--expert won {len(lessons)} of {len(jobs)} tasks: give a stronger model")
+        raise UserError(f"--expert won {len(lessons)} of {len(tasks)} tasks: give a stronger model")
     return lessons
 
 
