@@ -26,7 +26,7 @@ import skillforge
 from skillforge import Episode, Library, Outcome, Task, as_prompt, files, stats
 from skillforge.chat import ask_all, local_chat
 from skillforge.config import ModelFlags
-from skillforge.episodes import Chat, Messages, Reply
+from skillforge.episodes import Chat, Reply
 from skillforge.recipes.catalogue import LARGER_MODEL, LARGEST_MODEL
 from skillforge.stages import read_episodes
 from skillforge.tasks import sql
@@ -101,7 +101,7 @@ class Experiment:
     data: Path = sql.DEFAULT_DATA
     model: str = LARGER_MODEL
     precision: Literal["auto", "int8"] = "auto"
-    """The agent's. On a CPU without bf16, int8 takes half the time."""
+    """Of the agent and the teacher. On a CPU, int8 takes about half the time."""
     teacher: str = LARGEST_MODEL
     sample_rows: bool = False
     """The agent's prompt shows each table's first row, and not only its columns."""
@@ -119,6 +119,7 @@ class Experiment:
 
     def evolve(self, folder: Path, seed: int) -> Advice:
         settings: dict[str, Any] = EVOLVE | {"max_runs": self.runs, "top_k": TOP_K, "concurrency": BATCH, "seed": seed}
+        settings["precision"] = self.precision
         return from_library(skillforge.evolve(self.agent, self.train, teacher=self.teacher, out=folder, **settings))
 
     def own_wins(self, folder: Path, seed: int) -> Advice:
@@ -142,17 +143,15 @@ class Experiment:
     def gepa(self, folder: Path, seed: int) -> Advice:
         """It writes the text that stands in the place of the skills. Its teacher sees the tables, as ours does."""
         import gepa
-        from gepa.strategies.proposal_sampling import IndependentSampling
 
         tasks = random.Random(seed).sample(self.train, len(self.train))
+        teacher = local_chat(self.teacher, ModelFlags(precision=self.precision))
         result = gepa.optimize(
-            {"advice": "Write the query that answers the question."},
-            trainset=tasks[64:],
-            valset=tasks[:64],
-            adapter=GepaAdapter(self.agent),
-            reflection_lm=GepaTeacher(local_chat(self.teacher, ModelFlags()), self.agent.instructions, seed),
-            reflection_minibatch_size=4,
-            sampling_strategy=IndependentSampling(8),  # one proposal at a time would take hours on a CPU
+            {"advice": "Skills:"},
+            trainset=tasks[48:],
+            valset=tasks[:48],
+            adapter=GepaAdapter(self.agent, teacher, seed),
+            reflection_minibatch_size=8,
             max_metric_calls=self.runs,
             run_dir=str(folder),
             seed=seed,
@@ -179,42 +178,39 @@ class Experiment:
 
 
 @dataclass
-class GepaTeacher:
-    chat: Chat
-    instructions: str
-    seed: int
-
-    def batch_complete(self, conversations: list[Messages]) -> list[str]:
-        opening = f"The assistant is always told this first:\n{self.instructions}"
-        requests = [f"{opening}\n\n{messages[0]['content']}" for messages in conversations]
-        seeds = [stats.derive_seed(self.seed, "gepa", request) for request in requests]
-        return [reply.text for reply in ask_all(self.chat, "teacher", requests, seeds, 256, TEMPERATURE)]
-
-    def __call__(self, request: Any) -> str:
-        return self.batch_complete([[{"role": "user", "content": request}]])[0]
-
-
-@dataclass
 class GepaAdapter:
     agent: Agent
-    propose_new_texts: None = None  # so GEPA uses its own prompt
+    teacher: Chat
+    seed: int
 
     def evaluate(self, batch: list[Task], candidate: dict[str, str], capture_traces: bool = False) -> Any:
         from gepa import EvaluationBatch
 
         outcomes = self.agent.run_all(batch, lambda task: candidate["advice"])
-        records = [
-            {"Inputs": task.goal, "Generated Outputs": query_in(outcome), "Feedback": outcome.feedback or "Right."}
-            for task, outcome in zip(batch, outcomes, strict=True)
-        ]
-        return EvaluationBatch(records, [float(outcome.score) for outcome in outcomes], records)
-
-    def batch_evaluate(self, items: list[tuple[dict[str, str], list[Task]]]) -> list[Any]:
-        with ThreadPoolExecutor(len(items)) as pool:
-            return list(pool.map(lambda item: self.evaluate(item[1], item[0]), items))
+        attempts = list(zip(batch, outcomes, strict=True))
+        return EvaluationBatch(outcomes, [float(outcome.score) for outcome in outcomes], attempts)
 
     def make_reflective_dataset(self, candidate: Any, evaluated: Any, components: Any) -> dict[str, Any]:
-        return {"advice": evaluated.trajectories}
+        records = [
+            {"task": task, "query": query_in(outcome), "feedback": outcome.feedback, "won": outcome.score}
+            for task, outcome in evaluated.trajectories
+        ]
+        return {"advice": records}
+
+    def propose_new_texts(self, candidate: dict[str, str], dataset: Any, components: Any) -> dict[str, str]:
+        """It adds solved examples, as `evolve` does here. Asked to rewrite the text, this teacher never improved it."""
+        benchmark = self.agent.benchmark
+        solved = {record["task"]: record["query"] for record in dataset["advice"] if record["won"]}
+        lost = [record for record in dataset["advice"] if not record["won"]]
+        request = "Question: {task.goal}\nThis query is wrong: {query}\n{feedback}\nReply with the right query alone."
+        requests = [f"{self.agent.instructions}\n\n{request.format(**record)}" for record in lost]
+        seeds = [stats.derive_seed(self.seed, "gepa", text) for text in requests]
+        for record, reply in zip(lost, ask_all(self.teacher, "teacher", requests, seeds, 64, TEMPERATURE), strict=True):
+            query = benchmark.read_action(reply.text, reply.finished)
+            if query and benchmark.start(record["task"]).step(query).success:  # this check is not counted as a run
+                solved[record["task"]] = " ".join(query.split())
+        examples = [f"- {task.goal}: {query}" for task, query in solved.items()]
+        return {"advice": "\n".join([candidate["advice"], *examples])}
 
 
 def report(folder: Path) -> None:
