@@ -125,7 +125,8 @@ def experts_lessons(benchmark: Benchmark, expert: Player, form: PromptForm, seed
     for start in range(0, len(tasks), EXPERTS_BATCH):
         notes = chain.from_iterable(lessons.values())
         earlier = Library([replace(note, id=f"note-{number}") for number, note in enumerate(notes)])
-        jobs = [Job(task, earlier.nearest(task.goal, form.top_k), seed) for task in tasks[start:][:EXPERTS_BATCH]]
+        batch = tasks[start : start + EXPERTS_BATCH]
+        jobs = [Job(task, earlier.nearest(task.goal, form.top_k), seed) for task in batch]
         episodes = play(benchmark, jobs, expert, form, "the expert")
         lessons |= {episode.task: benchmark.lessons(episode) for episode in episodes if episode.success}
     if len(lessons) < 2:

@@ -116,10 +116,6 @@ def describe_tables(database: Path) -> str:
 # --- The warm-up: adapting an example to another question, and looking up one cell ---
 
 
-def names_in(tables: list[Table]) -> set[str]:
-    return {value for table in tables for row in table.rows for value in row if isinstance(value, str) and value}
-
-
 def named_in(question: str, names: set[str]) -> list[str]:
     longest_first = sorted((name for name in names if name in question), key=len, reverse=True)
     return re.findall(rf"\b(?:{'|'.join(map(re.escape, longest_first))})\b", question) if longest_first else []
@@ -256,7 +252,7 @@ class Sql(Benchmark):
 
     @cached_property
     def names(self) -> set[str]:
-        return names_in(self.tables)
+        return {cell for table in self.tables for row in table.rows for cell in row if isinstance(cell, str) and cell}
 
     def practice(self, rng: random.Random) -> tuple[Task, list[Skill]]:
         """A training question with its nearest examples, whose queries are made up. To win is to adapt the closer one.
